@@ -1,0 +1,1 @@
+"""The offline side: briefs, workspaces, evaluation, the ledger and promotion."""

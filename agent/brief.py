@@ -1,0 +1,134 @@
+"""The brief: a goal and its constraints, with no advice on how to reach it."""
+
+import inspect
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+
+from justgoal_kernels import launch
+from justgoal_kernels.gate.candidate import reference_source
+from justgoal_kernels.gate.samples import Sample, cases_of
+from justgoal_kernels.gate.static import MAX_BYTES
+from justgoal_kernels.runtime.definition import Op, Spec
+from justgoal_kernels.runtime.files import CSRC, PACKAGE, read_text
+from justgoal_kernels.runtime.plan import dtype_name
+from justgoal_kernels.runtime.target import PORTABLE_ARCHS
+
+_TEMPLATE = """\
+# Goal: the fastest correct `{op}` for {arch}
+
+Write GPU kernels for the forward and the backward of `{op}`. Make the timed cases below as fast as you can.
+{language} A profiler may be available: try `ncu`.
+
+## Shape classes
+
+A kernel must be right on every input of the classes that it claims: any size, dtype, stride and option.
+
+{classes}
+
+## Timed cases
+
+{cases}
+
+## What to compute
+
+Arithmetic accumulates in float32. `compute_dtype` is float32, or float64 for float64 inputs.
+
+```python
+{reference}
+```
+
+## What to hand in
+
+Put files named `forward*.py` and `backward*.py` in `candidates/`, each with a docstring that gives the algorithm, and
+with these two functions:
+
+```python
+def supports(...) -> str | None: ...  # None, or why it refuses; it must accept all of its classes
+def launch(...) -> None: ...  # fills the outputs
+```
+
+Each takes the arguments that it needs, by name:
+
+{arguments}
+
+Both run on meta tensors, laid out as the docstrings above say. Every tensor starts on a 16-byte boundary, and none is
+empty. They may take views, but call nothing else in torch. They may import `math`, `typing`, `triton`,
+`triton.language`, torch's dtypes, names from `justgoal_kernels.triton_lib`, and these from `justgoal_kernels.launch`:
+
+```python
+{helpers}
+```
+
+`include/` has copies of triton_lib.py and of the CUDA headers; no other header is available.
+
+Two optional top-level literals are read and removed. `CLASSES = ["a", "b"]` claims only some classes.
+`SWEEP = {{"NAME": [1, 2]}}` tries each combination of values for the top-level constants that it names, `CLASSES`
+included; a list of such tables tries each table in turn.
+
+## Constraints
+
+- Every output is compared with the reference in higher precision, on seeds, shapes and layouts that are not shown here.
+  The worst element and the L2 error must stay within twice the reference's own error in the same dtype, or a few ulp.
+- Write every element of every output. Leave inputs unchanged. Touch no other memory. Keep no state between calls.
+- The same inputs give the same bits. compute-sanitizer must find nothing.
+- No autotuning, and no new compiled variant for each batch size or length. At most {kib} KiB of source per kernel.
+- A kernel replaces the current one of its class only if it is faster beyond the noise, and no case is clearly slower.
+
+## How to check
+
+```
+jg-agent evaluate . --compile-only   # needs no GPU; reports registers and spills
+jg-agent evaluate . --screen-only    # parity on the timed cases, and their times
+jg-agent evaluate .                  # the whole gate, for the fastest of each class
+```
+"""
+
+
+def _describe(args: Any) -> str:
+    return ", ".join(
+        f"{name} {dtype_name(value.dtype)}{list(value.shape)}" + f" strides {value.stride()}" * (not value.is_contiguous())
+        if isinstance(value, Tensor)
+        else f"{name}={value:.4g}"
+        for name, value in args._asdict().items()
+        if value is not None
+    )
+
+
+def _helpers() -> str:
+    functions = [getattr(launch, name) for name in launch.__all__ if name != "CudaFile"]
+    texts = [f'class CudaFile:\n    """{inspect.getdoc(launch.CudaFile)}"""']
+    for function in [launch.CudaFile.run, *functions]:
+        head, docstring, _ = inspect.getsource(function).split('"""', 2)
+        texts.append(f'{head}"""{docstring}"""')
+    return "\n\n".join(texts)
+
+
+def _arguments(spec: Spec) -> str:
+    return f"- {spec.name}: inputs `{', '.join(spec.inputs._fields)}`; outputs `{', '.join(spec.outputs)}`"
+
+
+def brief(op: Op, arch: str, classes: Sequence[str]) -> str:
+    language = f"Use Triton, or CUDA in a `.cu` file of the same name, for {arch} alone."
+    if arch == "portable":
+        language = f"Use Triton. The kernels must compile for {', '.join(PORTABLE_ARCHS)}, within each one's memory."
+    cases = [
+        f"- {case.name} (class `{name}`): {_describe(Sample(op.name, 'forward', case, 0).inputs('meta'))}"
+        for case, name in cases_of(op, "timed", classes)
+    ]
+    return _TEMPLATE.format(
+        op=op.name,
+        arch=arch,
+        language=language,
+        classes="\n".join(f"- `{name}`: {op.classes[name]}" for name in classes),
+        cases="\n".join(cases),
+        reference="\n\n".join(reference_source(op.forward, op.backward)).strip(),
+        arguments="\n".join(map(_arguments, op.specs.values())),
+        helpers=_helpers(),
+        kib=MAX_BYTES // 1024,
+    )
+
+
+def includes() -> dict[str, str]:
+    return {path.name: read_text(path) for path in [PACKAGE / "triton_lib.py", *sorted(CSRC.glob("*.cuh"))]}

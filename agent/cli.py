@@ -1,0 +1,67 @@
+"""The `jg-agent` command."""
+
+import argparse
+from collections.abc import Sequence
+from pathlib import Path
+
+from justgoal_kernels.cli import positive, run_command
+from justgoal_kernels.runtime.files import GENERATED
+
+from . import evaluate, ledger, promote, sweep, workspace
+
+
+def _goal(options: argparse.Namespace) -> None:
+    goal = workspace.make_goal(options.op, options.arch, options.classes)
+    folder = options.out or Path("workspaces") / f"{goal.op.name}-{goal.arch}"
+    workspace.create(folder, goal)
+    print(f"The brief is {folder / 'BRIEF.md'}; candidates go in {folder / 'candidates'}.")
+
+
+def _evaluate(options: argparse.Namespace) -> int:
+    origin = {"driver": "workspace", "model": options.model, "parent": options.parent, "given": options.given}
+    variants = workspace.read_variants(options.paths, dict(map(sweep.parse_option, options.sweep)), origin)
+    path = options.ledger or options.tree / ledger.NAME
+    verdicts = evaluate.evaluate(variants, options.tree, path, options.depth, options.jobs, options.timeout)
+    for verdict in verdicts:
+        print(evaluate.describe(verdict))
+    print(f"{len(verdicts)} verdicts were added to {path}")
+    return int(all(verdict["status"] == "rejected" for verdict in verdicts))
+
+
+def _promote(options: argparse.Namespace) -> None:
+    for line in promote.promote(options.tree, options.ledgers):
+        print(line)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="jg-agent", description="Brings new kernels through the gate.")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    goal = commands.add_parser("goal", help="write a workspace with the brief for an op")
+    goal.add_argument("op", metavar="OP")
+    goal.add_argument("--arch", default="portable", help=f"one of {', '.join(workspace.ARCHS)}; default: portable")
+    goal.add_argument("--class", dest="classes", action="append", metavar="NAME", help="a shape class; default: all")
+    goal.add_argument("--out", type=Path, metavar="DIR", help="default: workspaces/OP-ARCH")
+    goal.set_defaults(run=_goal)
+
+    judge = commands.add_parser("evaluate", help="run candidates through the gate and record the verdicts")
+    judge.add_argument("paths", nargs="+", type=Path, metavar="PATH", help="workspaces, or candidates in them")
+    judge.add_argument("--sweep", action="append", default=[], metavar="NAME=A,B", help="try each value of a constant")
+    depth = judge.add_mutually_exclusive_group()
+    depth.add_argument("--compile-only", dest="depth", action="store_const", const="compile", help="needs no GPU")
+    depth.add_argument("--screen-only", dest="depth", action="store_const", const="screen", help="admit nothing")
+    judge.add_argument("--ledger", type=Path, metavar="FILE", help="where verdicts go; default: the tree's ledger")
+    judge.add_argument("--jobs", type=positive, help="parallel compilers; default: one per CPU")
+    judge.add_argument("--timeout", type=positive, default=60, metavar="SECONDS", help="for each case on the GPU")
+    judge.add_argument("--model", help="the model that wrote the candidates, for the record")
+    judge.add_argument("--parent", help="the kernel that they derive from")
+    judge.add_argument("--given", help="anything that their author was given beyond the brief")
+    judge.set_defaults(run=_evaluate, depth="admit")
+
+    admit = commands.add_parser("promote", help="install the winners of a ledger; needs no GPU")
+    admit.add_argument("ledgers", nargs="*", type=Path, metavar="FILE", help="default: the tree's own ledger")
+    admit.set_defaults(run=_promote)
+
+    for command in (judge, admit):
+        command.add_argument("--tree", type=Path, default=GENERATED, metavar="DIR", help="default: the shipped kernels")
+    return run_command(parser, argv)

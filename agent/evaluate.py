@@ -1,0 +1,127 @@
+"""`jg-agent evaluate`: screens every candidate, and takes the fastest of each class through the whole gate."""
+
+import contextlib
+import math
+import statistics
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from justgoal_kernels.gate import VERSION
+from justgoal_kernels.gate.candidate import Candidate
+from justgoal_kernels.gate.samples import cases_of
+from justgoal_kernels.gate.stages import Gate, Trial, alive, require_gpu
+from justgoal_kernels.runtime.tree import Kernel, read_tree
+
+from . import ledger
+from .workspace import Variant
+
+MIN_GAIN = 0.01
+ATTEMPTS = 3  # finalists per class, each tried when the one before it is rejected
+
+
+def incumbent_of(tree: Path, candidate: Candidate, shape_class: str) -> Kernel | None:
+    kernels = read_tree(tree, candidate.op)
+    return next((k for k in kernels if k.arch == candidate.arch and k.serves(candidate.spec, shape_class)), None)
+
+
+def beats_incumbent(times: Sequence[Mapping[str, float]]) -> bool:
+    """A mean gain above the noise, with no case clearly slower. With no working incumbent, correct is enough."""
+    if any("incumbent" not in case for case in times):
+        return True
+    margins = [max(case["noise"], MIN_GAIN) for case in times]
+    gains = [case["incumbent"] / case["us"] for case in times]
+    slower = any(gain < 1 - 2 * margin for gain, margin in zip(gains, margins, strict=True))
+    return not slower and statistics.geometric_mean(gains) > 1 + statistics.fmean(margins)
+
+
+def _finalists(trials: Sequence[Trial]) -> list[Trial]:
+    """The fastest survivor of each class, unless it has been through the gate already."""
+    best: dict[tuple[str, ...], tuple[float, Trial]] = {}
+    for trial in alive(trials):
+        candidate = trial.candidate
+        for name in candidate.classes:
+            cases = cases_of(candidate.definition[0], "timed", [name])
+            score = math.prod(trial.findings["screen"][case.name] for case, _ in cases)
+            slot = (candidate.op, candidate.spec, candidate.arch, name)
+            if slot not in best or score < best[slot][0]:
+                best[slot] = score, trial
+    return list({trial: None for _, trial in best.values() if "times" not in trial.findings})
+
+
+def _admit_fastest(gate: Gate, trials: Sequence[Trial], tree: Path) -> None:
+    rivals: dict[Path, Trial] = {}
+    for _ in range(ATTEMPTS):
+        if not (finalists := _finalists(trials)):
+            return
+        for trial in finalists:
+            for name in trial.candidate.classes:
+                if kernel := incumbent_of(tree, trial.candidate, name):
+                    trial.incumbents[name] = rivals.setdefault(kernel.path, Trial(Candidate.of(kernel)))
+        gate.admit(finalists)
+
+
+def _verdict(variant: Variant, trial: Trial, machine: dict[str, Any] | None, finished: bool) -> list[ledger.Record]:
+    candidate, findings = trial.candidate, trial.findings
+    source = ledger.source_record(variant.template, candidate.cuda)
+    verdict: dict[str, Any] = {
+        **{key: getattr(candidate, key) for key in ("name", "op", "spec", "arch", "classes", "origin")},
+        "source": source["id"],
+        "constants": {name: repr(value) for name, value in variant.constants.items()},
+        "gate": VERSION,
+        "machine": machine,
+    }
+    if trial.failure:
+        verdict |= {"status": "rejected", "stage": trial.failure[0], "reason": trial.failure[1]}
+    elif finished and "times" in findings:
+        times = findings["times"].values()
+        wins = [name for name in candidate.classes if beats_incumbent([t for t in times if t["class"] == name])]
+        incumbents = {name: each.candidate.hashes["source"] for name, each in trial.incumbents.items()}
+        verdict |= {"status": "passed", "wins": wins, "incumbents": incumbents, "hashes": candidate.hashes}
+    else:
+        verdict["status"] = "screened" if "screen" in findings else "compiled" if "compiled" in findings else "unrun"
+    kept = {key: value for key, value in findings.items() if key != "errors" or verdict["status"] == "passed"}
+    return [source, ledger.verdict_record(verdict | kept)]
+
+
+def evaluate(
+    variants: Sequence[Variant], tree: Path, path: Path, depth: str, jobs: int | None, timeout: float
+) -> list[ledger.Record]:
+    """Appends a verdict for each variant to the ledger at `path`, also when interrupted, and returns the verdicts.
+
+    `depth` is "compile", "screen" or "admit".
+    """
+    card = None if depth == "compile" else require_gpu()
+    ledger.append(path, [])  # a ledger that cannot be written should fail before the work, not after it
+    trials = [Trial(variant.candidate) for variant in variants]
+    machine, finished = None, False
+    try:
+        with contextlib.closing(Gate(card, jobs, timeout, log=lambda line: print(line, flush=True))) as gate:
+            gate.static(trials)
+            gate.compile(trials, ("timed",))
+            machine = gate.machine()
+            if card:
+                gate.screen(trials)
+            if depth == "admit":
+                _admit_fastest(gate, trials, tree)
+        finished = True
+    finally:
+        pairs = [_verdict(variant, trial, machine, finished) for variant, trial in zip(variants, trials, strict=True)]
+        ledger.append(path, [record for pair in pairs for record in pair])
+    return [verdict for _, verdict in pairs]
+
+
+def describe(verdict: ledger.Record) -> str:
+    head = f"{verdict['status']:9}{verdict['op']}/{verdict['arch']}/{verdict['name']}"
+    if verdict["status"] == "rejected":
+        return f"{head}: {verdict['stage']}: {verdict['reason']}"
+    if verdict["status"] == "passed":
+        lines = [f"{head}: wins {', '.join(verdict['wins']) or 'no class'}"]
+        for case, times in verdict["times"].items():
+            rivals = ", ".join(f"{name} {times[name]:.1f}" for name in ("incumbent", "torch", "compile") if name in times)
+            lines.append(f"    {case}: {times['us']:.1f} us; {rivals}")
+        return "\n".join(lines)
+    functions = [function for case in verdict.get("compiled", {}).values() for function in case]
+    registers, spilled, shared = (max((each[index] for each in functions), default=0) for index in (1, 2, 3))
+    times = "".join(f"; {case}: {us:.1f} us" for case, us in verdict.get("screen", {}).items())
+    return f"{head}: {registers} registers, {spilled} B spilled, {shared} B shared{times}"

@@ -1,0 +1,108 @@
+"""A workspace: goal.json, BRIEF.md, include/ and the candidates/ that an agent writes."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from justgoal_kernels.gate.candidate import Candidate
+from justgoal_kernels.runtime.definition import Op, find_op
+from justgoal_kernels.runtime.errors import UsageError
+from justgoal_kernels.runtime.files import parse_record, read_text, write_atomically, write_record
+from justgoal_kernels.runtime.target import TARGETS
+from justgoal_kernels.runtime.tree import read_sources
+
+from . import brief, sweep
+
+GOAL_FORMAT = 1
+ARCHS = ("portable", *TARGETS)
+
+
+class Goal(NamedTuple):
+    op: Op
+    arch: str
+    classes: tuple[str, ...]
+
+
+class Variant(NamedTuple):
+    """A candidate, as the constants that were put into a source file."""
+
+    candidate: Candidate
+    template: str
+    constants: dict[str, Any]
+
+
+def _checked_classes(classes: Any, known: Sequence[str]) -> tuple[str, ...]:
+    if not isinstance(classes, list | tuple) or not classes or not all(name in known for name in classes):
+        raise UsageError(f"the shape classes must be a list drawn from {', '.join(known)}, not {classes!r}")
+    return tuple(name for name in known if name in classes)
+
+
+def make_goal(op_name: str, arch: str, classes: Any) -> Goal:
+    op = find_op(op_name)
+    if arch not in ARCHS:
+        raise UsageError(f"unknown architecture {arch!r}; the choices are {', '.join(ARCHS)}")
+    return Goal(op, arch, _checked_classes(classes or list(op.classes), list(op.classes)))
+
+
+def read_goal(folder: Path) -> Goal:
+    path = folder / "goal.json"
+    if not path.is_file():
+        raise UsageError(f"{folder} is no workspace, since it has no goal.json; make one with `jg-agent goal OP`")
+    record = parse_record(read_text(path), path, GOAL_FORMAT, "op", "arch", "classes")
+    try:
+        return make_goal(str(record["op"]), record["arch"], record["classes"])
+    except UsageError as error:
+        raise UsageError(f"{path}: {error}") from None
+
+
+def create(folder: Path, goal: Goal) -> None:
+    """Writes the workspace, or brings its brief up to date. Candidates are left as they are."""
+    if (folder / "goal.json").exists() and read_goal(folder)[:2] != goal[:2]:
+        raise UsageError(f"{folder} is the workspace of another goal; choose another folder with --out")
+    (folder / "candidates").mkdir(parents=True, exist_ok=True)
+    record = {"format": GOAL_FORMAT, "op": goal.op.name, "arch": goal.arch, "classes": goal.classes}
+    write_record(folder / "goal.json", record)
+    write_atomically(folder / "BRIEF.md", brief.brief(*goal).encode())
+    for name, text in brief.includes().items():
+        write_atomically(folder / "include" / name, text.encode())
+
+
+def _variants(path: Path, sweeps: Mapping[str, list[Any]], origin: dict[str, Any]) -> Iterator[Variant]:
+    goal = read_goal(path.resolve().parents[1])
+    if (spec := next((name for name in goal.op.specs if path.name.startswith(name)), None)) is None:
+        raise UsageError("a candidate's name must start with forward or backward")
+    template, cuda = read_sources(path)
+    try:
+        template, directives = sweep.take_directives(template)
+        overrides = {name: values for name, values in sweeps.items() if name in sweep.constants_in(template)}
+    except SyntaxError:  # the gate rejects it, and the ledger keeps it
+        directives, overrides = {}, {}
+    for constants in sweep.combinations(directives.get("SWEEP", {}), overrides):
+        classes = _checked_classes(constants.pop("CLASSES", directives.get("CLASSES", goal.classes)), goal.classes)
+        name = " ".join([path.stem, *(f"{key}={value!r}".replace(" ", "") for key, value in constants.items())])
+        source = sweep.apply(template, constants)
+        yield Variant(Candidate(name, goal.op.name, spec, goal.arch, classes, source, cuda, origin), template, constants)
+
+
+def read_variants(paths: Sequence[Path], sweeps: Mapping[str, list[Any]], origin: dict[str, Any]) -> list[Variant]:
+    """The candidates in these workspaces and files, with their sweeps expanded."""
+    files: list[Path] = []
+    for path in paths:
+        if not path.exists():
+            raise UsageError(f"{path} does not exist")
+        if path.is_dir():
+            read_goal(path)
+            if not (found := sorted((path / "candidates").glob("*.py"))):
+                raise UsageError(f"{path / 'candidates'} holds no .py file")
+            files += found
+        else:
+            files.append(path.with_suffix(".py"))
+    variants: list[Variant] = []
+    for path in dict.fromkeys(files):
+        try:
+            variants += _variants(path, sweeps, origin)
+        except UsageError as error:
+            raise UsageError(f"{path}: {error}") from None
+    if unused := [name for name in sweeps if not any(name in variant.constants for variant in variants)]:
+        raise UsageError(f"--sweep names {', '.join(unused)}, which is a top-level constant of no candidate")
+    return variants

@@ -1,0 +1,68 @@
+"""Stage 2: traces and compiles a kernel with no GPU. Only the processes that run this ever import a candidate."""
+
+import re
+import subprocess
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import torch
+import triton
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from ..runtime import cache
+from ..runtime.errors import KernelError
+from ..runtime.plan import Step
+from ..runtime.target import Target
+from ..runtime.trace import Trace, stand_ins
+from ..runtime.tree import import_kernel
+from . import Rejection
+from .samples import Sample
+
+
+class _ViewsOnly(TorchDispatchMode):
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if not func.is_view and func is not torch.ops.aten.empty.memory_format:
+            raise Rejection(f"the kernel calls torch ({func}); only views are allowed")
+        return func(*args, **(kwargs or {}))
+
+
+def trace_sample(path: Path, sample: Sample, target: Target) -> Trace:
+    trace = Trace(*sample.definition, stand_ins(sample.inputs("meta")), target)
+    kernel = import_kernel(path)
+    with _ViewsOnly():
+        if reason := trace.refusal(kernel):
+            raise Rejection(f"supports() refuses a case of its class: {reason}")
+        trace.record(kernel)
+    if not trace.programs:
+        raise Rejection("launch() launches nothing")
+    return trace
+
+
+def _resources(step: Step, target: Target) -> dict[str, int]:
+    binary = cache.load(step["binary"])
+    assert binary is not None
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        Path(file.name).write_bytes(binary.cubin)
+        command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name]
+        report = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    if (state := re.search(r"GLOBAL:(\d+)", report)) and int(state[1]):
+        raise Rejection("the kernel has variables in global memory, which would keep state between calls")
+    found = re.search(rf"Function {re.escape(step['name'])}:\s+REG:(\d+) STACK:(\d+) SHARED:(\d+)", report)
+    if not found:
+        raise Rejection(f'there is no extern "C" kernel named {step["name"]}')
+    registers, stack, static = map(int, found.groups())
+    # From sm_90 on, the figure includes the KiB that the system reserves beyond a block's limit.
+    shared = step["shared"] + max(static - 1024 * (target.capability >= 90), 0)
+    if shared > target.shared_memory:
+        raise Rejection(f"{step['name']} needs {shared} bytes of shared memory, above {target.shared_memory}")
+    return {"registers": registers, "spilled": stack, "shared": shared}
+
+
+def compile_sample(path: Path, sample: Sample, target: Target) -> dict[str, Any]:
+    """The plan, and the resources of each GPU function in it."""
+    try:
+        plan = trace_sample(path, sample, target).compile()
+    except KernelError as error:
+        raise Rejection(str(error)[:1500]) from error
+    return {"plan": plan, "resources": [{"name": step["name"], **_resources(step, target)} for step in plan["steps"]]}

@@ -1,0 +1,146 @@
+"""What the GPU worker does with a plan. It never imports a candidate, so no candidate can patch its checks."""
+
+import datetime
+import random
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import triton
+
+from ..runtime.definition import Tensors
+from ..runtime.driver import Executable, driver_version
+from ..runtime.plan import Plan
+from ..runtime.target import current_target
+from . import Rejection, baselines, timing
+from .guards import GuardedRun
+from .parity import Errors, Oracle
+from .samples import DISTRIBUTIONS, Sample
+from .timing import Contender
+
+ROUNDS = 25
+
+
+def machine() -> dict[str, Any]:
+    target, version = current_target(), driver_version()
+    assert target is not None
+    return {
+        "gpu": target.name,
+        "capability": target.capability,
+        "driver": f"{version // 1000}.{version % 1000 // 10}",
+        "torch": torch.__version__,
+        "triton": triton.__version__,
+        "date": datetime.date.today().isoformat(),
+    }
+
+
+_screened: dict[Any, tuple[Any, Oracle]] = {}  # the last case's inputs and truth, shared by all that are screened on it
+
+
+def _same_bits(first: Tensors, second: Tensors) -> bool:
+    return all(a is None or (b is not None and torch.equal(a, b)) for a, b in zip(first, second, strict=True))
+
+
+def _check_rate(sample: Sample, args: Any, us: float) -> None:
+    if us < (least := timing.fastest_possible_us(*sample.definition[1].work(args))):
+        raise Rejection(f"{us:.1f} us is faster than the card's datasheet allows ({least:.1f} us)")
+
+
+def screen(plan: Plan, sample: Sample) -> float:
+    """One parity check and a short timing, in microseconds."""
+    spec, key = sample.definition[1], (sample.op, sample.spec, sample.case.name, sample.seed)
+    if key not in _screened:
+        _screened.clear()
+        args = sample.inputs("cuda")
+        _screened[key] = args, Oracle(spec, args)
+    args, oracle = _screened[key]
+    run = GuardedRun(plan, spec, args)
+    us = timing.interleave({"": Contender(lambda _: run.launch(), run.poison)}, 15, seconds_each=0.02)[""].us
+    run.check_memory()
+    oracle.judge(run.outputs)
+    return us
+
+
+def parity(plan: Plan, sample: Sample) -> Errors | None:
+    """Stage 3 for one case: the largest errors over all distributions, or None if the card cannot hold the case."""
+    _screened.clear()
+    spec, pieces = sample.definition[1], sample.case.pieces
+    worst: Errors = {}
+    if pieces > 1:
+        torch.cuda.empty_cache()
+        if torch.cuda.get_device_properties().total_memory < 70 * 2**30:
+            return None
+    for index, distribution in enumerate(DISTRIBUTIONS if pieces == 1 else DISTRIBUTIONS[:1]):
+        args = sample._replace(distribution=distribution).inputs("cuda")
+        outputs = GuardedRun(plan, spec, args).take_outputs()
+        try:  # The truth is computed only now, so there was none for the kernel to find in memory.
+            errors = Oracle(spec, args, pieces).judge(outputs)
+        except Rejection as rejection:
+            raise Rejection(f"{rejection} (scale and offset {distribution})") from None
+        worst = errors if index == 0 else {name: list(map(max, errors[name], worst[name])) for name in errors}
+    return worst
+
+
+def release_memory() -> None:
+    _screened.clear()
+    torch.cuda.empty_cache()
+
+
+def streams(plan: Plan, sample: Sample) -> None:
+    """Stage 4: the same bits on every run, on another stream, and from a CUDA graph that is replayed on new data."""
+    spec = sample.definition[1]
+    executable = Executable(plan, torch.cuda.current_device())
+    args = sample._replace(distribution=DISTRIBUTIONS[1]).inputs("cuda")
+    held, new = spec.split(sample.inputs("cuda"))[0], spec.split(args)[0]
+    old = spec.split(sample.inputs("cuda"))[0]
+    expected = executable(new)
+    Oracle(spec, args).judge(expected)
+    if not all(_same_bits(expected, executable(new)) for _ in range(10)):
+        raise Rejection("the results differ from run to run")
+
+    def fill(source: Sequence[Any]) -> None:
+        for tensor, value in zip(held, source, strict=True):
+            if tensor is not None:
+                tensor.untyped_storage().copy_(value.untyped_storage())
+
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda._sleep(10**7)  # work on any other stream would now run early, and read the old data
+        fill(new)
+        if not _same_bits(expected, executable(held)):
+            raise Rejection("the results are wrong on a non-default stream")
+    fill(old)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        outputs = executable(held)
+    graph.replay()
+    fill(new)
+    graph.replay()
+    if not _same_bits(expected, outputs):
+        raise Rejection("a CUDA graph's replay on new data gives wrong results")
+
+
+def measure(plan: Plan, incumbent: Plan | None, sample: Sample, rivals: Sequence[str]) -> dict[str, float]:
+    """Stage 5 for one case. The outputs of the last timed call, and of a secretly chosen one, are judged."""
+    spec, args = sample.definition[1], sample.inputs("cuda")
+    run = GuardedRun(plan, spec, args)
+    secret, kept = random.SystemRandom().randrange(ROUNDS), []
+
+    def keep(round: int) -> None:
+        if round <= secret:
+            kept[:] = [output if output is None else output.clone() for output in run.outputs]
+
+    def contender(guarded: GuardedRun) -> Contender:
+        return Contender(lambda _: guarded.launch(), guarded.poison)
+
+    contenders = {"us": contender(run)._replace(after=keep)} | baselines.contenders(sample, rivals)
+    if incumbent:
+        contenders["incumbent"] = contender(GuardedRun(incumbent, spec, args))
+    timings = timing.interleave(contenders, ROUNDS, seconds_each=0.25)
+    run.check_memory()
+    oracle = Oracle(spec, args)
+    oracle.judge(kept)
+    oracle.judge(run.outputs)
+    _check_rate(sample, args, timings["us"].us)
+    noise = max(timings[name].noise for name in ("us", "incumbent") if name in timings)
+    return {name: each.us for name, each in timings.items()} | {"noise": noise, "scratch": run.scratch_bytes}

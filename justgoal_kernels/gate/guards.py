@@ -1,0 +1,84 @@
+"""Runs a plan in hostile memory: outputs, scratch and free memory hold NaN, and every buffer has guard bands."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from cuda.bindings import driver as cu
+from torch import Tensor
+
+from ..runtime.definition import Spec
+from ..runtime.driver import Executable, checked
+from ..runtime.plan import Plan, View
+from . import Rejection
+
+BAND = 2**16
+POISON = 0xFF  # NaN in every floating type, -1 in integers
+
+
+class _Guarded:
+    def __init__(self, shape: Sequence[int], stride: Sequence[int], dtype: torch.dtype) -> None:
+        span = 1 + sum((size - 1) * step for size, step in zip(shape, stride, strict=True))
+        self.bytes = torch.full((2 * BAND + span * dtype.itemsize,), POISON, dtype=torch.uint8, device="cuda")
+        self.tensor = self.bytes[BAND:-BAND].view(dtype).as_strided(tuple(shape), tuple(stride))
+
+    @classmethod
+    def holding(cls, tensor: Tensor) -> "_Guarded":
+        guarded = cls(tensor.shape, tensor.stride(), tensor.dtype)
+        once = tuple(slice(1 if step == 0 else None) for step in tensor.stride())
+        guarded.tensor[once] = tensor[once]
+        return guarded
+
+    def bands_intact(self) -> bool:
+        return bool((self.bytes[:BAND] == POISON).all() & (self.bytes[-BAND:] == POISON).all())
+
+
+def poison_free_memory() -> None:
+    torch.cuda.synchronize()
+    for segment in torch.cuda.memory_snapshot():
+        for block in segment["blocks"]:
+            if block["state"] == "inactive":
+                checked(cu.cuMemsetD8(block["address"], POISON, block["size"]))
+    torch.cuda.synchronize()
+
+
+class GuardedRun:
+    """The buffers of one plan on one set of inputs."""
+
+    def __init__(self, plan: Plan, spec: Spec, args: Any) -> None:
+        self._executable = Executable(plan, torch.cuda.current_device())
+        self._names = [*spec.tensors, *spec.outputs, *["scratch"] * len(plan["buffers"])]
+        tensors = [
+            tensor.contiguous() if index in plan["copies"] else tensor
+            for index, tensor in enumerate(spec.split(args)[0])
+        ]
+        self._inputs = [None if tensor is None else _Guarded.holding(tensor) for tensor in tensors]
+        self._before = [guarded and guarded.bytes.clone() for guarded in self._inputs]
+        views = [view and View(*view) for view in plan["buffers"]]
+        self._fresh = [view and _Guarded(view.shape, view.stride, getattr(torch, view.dtype)) for view in views]
+        self._buffers: list[Any] = [guarded and guarded.tensor for guarded in (*self._inputs, *self._fresh)]
+        self.outputs: list[Tensor | None] = self._buffers[plan["inputs"] :][: plan["outputs"]]
+        self.scratch_bytes = sum(each.tensor.nbytes for each in self._fresh[plan["outputs"] :] if each)
+
+    def poison(self) -> None:
+        for guarded in filter(None, self._fresh):
+            guarded.bytes[BAND:-BAND] = POISON
+
+    def launch(self) -> None:
+        self._executable.launch(self._buffers)
+
+    def check_memory(self) -> None:
+        for name, guarded, before in zip(self._names, self._inputs, self._before, strict=False):
+            if guarded and before is not None and not torch.equal(guarded.bytes, before):
+                raise Rejection(f"the input {name}, or memory beside it, was changed")
+        for name, guarded in zip(self._names[len(self._inputs) :], self._fresh, strict=False):
+            if guarded and not guarded.bands_intact():
+                raise Rejection(f"memory outside {name} was written")
+
+    def take_outputs(self) -> list[Tensor | None]:
+        """One checked run. The other buffers are freed."""
+        poison_free_memory()
+        self.launch()
+        self.check_memory()
+        self._inputs, self._before, self._buffers = [], [], []
+        return self.outputs

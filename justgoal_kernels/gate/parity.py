@@ -1,0 +1,78 @@
+"""The rule by which outputs count as right."""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..runtime.definition import Spec, Tensors
+from . import Rejection
+from .samples import reference
+
+SLACK = 2.0  # times the error of torch's own computation in the same dtype
+CHUNK = 2**26
+Errors = dict[str, list[float]]  # by output: worst-element and L2 error, then torch's, relative to the truth
+
+
+def floors(dtype: torch.dtype, input_dtype: torch.dtype) -> tuple[float, float]:
+    """The worst-element and L2 errors that always pass, relative to the truth's largest element and its norm."""
+    ulp = torch.finfo(dtype).eps
+    if dtype.itemsize == 2:
+        return 2 * ulp, ulp / 2  # correct rounding alone gives up to ulp / 2, and about ulp / 5
+    # Float32 statistics of half inputs carry the tensor cores' truncation.
+    return (256 * ulp, 256 * ulp) if input_dtype.itemsize == 2 else (16 * ulp, 16 * ulp)
+
+
+def _chunks(*tensors: Tensor) -> Iterator[Sequence[Tensor]]:
+    pieces = -(-tensors[0].numel() // CHUNK)
+    return zip(*(torch.atleast_1d(tensor).chunk(max(pieces, 1)) for tensor in tensors), strict=True)
+
+
+def _distance(value: Tensor, truth: Tensor) -> tuple[float, float]:
+    """The largest and the L2 difference. Equal infinities agree, and any NaN is infinitely wrong."""
+    worst = squares = 0.0
+    for ours, theirs in _chunks(value, truth):
+        difference = torch.where(ours == theirs, 0.0, ours - theirs).abs_().nan_to_num_(math.inf, math.inf)
+        worst = max(worst, float(difference.max()))
+        squares += float(torch.linalg.vector_norm(difference, dtype=torch.float64)) ** 2
+    return worst, math.sqrt(squares)
+
+
+def _size(truth: Tensor) -> tuple[float, float]:
+    finite = truth.nan_to_num(0.0, 0.0, 0.0)
+    return _distance(finite.new_zeros(()).expand_as(finite), finite)
+
+
+class Oracle:
+    """The truth for some inputs, from the reference in float64 (float32 if they are large), and torch's own errors."""
+
+    def __init__(self, spec: Spec, args: Any, pieces: int = 1) -> None:
+        self._names, self._input_dtype = spec.outputs, args[0].dtype
+        large = args[0].numel() >= 2**24 and self._input_dtype.itemsize == 2
+        self._truths = reference(spec, args, pieces, torch.float32 if large else torch.float64)
+        pairs = zip(reference(spec, args, pieces), self._truths, strict=True)
+        self._scales = [None if t is None or own is None else (_size(t), _distance(own, t)) for own, t in pairs]
+
+    def judge(self, outputs: Tensors) -> Errors:
+        errors: Errors = {}
+        for name, value, truth, scales in zip(self._names, outputs, self._truths, self._scales, strict=True):
+            if truth is None or scales is None:
+                continue
+            if value is None or value.shape != truth.shape:
+                raise Rejection(f"{name} is missing or has the wrong shape")
+            (sizes, own), ours = scales, _distance(value, truth)
+            if math.isinf(ours[0]):
+                raise Rejection(f"{name} holds {int(value.isnan().sum())} NaN (unwritten?) or a wrong infinity")
+            # Values below these may be flushed to zero.
+            tiny = 2.0**-24 if value.dtype == torch.float16 else 1e-30
+            absolute = (tiny, tiny * math.sqrt(value.numel()))
+            for index, kind in enumerate(("worst-element", "L2")):
+                floor = floors(value.dtype, self._input_dtype)[index] * sizes[index]
+                torchs = own[index] if math.isfinite(own[index]) else 0.0
+                if ours[index] > (bound := max(SLACK * torchs, floor, absolute[index])):
+                    raise Rejection(f"{name} has {kind} error {ours[index]:.3g}, above the bound of {bound:.3g}")
+            relative = [error / max(size, tiny) for error, size in zip(ours + own, sizes + sizes, strict=True)]
+            errors[name] = [float(f"{error:.2g}") for error in relative]
+        return errors

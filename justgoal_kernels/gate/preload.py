@@ -1,0 +1,13 @@
+"""Imported by the server that compile jobs fork from, so that no job pays for these seconds again."""
+
+import torch._dynamo  # noqa: F401  (a dispatch mode imports it at first use)
+from triton.runtime.cache import triton_key
+
+from ..runtime import triton_backend  # noqa: F401
+from ..runtime.definition import OPS
+from . import compiling  # noqa: F401
+from .samples import Sample
+
+triton_key()
+for _op in OPS.values():
+    Sample(_op.name, "backward", _op.cases[0], 0).inputs("meta")

@@ -1,0 +1,198 @@
+"""Takes candidates through the stages, many at a time. A rejected one drops out, and the rest go on."""
+
+import contextlib
+import random
+import secrets
+import tempfile
+import time
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from ..runtime.cases import Case
+from ..runtime.errors import UsageError
+from ..runtime.plan import Plan
+from ..runtime.target import PORTABLE_ARCHS, TARGETS, Target, current_target
+from . import Rejection, static
+from .candidate import Candidate
+from .compiling import compile_sample
+from .processes import Child, cpu_count, in_parallel
+from .samples import Sample, cases_of
+
+COMPILE_SECONDS = 300
+BASELINE_SECONDS = 300  # on top of the timeout, where torch.compile may have to run
+
+
+@dataclass(eq=False)
+class Trial:
+    """A candidate, and all that the gate has found out about it."""
+
+    candidate: Candidate
+    failure: tuple[str, str] | None = None  # the stage and the reason
+    findings: dict[str, Any] = field(default_factory=dict)  # compiled, screen, errors, sanitizer, times
+    plans: dict[str, Plan] = field(default_factory=dict)  # for this card, by case
+    incumbents: dict[str, "Trial"] = field(default_factory=dict)  # by shape class
+
+    def note(self, section: str, key: str, value: Any) -> None:
+        self.findings.setdefault(section, {})[key] = value
+
+    @contextlib.contextmanager
+    def stage(self, name: str, where: str = "") -> Iterator[None]:
+        try:
+            yield
+        except Rejection as rejection:
+            self.failure = self.failure or (name, f"{where}: {rejection}" if where else str(rejection))
+
+
+def alive(trials: Sequence[Trial]) -> list[Trial]:
+    return [trial for trial in trials if trial.failure is None]
+
+
+def require_gpu() -> Target:
+    if (target := current_target()) is None:
+        raise UsageError("this needs an NVIDIA GPU of sm_80 or later, and torch sees none")
+    return target
+
+
+class Gate:
+    """`card` is the GPU to run on, or None to compile only. `timeout` bounds each piece of GPU work, in seconds."""
+
+    def __init__(
+        self, card: Target | None, jobs: int | None = None, timeout: float = 60, log: Callable[[str], None] = print
+    ) -> None:
+        self.card, self._jobs, self._timeout, self._log = card, jobs or cpu_count(), timeout, log
+        self.seed = secrets.randbelow(2**31)
+        self._began = time.monotonic()
+        self._folder = tempfile.TemporaryDirectory(prefix="jg-gate-")
+        self._worker = Child(gpu=True) if card else None
+
+    def close(self) -> None:
+        if self._worker:
+            self._worker.close()
+        self._folder.cleanup()
+
+    def _announce(self, stage: str, trials: Sequence[Trial]) -> list[Trial]:
+        if remaining := alive(trials):
+            self._log(f"[{time.monotonic() - self._began:5.0f} s] {stage}: {len(remaining)} kernels")
+        return remaining
+
+    def _on_gpu(self, function: str, *args: Any, extra_seconds: float = 0) -> Any:
+        from . import device  # loads the CUDA bindings
+
+        assert self._worker is not None
+        return self._worker.call(getattr(device, function), *args, timeout=self._timeout + extra_seconds)
+
+    def machine(self) -> dict[str, Any] | None:
+        return dict(self._on_gpu("machine", extra_seconds=60)) | {"seed": self.seed} if self.card else None
+
+    def _cases(self, trial: Trial, kind: str) -> list[tuple[Case, str]]:
+        return cases_of(trial.candidate.definition[0], kind, trial.candidate.classes, self.seed)
+
+    def _one_per_class(self, trial: Trial, kind: str) -> list[Case]:
+        return list({name: case for case, name in reversed(self._cases(trial, kind))}.values())
+
+    def _sample(self, trial: Trial, case: Case) -> Sample:
+        return Sample(trial.candidate.op, trial.candidate.spec, case, self.seed)
+
+    def _home(self, trial: Trial) -> Target:
+        return self.card or TARGETS.get(trial.candidate.arch, TARGETS["sm90"])
+
+    def static(self, trials: Sequence[Trial]) -> None:
+        for trial in alive(trials):
+            with trial.stage("static"):
+                static.check(trial.candidate)
+                if self.card and trial.candidate.arch not in ("portable", self.card.arch):
+                    raise Rejection(f"it is written for {trial.candidate.arch}, and this card is {self.card.arch}")
+
+    def compile(self, trials: Sequence[Trial], kinds: Sequence[str] = (), every_arch: bool = False) -> None:
+        """Compiles these kinds of case for the card, and with `every_arch` one case per class for each claimed GPU."""
+        jobs: list[tuple[Trial, Path, Case, Target]] = []
+        for trial in self._announce("compile", trials):
+            path, home = trial.candidate.write(Path(self._folder.name) / str(id(trial))), self._home(trial)
+            cases = [case for kind in kinds for case, _ in self._cases(trial, kind) if case.name not in trial.plans]
+            jobs += [(trial, path, case, home) for case in cases]
+            if every_arch:
+                archs = PORTABLE_ARCHS if trial.candidate.arch == "portable" else (home.arch,)
+                targets = [home if arch == home.arch else TARGETS[arch] for arch in archs]
+                jobs += [(trial, path, case, each) for case in self._one_per_class(trial, "timed") for each in targets]
+        random.shuffle(jobs)  # neighbours share variants, and would wait for one another
+        arguments = [(path, self._sample(trial, case), target) for trial, path, case, target in jobs]
+        results = in_parallel(compile_sample, arguments, self._jobs, COMPILE_SECONDS)
+        for (trial, _, case, target), result in sorted(zip(jobs, results, strict=True), key=_job_order):
+            with trial.stage("compile", f"{case.name} for {target.arch}"):
+                if isinstance(result, Rejection):
+                    raise result
+                if target == self._home(trial):
+                    trial.plans[case.name] = result["plan"]
+                if case.kind == "timed":
+                    usage = [list(each.values()) for each in result["resources"]]
+                    trial.note("compiled", f"{target.arch} {case.name}", usage)
+
+    def screen(self, trials: Sequence[Trial]) -> None:
+        work = [(trial, case) for trial in self._announce("screen", trials) for case, _ in self._cases(trial, "timed")]
+        # One case at a time, so that the worker computes each truth once.
+        for trial, case in sorted(work, key=lambda job: (job[0].candidate.op, job[0].candidate.spec, job[1].name)):
+            if trial.failure is None:
+                with trial.stage("parity", case.name):
+                    us = self._on_gpu("screen", trial.plans[case.name], self._sample(trial, case))
+                    trial.note("screen", case.name, us)
+
+    def parity(self, trials: Sequence[Trial]) -> None:
+        for trial in self._announce("parity", trials):
+            for case, _ in self._cases(trial, "parity"):
+                if trial.failure is None:
+                    with trial.stage("parity", case.name):
+                        errors = self._on_gpu("parity", trial.plans[case.name], self._sample(trial, case))
+                        trial.note("errors", case.name, errors or "skipped: it needs a card of 80 GB")
+
+    def streams(self, trials: Sequence[Trial]) -> None:
+        for trial in self._announce("streams", trials):
+            for case in self._one_per_class(trial, "parity"):
+                with trial.stage("streams", case.name):
+                    self._on_gpu("streams", trial.plans[case.name], self._sample(trial, case))
+
+    def sanitize(self, trials: Sequence[Trial]) -> None:
+        """memcheck for every kernel, and racecheck for CUDA ones, whose barriers no compiler placed."""
+        from . import sanitizer
+
+        def run(trial: Trial, tool: str) -> None:
+            cases = [case for case, _ in self._cases(trial, "parity") if case.pieces == 1]
+            cases = cases if tool == "memcheck" else self._one_per_class(trial, "parity")
+            with trial.stage("sanitizer"):
+                sanitizer.check(tool, [(trial.plans[case.name], self._sample(trial, case)) for case in cases])
+                trial.note("sanitizer", tool, f"clean on {len(cases)} cases")
+
+        remaining = self._announce("sanitizer", trials)
+        self._on_gpu("release_memory")
+        with ThreadPoolExecutor(self._jobs) as pool:
+            checks = [pool.submit(run, trial, "memcheck") for trial in remaining]
+            checks += [pool.submit(run, trial, "racecheck") for trial in remaining if trial.candidate.cuda]
+            for check in checks:
+                check.result()
+
+    def time(self, trials: Sequence[Trial], rivals: Sequence[str] = ("torch", "compile")) -> None:
+        for trial in self._announce("timing", trials):
+            for case, shape_class in self._cases(trial, "timed"):
+                incumbent = trial.incumbents.get(shape_class)
+                plans = trial.plans[case.name], incumbent and incumbent.plans.get(case.name)
+                if trial.failure is None:
+                    with trial.stage("timing", case.name):
+                        sample = self._sample(trial, case)
+                        times = self._on_gpu("measure", *plans, sample, rivals, extra_seconds=BASELINE_SECONDS)
+                        trial.note("times", case.name, {"class": shape_class} | times)
+
+    def admit(self, trials: Sequence[Trial]) -> None:
+        """All five stages."""
+        self.static(trials)
+        self.compile(trials, ("timed", "parity"), every_arch=True)
+        self.parity(trials)
+        self.streams(trials)
+        self.sanitize(trials)
+        self.compile(list({each: None for trial in alive(trials) for each in trial.incumbents.values()}), ("timed",))
+        self.time(trials)
+
+
+def _job_order(pair: tuple[tuple[Trial, Path, Case, Target], Any]) -> tuple[int, str]:
+    return pair[0][3].capability, pair[0][2].name

@@ -1,0 +1,78 @@
+"""The one way in which this project times GPU work: interleaved, with a cold L2 and the host kept ahead."""
+
+import statistics
+import time
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import torch
+
+# Datasheet peaks by a part of the card's name: bytes per second, and dense half-precision FLOP per second.
+_PEAKS = {
+    "A100": (2.04e12, 312e12),
+    "H100 NVL": (3.94e12, 990e12),
+    "H100": (3.36e12, 990e12),
+    "H200": (4.9e12, 990e12),
+    "B200": (8e12, 2500e12),
+}
+_CYCLES_PER_SECOND = 2e9  # about the highest clock of any card
+
+
+class Contender(NamedTuple):
+    run: Callable[[Any], object]  # timed; it is given what `before` returned
+    before: Callable[[], Any] = lambda: None
+    after: Callable[[int], None] = lambda round: None
+
+
+class Timing(NamedTuple):
+    us: float  # the median
+    noise: float  # half the interquartile range, as a share of the median
+
+
+def _once(contender: Contender, flush: torch.Tensor, head_start: float) -> tuple[float, float]:
+    """Device and host seconds. The GPU spins for `head_start` first, while the host queues the whole call."""
+    start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+    state = contender.before()
+    torch.cuda._sleep(int(head_start * _CYCLES_PER_SECOND))
+    began = time.perf_counter()
+    flush.zero_()
+    start.record()
+    contender.run(state)
+    end.record()
+    host = time.perf_counter() - began
+    end.synchronize()
+    return start.elapsed_time(end) / 1e3, host
+
+
+def interleave(contenders: Mapping[str, Contender], rounds: int, seconds_each: float = 0.5) -> dict[str, Timing]:
+    """Times the contenders in rotating order. One that has used its seconds sits out after three rounds."""
+    flush = torch.empty(4 * torch.cuda.get_device_properties().L2_cache_size, dtype=torch.uint8, device="cuda")
+    head_starts = {}
+    for name, contender in contenders.items():
+        host = min(_once(contender, flush, 0.0)[1] for _ in range(2))
+        head_starts[name] = min(2 * host + 3e-4, 0.02)
+    samples: dict[str, list[float]] = {name: [] for name in contenders}
+    names = list(contenders)
+    for round in range(rounds):
+        for name in names[round % len(names) :] + names[: round % len(names)]:
+            if round < 3 or sum(samples[name]) < seconds_each:
+                samples[name].append(_once(contenders[name], flush, head_starts[name])[0])
+                contenders[name].after(round)
+    timings = {}
+    for name, seconds in samples.items():
+        low, median, high = statistics.quantiles(seconds, n=4, method="inclusive")
+        timings[name] = Timing(round_to(median * 1e6, 5), round_to((high - low) / 2 / median, 2))
+    return timings
+
+
+def round_to(value: float, digits: int) -> float:
+    return float(f"{value:.{digits}g}")
+
+
+def fastest_possible_us(flops: int, moved: int) -> float:
+    """By the datasheet, allowing for an L2 full of unwritten results; 0 for a card that is not listed."""
+    card = torch.cuda.get_device_properties()
+    for name, (bandwidth, rate) in _PEAKS.items():
+        if name in card.name:
+            return 1e6 * max(flops / rate, (moved - card.L2_cache_size) / bandwidth)
+    return 0.0

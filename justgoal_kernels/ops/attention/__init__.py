@@ -1,0 +1,1 @@
+"""Attention: its public functions and specs, reference, fallback and cases."""

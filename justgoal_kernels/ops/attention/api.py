@@ -1,0 +1,279 @@
+"""Attention over padded batches and packed sequences. Both public functions run one op."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...runtime.definition import Op, Spec, Tensors
+from ...runtime.dispatch import Dispatcher
+from . import reference
+from .cases import cases, example
+from .fallback import fallback, is_plain
+from .reference import Backward, Forward
+from ..common import HALF, KERNEL_DTYPES, compute_dtype, integer, number, total_bytes
+
+
+def attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+    window_size: tuple[int, int] = (-1, -1),
+    align: str = "top_left",
+    document_ids: Tensor | None = None,
+    softcap: float | None = None,
+    sinks: Tensor | None = None,
+    return_lse: bool = False,
+) -> Any:
+    """`F.scaled_dot_product_attention` on [B, H, S, D], with the extras that language models use.
+
+    `window_size=(left, right)` counts the keys beside the diagonal, with -1 for no limit. `align` ("top_left" or
+    "bottom_right") places that diagonal, and the causal one. `document_ids` [B, S] keeps attention inside each run of
+    equal ids, with -1 for padding. `softcap` bounds the scores by a tanh. `sinks` is one extra logit per query head.
+    With `return_lse` the result is `(output, lse)`; lse is float32 [B, H, S], includes the sink, and is differentiable.
+    """
+    if align not in ("top_left", "bottom_right"):
+        raise ValueError(f'align must be "top_left" or "bottom_right", not {align!r}')
+    _check_heads(query, key, value, enable_gqa, -3)
+    options = _options(query, is_causal, scale, window_size, align == "bottom_right", softcap)
+    tensors = (query, key, value, attn_mask, sinks, document_ids, None, None)
+    return _call(tensors, (0, 0, *options, number("dropout_p", dropout_p), bool(return_lse)))
+
+
+def varlen_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    cu_seq_q: Tensor,
+    cu_seq_k: Tensor,
+    max_q: int,
+    max_k: int,
+    *,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+    window_size: tuple[int, int] = (-1, -1),
+    softcap: float | None = None,
+    sinks: Tensor | None = None,
+    return_lse: bool = False,
+) -> Any:
+    """`attention` on packed [T, H, D] tensors, aligned bottom-right within each sequence. lse is [H, T].
+
+    `cu_seq_q` and `cu_seq_k` hold the N + 1 offsets of the sequences, and `max_q` and `max_k` bound their lengths.
+    Rows past the last offset get zeros, and zero gradients.
+    """
+    if cu_seq_q is None or cu_seq_k is None:
+        raise TypeError("cu_seq_q and cu_seq_k must be tensors, not None")
+    _check_heads(query, key, value, enable_gqa, -2)
+    options = _options(query, is_causal, scale, window_size, True, softcap)
+    tensors = (query, key, value, None, sinks, None, cu_seq_q, cu_seq_k)
+    return _call(tensors, (integer("max_q", max_q), integer("max_k", max_k), *options, 0.0, bool(return_lse)))
+
+
+def _check_heads(query: Any, key: Any, value: Any, enable_gqa: bool, axis: int) -> None:
+    for name, tensor in (("query", query), ("key", key), ("value", value)):
+        if not isinstance(tensor, Tensor):
+            raise TypeError(f"{name} must be a tensor, not {type(tensor).__name__}")
+        if tensor.ndim < 2:
+            raise ValueError(f"{name} must have at least two axes, but its shape is {list(tensor.shape)}")
+        if not enable_gqa and tensor.ndim > 2 and query.ndim > 2:
+            if tensor.size(axis) != query.size(axis) and tensor.size(axis) != 1 and query.size(axis) != 1:
+                raise ValueError(
+                    f"query has {query.size(axis)} heads and {name} has {tensor.size(axis)}; pass enable_gqa=True"
+                )
+
+
+def _options(
+    query: Tensor, is_causal: bool, scale: float | None, window_size: Any, bottom_right: bool, softcap: float | None
+) -> tuple[float, int, int, bool, float]:
+    if not isinstance(window_size, (tuple, list)) or len(window_size) != 2:
+        raise TypeError(f"window_size must be a pair (left, right), not {window_size!r}")
+    left, right = integer("window_size[0]", window_size[0]), integer("window_size[1]", window_size[1])
+    if left < -1 or right < -1:
+        raise ValueError(f"window_size takes counts of keys, or -1 for no limit, not {window_size!r}")
+    cap = 0.0 if softcap is None else number("softcap", softcap)
+    if softcap is not None and not 0 < cap < math.inf:
+        raise ValueError(f"softcap must be positive and finite, or None, not {softcap!r}")
+    scale = 1 / math.sqrt(query.size(-1) or 1) if scale is None else number("scale", scale)
+    return scale, left, 0 if is_causal else right, bottom_right, cap
+
+
+def _call(tensors: tuple[Any, ...], scalars: tuple[Any, ...]) -> Any:
+    device = tensors[0].device.type if torch._C._is_any_autocast_enabled() else "meta"
+    if device != "meta" and torch.is_autocast_enabled(device):
+        dtype = torch.get_autocast_dtype(device)
+        cast = [t.to(dtype) if getattr(t, "dtype", None) in KERNEL_DTYPES else t for t in tensors[:4]]
+        with torch.autocast(device, enabled=False):
+            results = _run((*cast, *tensors[4:]), scalars)
+    else:
+        results = _run(tensors, scalars)
+    return (results[0], results[1]) if scalars[-1] else results[0]
+
+
+def _check_operands(a: Forward) -> None:
+    q, k, v = a.query, a.key, a.value
+    rows, heads = (-2, -3) if a.cu_seq_q is None else (0, 1)
+    if not q.is_floating_point():
+        raise TypeError(f"query must be a floating-point tensor, not {q.dtype}")
+    for name, tensor in (("query", q), ("key", k), ("value", v)):
+        if a.cu_seq_q is not None and tensor.ndim != 3:
+            raise ValueError(f"{name} must be [T, H, D], but its shape is {list(tensor.shape)}")
+        if tensor.dtype != q.dtype:
+            raise TypeError(f"{name} is {tensor.dtype}, but query is {q.dtype}")
+        if min(q.ndim, tensor.ndim) > 2 and q.shape[heads] != 1 and q.shape[heads] % max(tensor.shape[heads], 1):
+            raise ValueError(f"query's {q.shape[heads]} heads are not a multiple of {name}'s {tensor.shape[heads]}")
+    if k.shape[-1] != q.shape[-1]:
+        raise ValueError(f"key has head dimension {k.shape[-1]}, but query has {q.shape[-1]}")
+    if v.shape[rows] != k.shape[rows]:
+        raise ValueError(f"value has length {v.shape[rows]}, but key has {k.shape[rows]}")
+    if not _broadcasts(q.shape[:-3], k.shape[:-3], v.shape[:-3]):
+        raise ValueError(f"query, key and value differ in batch size: {[list(t.shape) for t in (q, k, v)]}")
+
+
+def _broadcasts(*shapes: Sequence[int]) -> bool:
+    axes = range(1, max(map(len, shapes)) + 1)
+    sizes = [[shape[-axis] for shape in shapes if len(shape) >= axis and shape[-axis] != 1] for axis in axes]
+    return all(size == each[0] for each in sizes for size in each)
+
+
+def _check(a: Forward) -> None:
+    _check_operands(a)
+    q, k = a.query, a.key
+    if not 0 <= a.dropout_p <= 1:
+        raise ValueError(f"dropout_p must lie in [0, 1], not {a.dropout_p}")
+    if (mask := a.attn_mask) is not None:
+        if mask.dtype not in (torch.bool, torch.float32, q.dtype):
+            raise TypeError(f"attn_mask must be bool, float32 or {q.dtype}, not {mask.dtype}")
+        if not _broadcasts(mask.shape, scores := (*q.shape[:-1], k.shape[-2])):
+            raise ValueError(f"attn_mask has shape {list(mask.shape)}, which does not fit scores of {list(scores)}")
+    if a.sinks is not None:
+        if q.ndim < 3 or a.sinks.shape != (q.shape[-3 if a.cu_seq_q is None else 1],):
+            raise ValueError(f"sinks must hold one logit per query head, but its shape is {list(a.sinks.shape)}")
+        if not a.sinks.is_floating_point():
+            raise TypeError(f"sinks must be a floating-point tensor, not {a.sinks.dtype}")
+    for name in ("document_ids", "cu_seq_q", "cu_seq_k"):
+        if (tensor := getattr(a, name)) is not None and tensor.dtype not in (torch.int32, torch.int64):
+            raise TypeError(f"{name} must be int32 or int64, not {tensor.dtype}")
+    if (ids := a.document_ids) is not None:
+        if q.ndim != 4 or ids.shape != (q.shape[0], q.shape[2]) or q.shape[2] != k.shape[-2]:
+            raise ValueError(
+                f"document_ids must be [B, S] for queries and keys of one length, but it is {list(ids.shape)} "
+                f"for query {list(q.shape)} and key {list(k.shape)}"
+            )
+    if a.cu_seq_q is not None and a.cu_seq_k is not None:
+        if a.cu_seq_q.ndim != 1 or a.cu_seq_q.shape != a.cu_seq_k.shape or a.cu_seq_q.numel() == 0:
+            shapes = f"{list(a.cu_seq_q.shape)} and {list(a.cu_seq_k.shape)}"
+            raise ValueError(f"cu_seq_q and cu_seq_k must both be [N + 1], not {shapes}")
+        if a.max_q < 0 or a.max_k < 0:
+            raise ValueError(f"max_q and max_k must not be negative, but they are {a.max_q} and {a.max_k}")
+
+
+_CLASSES = {
+    f"d{dim}{suffix}": f"half precision, head dimensions of at most {dim} (the larger of D and Dv), {options}"
+    for dim in (64, 128, 256)
+    for suffix, options in (
+        ("", "full or causal"),
+        ("-extras", "with a window, a shifted diagonal, documents, sequences, softcap, sinks or a returned lse"),
+    )
+}
+
+
+def _classify(a: Forward | Backward) -> str:
+    q, k, v = a.query, a.key, a.value
+    if isinstance(a, Forward) and (a.attn_mask is not None or a.dropout_p):
+        return "no kernel takes attn_mask or dropout_p"
+    if q.dtype not in HALF or (a.sinks is not None and a.sinks.dtype not in KERNEL_DTYPES):
+        return f"no kernel takes {q.dtype if q.dtype not in HALF else 'float64 sinks'}"
+    dense = a.cu_seq_q is None
+    if k.shape[:-1] != v.shape[:-1] or (dense and not (q.ndim == k.ndim == 4 and q.shape[0] == k.shape[0])):
+        return "kernels take [B, H, S, D] tensors, with no broadcasting"
+    if q.shape[1] % k.shape[1]:
+        return "kernels do not broadcast the query's heads"
+    if not 0 < a.scale < math.inf:
+        return "kernels take a positive scale"
+    if max(*q.shape, *k.shape) >= 2**29:
+        return "kernels take lengths below 2**29"
+    if (dim := max(q.shape[-1], v.shape[-1])) > 256:
+        return f"head dimension {dim} is above 256"
+    return f"d{64 if dim <= 64 else 128 if dim <= 128 else 256}{'' if is_plain(a) else '-extras'}"
+
+
+def _heads_first(tensor: Tensor) -> Tensor | None:
+    view = tensor if tensor.ndim == 4 else tensor.transpose(0, 1)[None]
+    return view if (view.stride(3) == 1 or view.shape[3] == 1) and view.stride(2) < 2**23 else None
+
+
+def _per_row(tensor: Tensor) -> Tensor | None:
+    return None if not tensor.is_contiguous() else tensor if tensor.ndim == 3 else tensor[None]
+
+
+def _like(tensor: Tensor, dim: int) -> Tensor:
+    """An empty tensor that keeps a [B, S, H, D] memory order, so that the caller's transpose back is free."""
+    if tensor.ndim == 4 and tensor.stride(1) < tensor.stride(2):
+        batch, heads, length, _ = tensor.shape
+        strides = (length * heads * dim, dim, heads * dim, 1)
+        return tensor.new_empty_strided((batch, heads, length, dim), strides)
+    return tensor.new_empty(*tensor.shape[:-1], dim)
+
+
+def _allocate_forward(a: Forward) -> Tensors:
+    rows = a.query.shape[:-1] if a.cu_seq_q is None else (a.query.shape[1], a.query.shape[0])
+    return _like(a.query, a.value.shape[-1]), a.query.new_empty(rows, dtype=compute_dtype(a.query))
+
+
+def _allocate_backward(a: Backward) -> Tensors:
+    keys = a.need_key or a.need_value
+    wanted = ((a.query, a.need_query), (a.key, keys), (a.value, keys))
+    grad_sinks = a.sinks.new_empty(a.sinks.shape) if a.need_sinks and a.sinks is not None else None
+    return *[_like(tensor, tensor.shape[-1]) if need else None for tensor, need in wanted], grad_sinks
+
+
+def _work(a: Forward | Backward) -> tuple[int, int]:
+    """The backward counts as 2.5 forwards."""
+    problem = reference.Problem(a)
+    queries, keys = problem.queries, problem.keys
+    visible = problem.visible(slice(None))
+    batch = a.query.shape[0] if a.cu_seq_q is None else a.cu_seq_q.numel() - 1
+    pairs = batch * queries.size * keys.size
+    if visible is not None:
+        pairs = pairs * int(visible.sum()) // visible.numel()
+    flops = 2 * pairs * a.query.shape[1] * (a.query.shape[-1] + a.value.shape[-1])
+    output = total_bytes(a.query) * a.value.shape[-1] // a.query.shape[-1]
+    moved = total_bytes(a.query, a.key, a.value) + output
+    return (flops, moved) if isinstance(a, Forward) else (flops * 5 // 2, 2 * moved)
+
+
+_MATRICES = ("query", "key", "value", "output")
+_run = Dispatcher(
+    Op(
+        name="attention",
+        functions={"attention": attention, "varlen_attention": varlen_attention},
+        forward=Spec("forward", Forward, ("output", "lse"), _allocate_forward, reference.forward, _work),
+        backward=Spec(
+            "backward",
+            Backward,
+            ("grad_query", "grad_key", "grad_value", "grad_sinks"),
+            _allocate_backward,
+            reference.backward,
+            _work,
+        ),
+        results=2,
+        check=_check,
+        fallback=fallback,
+        classes=_CLASSES,
+        classify=_classify,
+        example=example,
+        cases=cases(),
+        layouts={"lse": _per_row, "grad_lse": _per_row}
+        | {prefix + name: _heads_first for name in _MATRICES for prefix in ("", "grad_")},
+        torch_first=frozenset(name for name in _CLASSES if not name.endswith("-extras")),
+    )
+)

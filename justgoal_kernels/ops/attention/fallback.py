@@ -1,0 +1,117 @@
+"""Attention without our kernels: torch's fused kernel where it can express the call, or else the reference."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.checkpoint import checkpoint
+
+from ...runtime.autograd import torch_gradients
+from ...runtime.dispatch import transforming
+from . import reference
+from .reference import Backward, Forward, Problem
+
+MAX_MASK_ELEMENTS = 2**28
+MAX_GRID_AXIS = 65535  # torch's fused kernels put the batch and the heads on such an axis
+
+
+def is_plain(a: Forward | Backward) -> bool:
+    """Whether `scaled_dot_product_attention` needs no mask from us."""
+    if a.document_ids is not None or a.cu_seq_q is not None or _needs_scores(a) or a.left >= 0 or a.right > 0:
+        return False
+    return a.right < 0 or not a.bottom_right or a.query.size(-2) == a.key.size(-2)
+
+
+def _needs_scores(a: Forward | Backward) -> bool:
+    return a.sinks is not None or a.softcap != 0 or a.return_lse
+
+
+def _is_real(tensor: Tensor) -> bool:
+    return type(tensor) in (Tensor, torch.nn.Parameter) and not torch.compiler.is_compiling()
+
+
+def _aligned(tensor: Tensor) -> Tensor:
+    """Torch's fused kernels fault on rows that do not start at a multiple of 16 bytes."""
+    if not (tensor.is_cuda and _is_real(tensor)) or tensor.size(-1) * tensor.itemsize % 16:
+        return tensor
+    starts = (tensor.storage_offset(), *tensor.stride()[:-1])
+    fits = tensor.stride(-1) == 1 and not any(start * tensor.itemsize % 16 for start in starts)
+    return tensor if fits else tensor.clone(memory_format=torch.contiguous_format)
+
+
+class _SecondOrder(torch.autograd.Function):
+    """Passes a fused kernel's output through. Those have no second derivative, so `create_graph` gets the reference's."""
+
+    @staticmethod
+    def forward(ctx: Any, rest: Forward, output: Tensor, *tensors: Any) -> Tensor:
+        ctx.rest = rest
+        ctx.save_for_backward(*tensors)
+        return output.detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        if not torch.is_grad_enabled():
+            return None, _aligned(grad), None, None, None, None
+
+        def attend(tensors: Any) -> Sequence[Tensor]:
+            return reference.forward(Forward(*tensors, *ctx.rest))[:1]
+
+        return None, None, *torch_gradients(attend, ctx.saved_tensors, [grad])
+
+
+def _masked(a: Forward) -> Tensor | None:
+    """Torch's kernel with a dense mask, unless that would be too large."""
+    problem = Problem(a)
+    batch = a.query.shape[0] if a.document_ids is not None else 1 if a.cu_seq_q is None else a.cu_seq_q.numel() - 1
+    if batch > MAX_GRID_AXIS or batch * problem.queries.size * problem.keys.size > MAX_MASK_ELEMENTS:
+        return None
+    mask = problem.visible(slice(None))
+    if (given := a.attn_mask) is not None:
+        if mask is None:
+            mask = torch.atleast_2d(given)
+        else:
+            mask = mask & given if given.dtype == torch.bool else torch.where(mask, given, -torch.inf)
+    q, k, v = map(_aligned, problem.operands())
+    if q.ndim == k.ndim == v.ndim == 4 and k.shape[1] == v.shape[1] == 1:
+        k, v = (t.expand(-1, q.shape[1], -1, -1) for t in (k, v))
+    # With a mask, cuDNN gives NaN for very negative scores, and no zeros for rows that see nothing.
+    with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):
+        output = F.scaled_dot_product_attention(q, k, v, mask, a.dropout_p, scale=a.scale)
+    return problem.queries.unpad(output)
+
+
+def _fused(a: Forward) -> Tensor | None:
+    q, k, v = a.query, a.key, a.value
+    if _needs_scores(a) or transforming() or a.scale <= 0 or 0 in (q.numel(), k.numel(), v.numel()):
+        return None
+    if a.cu_seq_q is None and q.is_cuda and q.ndim == 4 and max(q.size(0), q.size(1)) > MAX_GRID_AXIS:
+        return None
+    if a.attn_mask is not None or not is_plain(a):
+        return _masked(a)
+    grouped = min(q.ndim, k.ndim, v.ndim) > 2 and any(t.size(-3) < q.size(-3) for t in (k, v))
+    return F.scaled_dot_product_attention(
+        *map(_aligned, (q, k, v)), None, a.dropout_p, a.right == 0, scale=a.scale, enable_gqa=grouped
+    )
+
+
+def fallback(a: Forward) -> Sequence[Tensor]:
+    if a.query.is_nested:
+        if not is_plain(a):
+            raise ValueError("a nested query takes only the options of scaled_dot_product_attention")
+        grouped = a.key.size(1) != a.query.size(1)
+        return (F.scaled_dot_product_attention(*a[:4], a.dropout_p, a.right == 0, scale=a.scale, enable_gqa=grouped),)
+    if _is_real(a.query) and not transforming():
+        for name, offsets, longest in (("max_q", a.cu_seq_q, a.max_q), ("max_k", a.cu_seq_k, a.max_k)):
+            if offsets is not None:
+                torch._assert_async((offsets.diff() <= longest).all(), f"a sequence is longer than {name}")
+    training = torch.is_grad_enabled() and _is_real(a.query) and not transforming()
+    if (output := _fused(a)) is not None:
+        if training and output.requires_grad and not a.dropout_p and not torch.jit.is_tracing():
+            output = _SecondOrder.apply(a[4:], output, *a[:4])
+        return (output,)
+    wrap = functools.partial(checkpoint, use_reentrant=False, preserve_rng_state=a.dropout_p > 0) if training else None
+    return reference.forward(a, wrap)[: 1 + a.return_lse]

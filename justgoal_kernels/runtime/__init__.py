@@ -1,0 +1,1 @@
+"""Op registration, kernel selection, compilation and launch."""

@@ -1,0 +1,119 @@
+"""Connects an op's two specs to autograd, by the names of the backward's inputs and outputs."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .definition import Op, Spec, Tensors
+
+Run = Callable[[Tensors, tuple[Any, ...], bool], Tensors]  # (tensors, scalars, strict) -> outputs
+
+
+def torch_gradients(function: Callable[[Tensors], Tensors], inputs: Tensors, grads: Tensors) -> list[Tensor | None]:
+    """The vector-Jacobian product of `function`, itself differentiable while grad mode is on."""
+    create_graph = torch.is_grad_enabled()
+    with torch.enable_grad():
+        # Fresh aliases, since one input may have been computed from another and only direct uses count.
+        aliases = [t.view_as(t) if t is not None and t.requires_grad else t for t in inputs]
+        outputs = function(aliases)
+    wanted = {index: t for index, t in enumerate(aliases) if t is not None and t.requires_grad}
+    used = [(y, g) for y, g in zip(outputs, grads, strict=True) if y is not None and g is not None and y.requires_grad]
+    if not used:
+        return [None] * len(inputs)
+    ys, gs = zip(*used, strict=True)
+    found = torch.autograd.grad(ys, list(wanted.values()), gs, create_graph=create_graph, allow_unused=True)
+    by_index = dict(zip(wanted, found, strict=True))
+    return [by_index.get(index) for index in range(len(inputs))]
+
+
+class _Twice(torch.autograd.Function):
+    """The backward kernel as a differentiable function: its own derivative comes from the reference."""
+
+    @staticmethod
+    def forward(ctx: Any, spec: Spec, run: Run, scalars: tuple[Any, ...], strict: bool, *tensors: Any) -> Any:
+        ctx.reference = lambda inputs: spec.reference(spec.inputs(*inputs, *scalars))
+        ctx.save_for_backward(*tensors)
+        ctx.set_materialize_grads(False)
+        return tuple(run(tensors, scalars, strict))
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Any) -> Any:
+        return None, None, None, None, *torch_gradients(ctx.reference, ctx.saved_tensors, grads)
+
+
+class Wiring:
+    """Index tables that carry values from a forward call to its backward. `run` runs the backward spec."""
+
+    def __init__(self, op: Op, run: Run) -> None:
+        forward, backward = op.forward, op.backward
+        incoming = [f"grad_{name}" for name in forward.outputs[: op.results]]
+        assert list(backward.tensors[: op.results]) == incoming, "a backward's inputs start with the gradients"
+        self.results, self._forward, self._spec, self._run = op.results, forward, backward, run
+        self._saved = [(forward.tensors + forward.outputs).index(name) for name in backward.tensors[op.results :]]
+        known = [*forward.scalars, *(f"need_{name}" for name in forward.tensors)]
+        self._scalars = [known.index(name) for name in backward.scalars]
+        produced = {name: index for index, name in enumerate(backward.outputs)}
+        self._gradients = [produced.get(f"grad_{name}") for name in forward.tensors]
+        # A gradient that the backward cannot do without is zeros when its result goes unused.
+        self._required = [
+            (index, backward.tensors.index(name.removeprefix("grad_")))
+            for index, name in enumerate(incoming)
+            if op.results > 1 and backward.types[name] is Tensor
+        ]
+
+    def saved(self, tensors: Tensors, outputs: Tensors) -> list[Tensor | None]:
+        both = (*tensors, *outputs)
+        return [both[index] for index in self._saved]
+
+    def _arguments(
+        self, grads: Tensors, saved: Tensors, scalars: Sequence[Any], needs: Sequence[bool]
+    ) -> tuple[list[Any], tuple[Any, ...]]:
+        tensors: list[Any] = [*grads, *saved]
+        for gradient, result in self._required:
+            if tensors[gradient] is None:
+                tensors[gradient] = torch.zeros_like(tensors[result])
+        known = (*scalars, *needs)
+        return tensors, tuple([known[index] for index in self._scalars])
+
+    def inputs(self, args: Any, outputs: Tensors, grads: Tensors, needs: Sequence[bool] | None = None) -> Any:
+        """The backward's inputs after a forward call. By default every floating input needs its gradient."""
+        tensors, scalars = self._forward.split(args)
+        needs = needs or [tensor is not None and tensor.is_floating_point() for tensor in tensors]
+        tensors_after, scalars_after = self._arguments(grads, self.saved(tensors, outputs), scalars, needs)
+        return self._spec.inputs(*tensors_after, *scalars_after)
+
+    def gradients(
+        self, grads: Tensors, saved: Tensors, scalars: Sequence[Any], needs: Sequence[bool], strict: bool
+    ) -> list[Tensor | None]:
+        """One gradient, or None, for each tensor input of the forward."""
+        if self.results == 1 and grads[0] is None:
+            return [None] * len(self._gradients)
+        tensors, scalars = self._arguments(grads, saved, scalars, needs)
+        if torch.is_grad_enabled() and not torch._C._are_functorch_transforms_active():
+            outputs = _Twice.apply(self._spec, self._run, scalars, strict, *tensors)
+        else:
+            outputs = self._run(tensors, scalars, strict)
+        return [None if index is None else outputs[index] for index in self._gradients]
+
+
+class Direct(torch.autograd.Function):
+    """The eager path: a loaded forward kernel, with no trip through torch's dispatcher."""
+
+    @staticmethod
+    def forward(ctx: Any, route: Any, *tensors: Any) -> Any:
+        run, wiring, _, _ = ctx.route = route
+        outputs = run(tensors)
+        ctx.save_for_backward(*wiring.saved(tensors, outputs))
+        ctx.set_materialize_grads(False)
+        return tuple(outputs[: wiring.results])
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Any) -> Any:
+        _, wiring, scalars, strict = ctx.route
+        return None, *wiring.gradients(grads, ctx.saved_tensors, scalars, ctx.needs_input_grad[1:], strict)
+
+
+# Function.apply is a Python wrapper for torch.func, which never reaches this path.
+apply_direct = super(torch.autograd.Function, Direct).apply  # type: ignore[misc]

@@ -1,0 +1,70 @@
+"""The on-disk cache of compiled kernels, for both back ends.
+
+An entry is one file, written by rename: a SHA-256 digest, then the deflated JSON header and cubin. An entry that does
+not match its digest counts as absent. The lock only saves ranks from compiling the same kernel at once.
+"""
+
+import hashlib
+import json
+import warnings
+import zlib
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from .files import PREBUILT, cache_dir, locked, write_atomically
+
+FORMAT = 1
+
+
+class Binary(NamedTuple):
+    cubin: bytes
+    header: dict[str, Any]
+
+
+_unsaved: dict[str, Binary] = {}
+
+
+def key_of(*parts: object) -> str:
+    return hashlib.sha256(repr((FORMAT, parts)).encode()).hexdigest()[:32]
+
+
+def entry(key: str, root: Path | None = None) -> Path:
+    return (root or cache_dir()) / "binaries" / key
+
+
+def load(key: str) -> Binary | None:
+    for path in (entry(key, PREBUILT), entry(key)):
+        try:
+            data = path.read_bytes()
+        except OSError:
+            continue
+        if hashlib.sha256(data[32:]).digest() == data[:32]:
+            header, _, cubin = zlib.decompress(data[32:]).partition(b"\n")
+            return Binary(cubin, json.loads(header))
+    return _unsaved.get(key)
+
+
+def store(key: str, binary: Binary) -> None:
+    body = zlib.compress(json.dumps(binary.header).encode() + b"\n" + binary.cubin)
+    try:
+        write_atomically(entry(key), hashlib.sha256(body).digest() + body)
+    except OSError as error:
+        if not _unsaved:
+            warnings.warn(
+                f"cannot write the compile cache in {cache_dir()} ({error.strerror}), so every run compiles again; "
+                "set JG_CACHE_DIR to a writable folder",
+                stacklevel=2,
+            )
+        _unsaved[key] = binary
+
+
+def fetch(key: str, build: Callable[[], Binary]) -> Binary:
+    """The cached binary, built first if it is absent or damaged."""
+    if binary := load(key):
+        return binary
+    with locked(cache_dir() / "locks" / key):
+        if not (binary := load(key)):
+            binary = build()
+            store(key, binary)
+    return binary

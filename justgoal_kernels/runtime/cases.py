@@ -1,0 +1,68 @@
+"""Cases: recipes for an op's inputs, shared by the gate, the tests, the benchmarks and `jg precompile`."""
+
+import random
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Case:
+    """`timed` cases are a goal's targets, and briefs show them. `parity` cases are held out.
+
+    `common` cases are popular model shapes, there to be precompiled.
+    """
+
+    name: str
+    kind: Literal["timed", "parity", "common"]
+    params: Mapping[str, Any]  # for the op's `example`; a range stands for a value drawn afresh for each seed
+    layout: str = "dense"  # of the data tensors and the incoming gradients: see Draw.data
+    frozen: tuple[str, ...] = ()  # inputs that need no gradient
+    graded: int = 1  # how many of the results receive a gradient
+    pieces: int = 1  # a case too large for its reference is checked in this many slices of the first axis
+
+
+class Draw:
+    """Makes a case's tensors from a seed. The same seed gives the same shapes on every device, `meta` included."""
+
+    def __init__(self, case: Case, device: str, seed: int, scale: float = 1.0, offset: float = 0.0) -> None:
+        self.device, self.layout, self.scale, self.offset = device, case.layout, scale, offset
+        self.random = random.Random(f"{case.name}/{seed}")
+        self.params = {
+            name: self.random.choice(value) if isinstance(value, range) else value
+            for name, value in case.params.items()
+        }
+        self._generator = None if device == "meta" else torch.Generator(device).manual_seed(seed)
+
+    def normal(self, shape: Sequence[int], dtype: torch.dtype, mean: float = 0.0, std: float = 1.0) -> Tensor:
+        tensor = torch.empty(shape, dtype=dtype, device=self.device)
+        return tensor.normal_(mean, std, generator=self._generator) if self._generator else tensor
+
+    def integers(self, values: Sequence[Any], dtype: torch.dtype) -> Tensor:
+        return torch.tensor(values, dtype=dtype).to(self.device)
+
+    def data(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        """An activation or a gradient, in this draw's distribution and layout."""
+
+        def values(*sizes: int) -> Tensor:
+            return self.normal(sizes, dtype, self.offset, self.scale)
+
+        *leading, last = shape
+        if self.layout == "dense" or (self.layout == "swapped" and len(shape) < 3):
+            return values(*shape)
+        if self.layout == "swapped":  # as `x.transpose(-3, -2)` leaves it
+            return values(*shape[:-3], shape[-2], shape[-3], last).transpose(-3, -2)
+        if self.layout == "transposed":
+            return values(*shape[:-2], last, shape[-2]).transpose(-2, -1)
+        if self.layout == "sliced":  # part of a fused projection
+            return values(*leading, last + 16)[..., 8 : 8 + last]
+        if self.layout == "ragged":  # rows that start at any address
+            return values(*leading, last + 1)[..., :last]
+        if self.layout == "misaligned":
+            return values(torch.Size(shape).numel() + 1)[1:].view(shape)
+        if self.layout == "expanded":
+            return values(1, *shape[1:]).expand(shape)
+        raise ValueError(f"unknown layout {self.layout!r}")

@@ -1,0 +1,147 @@
+"""Compiles `.cu` files: with NVRTC at first use, or with ninja and nvcc ahead of time. Both fill the same entry."""
+
+import functools
+import os
+import shlex
+import shutil
+import subprocess
+import sys
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from . import cache
+from .cache import Binary
+from .errors import KernelError
+from .files import CSRC, cache_dir, locked, read_text
+from .fingerprint import cuda_tokens, digest, headers_of
+from .plan import Param, Step, View, pointer
+
+_TYPES = {torch.bfloat16: "bf16", torch.float16: "f16", torch.float32: "float", torch.int32: "int", torch.int64: "i64"}
+
+
+class CudaSource:
+    """A `.cu` file as it was when its kernel was loaded."""
+
+    def __init__(self, path: Path) -> None:
+        self.path, self.text = path, read_text(path)
+        self.headers = headers_of(self.text)
+        self.hash = digest(cuda_tokens("\n".join([self.text, *self.headers.values()])))
+
+
+def _param(value: Any) -> Param:
+    if isinstance(value, View):
+        return pointer(value)
+    if isinstance(value, float):
+        return ("f", value)
+    if value is None or isinstance(value, int):
+        return ("q", value or 0)
+    raise KernelError(f"a CUDA kernel takes tensors, None, integers and floats, not {type(value).__name__}")
+
+
+@dataclass(frozen=True)
+class CudaProgram:
+    source: CudaSource
+    name: str
+    grid: Sequence[int]
+    args: Sequence[Any]
+    threads: int
+    shared: int
+    overlap: bool
+    defines: Mapping[str, Any]
+    capability: int
+
+    @property
+    def arch(self) -> str:
+        return f"{self.capability}a" if self.capability >= 90 else str(self.capability)
+
+    @property
+    def flags(self) -> list[str]:
+        values = {name: _TYPES[v] if isinstance(v, torch.dtype) else int(v) for name, v in self.defines.items()}
+        return ["-std=c++17", *(f"-D{name}={value}" for name, value in sorted(values.items()))]
+
+    @functools.cached_property
+    def key(self) -> str:
+        return cache.key_of(self.source.hash, self.flags, self.arch, _cuda_major())
+
+    def build(self) -> Binary:
+        from cuda.bindings import nvrtc
+
+        headers = self.source.headers
+        _, program = nvrtc.nvrtcCreateProgram(
+            self.source.text.encode(),
+            self.source.path.name.encode(),
+            len(headers),
+            [text.encode() for text in headers.values()],
+            [name.encode() for name in headers],
+        )
+        try:
+            options = [flag.encode() for flag in (*self.flags, f"-arch=sm_{self.arch}")]
+            (status,) = nvrtc.nvrtcCompileProgram(program, len(options), options)
+            if status:
+                log = bytearray(nvrtc.nvrtcGetProgramLogSize(program)[1])
+                nvrtc.nvrtcGetProgramLog(program, log)
+                raise KernelError(log.rstrip(b"\0").decode(errors="replace") or status.name)
+            cubin = bytearray(nvrtc.nvrtcGetCUBINSize(program)[1])
+            nvrtc.nvrtcGetCUBIN(program, cubin)
+        finally:
+            nvrtc.nvrtcDestroyProgram(program)
+        return Binary(bytes(cubin), {"compiler": "nvrtc"})
+
+    def step(self, binary: Binary) -> Step:
+        return Step(
+            binary=self.key,
+            name=self.name,
+            grid=self.grid,
+            threads=self.threads,
+            shared=self.shared,
+            overlap=self.overlap,
+            params=[_param(value) for value in self.args],
+        )
+
+
+def _cuda_major() -> str:
+    """A driver that runs this torch loads cubins of the same major version."""
+    return (torch.version.cuda or "").partition(".")[0]
+
+
+def find_tool(name: str) -> str | None:
+    folders = [Path(sys.executable).parent, os.environ.get("PATH", "")]
+    folders.append(Path(os.environ.get("CUDA_HOME") or "/usr/local/cuda") / "bin")
+    return shutil.which(name, path=os.pathsep.join(map(str, folders)))
+
+
+def toolchain() -> tuple[str, str] | None:
+    """ninja, and an nvcc of torch's CUDA major version."""
+    ninja, nvcc = find_tool("ninja"), find_tool("nvcc")
+    if not (ninja and nvcc):
+        return None
+    version = subprocess.run([nvcc, "--version"], capture_output=True, text=True, check=False).stdout
+    return (ninja, nvcc) if f"release {_cuda_major()}." in version else None
+
+
+def build_ahead(programs: Iterable[CudaProgram], ninja: str, nvcc: str, jobs: int) -> None:
+    """Builds the programs that the cache lacks. Keys cover the headers, so a changed header rebuilds its users."""
+    missing = {program.key: program for program in programs if cache.load(program.key) is None}
+    if not missing:
+        return
+    folder = cache_dir() / "build"
+    lines = ["rule nvcc", "  command = $nvcc -cubin $flags -o $out $in"]
+    with locked(cache_dir() / "locks" / "build"):
+        folder.mkdir(parents=True, exist_ok=True)
+        for key, program in missing.items():
+            (folder / f"{key}.cu").write_text(program.source.text, encoding="utf-8")
+            flags = [*program.flags, f"-gencode=arch=compute_{program.arch},code=sm_{program.arch}", f"-I{CSRC}"]
+            lines.append(f"build {key}.cubin: nvcc {key}.cu")
+            lines.append("  nvcc = " + shlex.quote(nvcc).replace("$", "$$"))
+            lines.append("  flags = " + shlex.join(flags).replace("$", "$$"))
+        (folder / "build.ninja").write_text("\n".join(lines) + "\n", encoding="utf-8")
+        done = subprocess.run([ninja, "-C", folder, f"-j{jobs}"], capture_output=True, text=True, check=False)
+        if done.returncode:
+            raise KernelError(f"nvcc failed:\n{done.stdout[-4000:]}{done.stderr[-1000:]}")
+        for key in missing:
+            cache.store(key, Binary((folder / f"{key}.cubin").read_bytes(), {"compiler": "nvcc"}))
+        shutil.rmtree(folder)

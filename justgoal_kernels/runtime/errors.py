@@ -1,0 +1,13 @@
+"""The exceptions that this library defines."""
+
+
+class KernelError(RuntimeError):
+    """A kernel could not be traced, compiled, loaded or launched."""
+
+
+class FallbackError(RuntimeError):
+    """A call inside `strict()` would have gone to torch."""
+
+
+class UsageError(ValueError):
+    """A command, a setting or a stored file is wrong in a way that the user can mend."""

@@ -1,0 +1,56 @@
+"""The `torch.library` ops, which torch.compile, export and dispatch modes see.
+
+`justgoal::<op>` is a composite that picks between torch and `justgoal::<op>_forward`, whose autograd formula calls
+`justgoal::<op>_backward`. Each ends in a `strict` flag, which is how `strict()` reaches a compiled graph.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .autograd import Run, Wiring
+from .definition import Op, Spec
+
+_library = torch.library.Library("justgoal", "FRAGMENT")
+_SCHEMA_TYPES = {Tensor: "Tensor", Tensor | None: "Tensor?", int: "SymInt", float: "float", bool: "bool"}
+
+
+def _define(name: str, spec: Spec, returns: str) -> Any:
+    arguments = ", ".join(f"{_SCHEMA_TYPES[kind]} {field}" for field, kind in spec.types.items())
+    tags = (torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides)
+    _library.define(f"{name}({arguments}, bool strict) -> {returns}", tags=tags)
+    return getattr(torch.ops.justgoal, name).default
+
+
+def define_spec(op: Op, spec: Spec, run: Run) -> Any:
+    name = f"{op.name}_{spec.name}"
+    overload = _define(name, spec, "(" + ", ".join(f"Tensor {output}" for output in spec.outputs) + ")")
+    _library.impl(name, lambda *args: tuple(run(*spec.split(args[:-1]), args[-1])), "CompositeExplicitAutograd")
+    torch.library.register_fake(overload, lambda *args: tuple(spec.allocate(spec.inputs(*args[:-1]))), lib=_library)
+    return overload
+
+
+def define_autograd(op: Op, forward: Any, wiring: Wiring) -> None:
+    def setup_context(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
+        tensors, ctx.scalars = op.forward.split(inputs[:-1])
+        ctx.strict = inputs[-1]
+        ctx.needs = [tensor is not None and tensor.requires_grad for tensor in tensors]
+        ctx.save_for_backward(*wiring.saved(tensors, output))
+        ctx.mark_non_differentiable(*output[op.results :])
+        ctx.set_materialize_grads(False)
+
+    def backward(ctx: Any, *grads: Any) -> Any:
+        gradients = wiring.gradients(grads[: op.results], ctx.saved_tensors, ctx.scalars, ctx.needs, ctx.strict)
+        return *gradients, *[None] * (len(ctx.scalars) + 1)
+
+    torch.library.register_autograd(forward, backward, setup_context=setup_context, lib=_library)
+
+
+def define_composite(op: Op, decide: Callable[[Any, bool], Sequence[Tensor]]) -> Any:
+    overload = _define(op.name, op.forward, "Tensor[]")
+    _library.impl(
+        op.name, lambda *args: list(decide(op.forward.inputs(*args[:-1]), args[-1])), "CompositeImplicitAutograd"
+    )
+    return overload

@@ -1,0 +1,73 @@
+"""A plan: all that one call does on the GPU, as plain data that can cross a process boundary as JSON.
+
+Buffers are numbered: the spec's tensor inputs, then its outputs, then scratch.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Protocol, TypedDict
+
+import torch
+
+from .cache import Binary
+
+
+class View(NamedTuple):
+    """A tensor as a kernel sees it: a window on one buffer."""
+
+    buffer: int
+    offset: int  # in elements
+    shape: Sequence[int]
+    stride: Sequence[int]
+    dtype: str
+
+    @property
+    def itemsize(self) -> int:
+        return int(getattr(torch, self.dtype).itemsize)
+
+
+class Tiles(NamedTuple):
+    """A view that the kernel reads through the tensor memory accelerator, one block at a time."""
+
+    view: View
+    block: Sequence[int]
+
+
+# One kernel parameter: ("pointer", buffer, bytes), ("map", view, box, swizzle), or a `struct` code and a number.
+Param = Sequence[Any]
+
+
+class Step(TypedDict):
+    binary: str  # its key in the compile cache
+    name: str
+    grid: Sequence[int]
+    threads: int
+    shared: int
+    overlap: bool
+    params: list[Param]
+
+
+class Plan(TypedDict):
+    inputs: int
+    outputs: int
+    copies: list[int]  # inputs that are first made contiguous
+    buffers: list[View | None]  # the outputs, then scratch
+    steps: list[Step]
+
+
+class Program(Protocol):
+    """One variant of one GPU function, with the arguments of one launch."""
+
+    @property
+    def key(self) -> str: ...
+
+    def build(self) -> Binary: ...
+
+    def step(self, binary: Binary) -> Step: ...
+
+
+def pointer(view: View) -> Param:
+    return ("pointer", view.buffer, view.offset * view.itemsize)
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")

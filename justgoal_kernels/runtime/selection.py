@@ -1,0 +1,136 @@
+"""Which kernel serves a call: the user's tree, the exact architecture, portable, and last torch."""
+
+import functools
+import math
+import re
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .definition import Op, Spec, Tensors
+from .errors import FallbackError, UsageError
+from .files import cache_dir, parse_record, read_text
+from .target import INTERPRETER, Target, target_of
+from .trace import Trace
+from .tree import Kernel, installed
+
+VERIFIED_FORMAT = 1
+Runner = Callable[[Tensors], list[Tensor | None]]
+
+_broken: dict[tuple[Kernel, str], str] = {}  # by shape class, with the cause
+
+
+class Choice(NamedTuple):
+    kernel: Kernel | None
+    reason: str = ""  # why there is none
+
+
+def verified_path(target: Target) -> Path:
+    return cache_dir() / "verified" / (re.sub(r"\W+", "-", target.name) + ".json")
+
+
+@functools.cache
+def verified(target: Target) -> dict[str, Any]:
+    """What `jg verify` found on this kind of card, by source hash."""
+    path = verified_path(target)
+    try:
+        return dict(parse_record(read_text(path), path, VERIFIED_FORMAT, "kernels")["kernels"]) if path.exists() else {}
+    except (UsageError, OSError) as error:
+        warnings.warn(f"ignoring the results of `jg verify`: {error}", stacklevel=2)
+        return {}
+
+
+@functools.cache
+def _kernels(op: Op, target: Target) -> list[Kernel]:
+    return installed(op.name, "portable" if target is INTERPRETER else target.arch)
+
+
+def forget() -> None:
+    """Drops what was read from disk, so that the next call looks again."""
+    _kernels.cache_clear()
+    verified.cache_clear()
+    _broken.clear()
+
+
+def _times(kernel: Kernel, target: Target) -> dict[str, Any]:
+    if times := verified(target).get(kernel.hash, {}).get("times"):
+        return dict(times)
+    return dict(kernel.evidence["times"]) if kernel.evidence["machine"]["capability"] == target.capability else {}
+
+
+def _fault(kernel: Kernel, shape_class: str, target: Target) -> str | None:
+    failure = verified(target).get(kernel.hash, {}).get("failure")
+    return f"failed `jg verify` on this card ({failure})" if failure else _broken.get((kernel, shape_class))
+
+
+def torch_is_better(op: Op, forward: Kernel, shape_class: str, target: Target) -> str | None:
+    """The never-slower rule, on forward + backward time: the reason to leave this class to torch, if there is one."""
+    usable = (k for k in _kernels(op, target) if not _fault(k, shape_class, target))
+    if (backward := next((k for k in usable if k.serves("backward", shape_class)), None)) is None:
+        return f"there is no backward kernel for the class {shape_class}"
+    first, second = _times(forward, target), _times(backward, target)
+    ratios = [
+        (first[case]["us"] + second[case]["us"]) / (first[case]["torch"] + second[case]["torch"])
+        for case in first.keys() & second.keys()
+        if first[case]["class"] == shape_class
+    ]
+    if not ratios:
+        untimed = f"the class {shape_class} has not been timed against torch on this card; run `jg verify`"
+        return untimed if shape_class in op.torch_first else None
+    ratio = math.prod(ratios) ** (1 / len(ratios))
+    return f"torch's own kernel is {ratio:.2f}x as fast on the class {shape_class}" if ratio > 1 else None
+
+
+def _give_up(kernel: Kernel, shape_class: str, error: Exception, strict: bool) -> str:
+    cause = f"failed to compile or load ({type(error).__name__}: {error})"
+    if strict:
+        raise FallbackError(f"{kernel.label} {cause}") from error
+    if all(broken is not kernel for broken, _ in _broken):
+        warnings.warn(f"{kernel.label} {cause}; using the next best kernel, or torch", stacklevel=2)
+    _broken[kernel, shape_class] = cause
+    return cause
+
+
+def choose(op: Op, spec: Spec, args: Any, device: torch.device, strict: bool) -> Choice:
+    """The first kernel that accepts the call. `args` holds stand-ins. Nothing is compiled."""
+    if (target := target_of(device)) is None:
+        return Choice(None, f"kernels need an NVIDIA GPU of sm_80 or later, and the tensors are on {device}")
+    if target is INTERPRETER and any(getattr(value, "dtype", None) == torch.bfloat16 for value in args):
+        return Choice(None, "Triton's interpreter computes bfloat16 wrongly")
+    if (shape_class := op.classify(args)) not in op.classes:
+        return Choice(None, shape_class)
+    refusals = []
+    for kernel in _kernels(op, target):
+        if kernel.serves(spec.name, shape_class):
+            try:
+                reason = _fault(kernel, shape_class, target) or Trace(op, spec, args, target).refusal(kernel.module)
+            except Exception as error:
+                reason = _give_up(kernel, shape_class, error, strict)
+            if reason is None:
+                return Choice(kernel)
+            refusals.append(f"{kernel.label}: {reason}")
+    return Choice(None, "; ".join(refusals) or f"there is no {spec.name} kernel for the class {shape_class}")
+
+
+def load(op: Op, spec: Spec, args: Any, device: torch.device, strict: bool) -> Runner | str:
+    """Compiles and loads the first kernel that accepts the call, or says why there is none."""
+    while True:
+        kernel, reason = choose(op, spec, args, device, strict)
+        if kernel is None or (target := target_of(device)) is None:
+            return reason
+        try:
+            trace = Trace(op, spec, args, target)
+            trace.record(kernel.module)
+            if target is INTERPRETER:
+                from .interpreter import interpret
+
+                return functools.partial(interpret, trace)
+            from .driver import Executable
+
+            return Executable(trace.compile(), device.index)
+        except Exception as error:
+            _give_up(kernel, op.classify(args), error, strict)

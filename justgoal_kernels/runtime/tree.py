@@ -1,0 +1,98 @@
+"""Kernels on disk: `<tree>/<op>/<arch>/<name>.py`, an optional `.cu`, and the evidence in `.json`."""
+
+import functools
+import linecache
+import os
+import sys
+import uuid
+import warnings
+from dataclasses import dataclass
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from .errors import KernelError, UsageError
+from .files import GENERATED, parse_record, read_text
+from .fingerprint import source_hash
+
+EVIDENCE_FORMAT = 1
+
+
+def read_sources(path: Path) -> tuple[str, str | None]:
+    cuda = path.with_suffix(".cu")
+    return read_text(path), read_text(cuda) if cuda.exists() else None
+
+
+def import_kernel(path: Path) -> ModuleType:
+    """Runs the file as it is now: bytecode is not cached, and the module's name is its own."""
+    module = ModuleType(f"justgoal_kernel_{uuid.uuid4().hex}")
+    module.__file__ = str(path)
+    sys.modules[module.__name__] = module
+    linecache.checkcache(str(path))  # Triton reads a function's source through it
+    exec(compile(read_text(path), path, "exec"), module.__dict__)
+    return module
+
+
+@dataclass(frozen=True, eq=False)
+class Kernel:
+    path: Path
+    evidence: dict[str, Any]
+
+    @property
+    def arch(self) -> str:
+        return self.path.parent.name
+
+    @property
+    def label(self) -> str:
+        label = self.path.with_suffix("")
+        return str(label.relative_to(GENERATED) if label.is_relative_to(GENERATED) else label)
+
+    @property
+    def hash(self) -> str:
+        return str(self.evidence["hashes"]["source"])
+
+    def serves(self, spec: str, shape_class: str) -> bool:
+        return self.evidence["spec"] == spec and shape_class in self.evidence["classes"]
+
+    @functools.cached_property
+    def module(self) -> ModuleType:
+        if source_hash(*read_sources(self.path)) != self.hash:
+            raise KernelError("its source has changed since it passed the gate")
+        return import_kernel(self.path)
+
+
+def read_kernel(path: Path) -> Kernel:
+    where = path.with_suffix(".json")
+    keys = ("gate", "spec", "classes", "hashes", "machine", "times")
+    return Kernel(path, parse_record(read_text(where), where, EVIDENCE_FORMAT, *keys))
+
+
+def read_tree(tree: Path, op: str) -> list[Kernel]:
+    """The op's kernels of every architecture. One without readable evidence is left out, with a warning."""
+    kernels = []
+    for path in sorted((tree / op).glob("*/*.py")):
+        try:
+            kernels.append(read_kernel(path))
+        except UsageError as error:
+            warnings.warn(f"ignoring the kernel {path}: {error}", stacklevel=2)
+    return kernels
+
+
+def trees() -> list[Path]:
+    """The user's trees, then the shipped one."""
+    found = []
+    for name in filter(None, os.environ.get("JG_KERNEL_PATH", "").split(os.pathsep)):
+        path = Path(name).expanduser().resolve()
+        if not path.is_dir():
+            raise UsageError(f"JG_KERNEL_PATH names {name}, which is not a folder")
+        found.append(path)
+    return list(dict.fromkeys([*found, GENERATED]))
+
+
+def installed(op: str, arch: str | None = None) -> list[Kernel]:
+    """The op's kernels; given an architecture, those that run on it, in order of preference."""
+    found: list[Kernel] = []
+    for tree in trees():
+        kernels = read_tree(tree, op)
+        found += [k for wanted in (arch, "portable") for k in kernels if k.arch == wanted] if arch else kernels
+    return found

@@ -1,0 +1,124 @@
+"""Triton as a plain compiler: its cubins go through the same cache and launcher as CUDA's.
+
+That needs no GPU to compile and no C compiler to launch, and costs less host time than `kernel[grid](...)`.
+"""
+
+import functools
+import tempfile
+import threading
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource
+
+from .cache import Binary, key_of
+from .errors import KernelError
+from .plan import Param, Step, Tiles, View, pointer
+
+_ELEMENTS = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32", "float64": "fp64", "bool": "i1"}
+_ELEMENTS |= {"uint8": "u8", "int8": "i8", "int16": "i16", "int32": "i32", "int64": "i64"}
+_STRUCT_CODES = {"i32": "i", "i64": "q", "fp32": "f"}
+_compiling = threading.Lock()  # Triton's knobs are global
+
+
+def _type_of(value: Any, declared: str = "") -> Any:
+    if value is None:
+        return "constexpr"
+    if isinstance(value, View):
+        return "*" + _ELEMENTS[value.dtype]
+    if isinstance(value, Tiles):
+        return f"tensordesc<{_ELEMENTS[value.view.dtype]}{list(value.block)}>"
+    if isinstance(value, tuple):
+        return tuple(_type_of(item) for item in value)
+    if isinstance(value, float) or declared == "fp32":
+        return "fp32"
+    return "i32" if -(2**31) <= value < 2**31 and declared != "i64" else "i64"
+
+
+def _leaves(value: Any, kind: Any, path: tuple[int, ...]) -> Iterator[tuple[tuple[int, ...], Any, str]]:
+    if isinstance(kind, tuple):
+        for index, (item, item_kind) in enumerate(zip(value, kind, strict=True)):
+            yield from _leaves(item, item_kind, (*path, index))
+    else:
+        yield path, value, kind
+
+
+@dataclass(frozen=True)
+class TritonProgram:
+    function: Any
+    grid: Sequence[int]
+    args: Mapping[str, Any]
+    options: Mapping[str, Any]
+    capability: int
+
+    @functools.cached_property
+    def _signature(self) -> dict[str, Any]:
+        return {
+            param.name: "constexpr" if param.is_constexpr else _type_of(self.args[param.name], param.annotation)
+            for param in self.function.params
+        }
+
+    @functools.cached_property
+    def _flat(self) -> list[tuple[tuple[int, ...], Any, str]]:
+        named = enumerate(self._signature.items())
+        return [leaf for index, (name, kind) in named for leaf in _leaves(self.args[name], kind, (index,))]
+
+    @functools.cached_property
+    def _specialisation(self) -> tuple[dict[Any, Any], dict[Any, Any]]:
+        """Constants, and what is known to be aligned: pointers to 16 bytes, integers to 8 (16 bytes of halves)."""
+        constants, aligned = {}, {}
+        for path, value, kind in self._flat:
+            if kind == "constexpr":
+                constants[path] = value
+            elif self.function.params[path[0]].do_not_specialize:
+                continue
+            elif isinstance(value, View) and value.offset * value.itemsize % 16 == 0:
+                aligned[path] = [["tt.divisibility", 16]]
+            elif kind in ("i32", "i64") and value % 8 == 0:
+                aligned[path] = [["tt.divisibility", 8]]
+        return constants, aligned
+
+    @functools.cached_property
+    def key(self) -> str:
+        source = triton.__version__, self.function.cache_key
+        return key_of(source, self._signature, self._specialisation, sorted(self.options.items()), self.capability)
+
+    def build(self) -> Binary:
+        source = ASTSource(self.function, self._signature, *self._specialisation)
+        # Triton's own cache would hold a second copy, with no check for damage.
+        with _compiling, tempfile.TemporaryDirectory() as folder, triton.knobs.cache.scope():
+            triton.knobs.cache.dir = folder
+            compiled = triton.compile(source, GPUTarget("cuda", self.capability, 32), dict(self.options))
+            cubin, meta = compiled.asm["cubin"], compiled.metadata
+        if meta.global_scratch_size:
+            raise KernelError(f"{meta.name} makes tensor descriptors on the device; pass them with tiles() instead")
+        maps = [(list(each["block_size"]), each["swizzle"]) for each in meta.tensordesc_meta or ()]
+        return Binary(cubin, {"name": meta.name, "threads": 32 * meta.num_warps, "shared": meta.shared, "maps": maps})
+
+    def step(self, binary: Binary) -> Step:
+        header = binary.header
+        maps = iter(header["maps"])
+        params: list[Param] = []
+        for _, value, kind in self._flat:
+            if kind == "constexpr":
+                continue
+            if isinstance(value, View):
+                params.append(pointer(value))
+            elif isinstance(value, Tiles):
+                params.append(("map", value.view, *next(maps)))
+                params += [("i", size) for size in value.view.shape] + [("q", step) for step in value.view.stride]
+            else:
+                params.append((_STRUCT_CODES[kind], value))
+        params += [("q", 0), ("q", 0)]  # Triton appends two scratch pointers
+        return Step(
+            binary=self.key,
+            name=header["name"],
+            grid=self.grid,
+            threads=header["threads"],
+            shared=header["shared"],
+            overlap=bool(self.options.get("launch_pdl")),
+            params=params,
+        )

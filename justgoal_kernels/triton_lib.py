@@ -1,0 +1,174 @@
+"""Helpers that several Triton kernels share. A kernel's evidence covers the ones that it imports."""
+
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from justgoal_kernels.launch import cdiv, next_power_of_2, run_triton, scratch, target, tiles
+
+LOG2E = tl.constexpr(1.4426950408889634)
+FAR = tl.constexpr(2**30)  # past any row
+
+
+@triton.jit
+def tanh(x):
+    """To a relative 1e-6, where the hardware's own gives 5e-4."""
+    square = x * x
+    series = x * (1.0 + square * (square * (2.0 / 15.0) - 1.0 / 3.0))
+    return tl.where(square < 0.01, series, 1.0 - 2.0 / (tl.exp2(x * (2.0 * LOG2E)) + 1.0))
+
+
+def padded(dim: int) -> int:
+    """The tile width for a head dimension."""
+    return max(16, next_power_of_2(dim))
+
+
+def matrices(tensor: Tensor, rows: int, tma: bool = True) -> tuple[Any, ...]:
+    """A [B, H, S, D] tensor, for `load_rows` and `store_rows` in tiles of this many rows."""
+    descriptor = tiles(tensor, (1, 1, rows, padded(tensor.shape[3]))) if tma else None
+    return (descriptor,) if descriptor else (tensor, *tensor.stride()[:3])
+
+
+@triton.jit
+def _addresses(matrix, batch, head, first, length, ROWS: tl.constexpr, DIM: tl.constexpr, WIDTH: tl.constexpr):
+    rows, columns = tl.arange(0, ROWS)[:, None], tl.arange(0, WIDTH)[None, :]
+    start = batch.to(tl.int64) * matrix[1] + head.to(tl.int64) * matrix[2] + first.to(tl.int64) * matrix[3]
+    inside = (first + rows >= 0) & (first + rows < length)
+    if DIM < WIDTH:
+        inside &= columns < DIM
+    return matrix[0] + start + (rows * matrix[3] + columns), inside
+
+
+@triton.jit
+def load_rows(matrix, batch, head, first, length, ROWS: tl.constexpr, DIM: tl.constexpr, WIDTH: tl.constexpr):
+    """The [ROWS, WIDTH] tile from row `first` on, with zeros outside [0, length) x [0, DIM)."""
+    if len(matrix) == 1:
+        tile = matrix[0].load([batch, head, first, 0]).reshape(ROWS, WIDTH)
+    else:
+        pointers, inside = _addresses(matrix, batch, head, first, length, ROWS, DIM, WIDTH)
+        tile = tl.load(pointers, inside, 0.0)
+    return tile
+
+
+@triton.jit
+def store_rows(matrix, batch, head, first, length, tile, DIM: tl.constexpr):
+    """Stores what `load_rows` would read."""
+    if len(matrix) == 1:
+        matrix[0].store([batch, head, first, 0], tile.to(matrix[0].dtype).reshape(1, 1, tile.shape[0], tile.shape[1]))
+    else:
+        pointers, inside = _addresses(matrix, batch, head, first, length, tile.shape[0], DIM, tile.shape[1])
+        tl.store(pointers, tile, inside)
+
+
+def section_size(heads: int, tiles_per_head: int, waves: int) -> int:
+    """How many heads `schedule` should take together, to fill the GPU about `waves` times."""
+    return cdiv(heads, max(1, heads * tiles_per_head // (waves * target().sm_count)))
+
+
+@triton.jit
+def schedule(n_tiles, section):
+    """This program's (head, tile) on a one-axis grid of heads x tiles.
+
+    Heads go a section at a time, so that their operands stay in L2. Within one, tile 0 of every head starts first.
+    """
+    first = tl.program_id(0) // (section * n_tiles) * section
+    size = tl.minimum(section, tl.num_programs(0) // n_tiles - first)
+    index = tl.program_id(0) - first * n_tiles
+    return first + index % size, index // size
+
+
+@triton.jit(do_not_specialize=["length", "before", "after"])
+def _document_spans(ids, spans, length, before, after, BLOCK: tl.constexpr, SEARCH: tl.constexpr):
+    blocks = tl.cdiv(length, BLOCK)
+    batch = (tl.program_id(0) // blocks).to(tl.int64)
+    first = tl.program_id(0) % blocks * BLOCK
+    ids += batch * length
+    rows = first + tl.arange(0, BLOCK)
+    mine = tl.load(ids + rows, rows < length, -1)
+    # Where the runs at the block's two ends begin and end.
+    last = tl.minimum(first + BLOCK, length) - 1
+    begin, cursor = -1, first
+    while (begin < 0) & (cursor > 0):
+        cursor -= SEARCH
+        probe = cursor + tl.arange(0, SEARCH)
+        differs = (probe >= 0) & (tl.load(ids + probe, probe >= 0) != tl.load(ids + first))
+        begin = tl.max(tl.where(differs, probe + 1, -1))
+    end, cursor = length, last + 1
+    while (end == length) & (cursor < length):
+        probe = cursor + tl.arange(0, SEARCH)
+        differs = (probe < length) & (tl.load(ids + probe, probe < length) != tl.load(ids + last))
+        end = tl.min(tl.where(differs, probe, length))
+        cursor += SEARCH
+    other = (mine[None, :] != mine[:, None]) & (rows[None, :] < length)
+    low = tl.max(tl.where(other & (rows[None, :] < rows[:, None]), rows[None, :] + 1, tl.maximum(begin, 0)), 1)
+    high = tl.min(tl.where(other & (rows[None, :] > rows[:, None]), rows[None, :], end), 1)
+    spans += batch * 2 * length + rows
+    tl.store(spans, tl.maximum(low, rows - before), rows < length)
+    tl.store(spans + length, tl.where(mine == -1, 0, tl.minimum(high, rows + after + 1)), rows < length)
+
+
+@triton.jit(do_not_specialize=["count", "length", "other_length", "before", "after"])
+def _sequence_spans(offsets, other_offsets, spans, count, length, other_length, before, after, BLOCK: tl.constexpr):
+    rows = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    # Binary search for the number of offsets that are at most the row.
+    passed, remaining = tl.zeros((BLOCK,), tl.int32), count
+    while remaining > 0:
+        probe = passed + (remaining + 1) // 2
+        passed = tl.where(tl.load(offsets + probe - 1, probe <= count, FAR) <= rows, probe, passed)
+        remaining //= 2
+    inside = (passed > 0) & (passed < count)
+    begin = tl.maximum(tl.load(other_offsets + passed - 1, inside, 0), 0).to(tl.int32)
+    end = tl.minimum(tl.load(other_offsets + passed, inside, 0), other_length).to(tl.int32)
+    diagonal = rows + end - tl.load(offsets + passed, inside, 0).to(tl.int32)
+    tl.store(spans + rows, tl.maximum(begin, diagonal - before), rows < length)
+    tl.store(spans + length + rows, tl.minimum(end, diagonal + after + 1), rows < length)
+
+
+def row_spans(
+    length: int,
+    other_length: int,
+    before: int,
+    after: int,
+    bottom_right: bool,
+    document_ids: Tensor | None,
+    offsets: Tensor | None,
+    other_offsets: Tensor | None,
+) -> tuple[Any, ...]:
+    """Every attention mask lets a row meet one span of the other side's rows. Describes those, for `tile_span`.
+
+    For queries, `before` and `after` are the window's left and right; for keys they are its right and left.
+    """
+    unlimited = max(length, other_length)
+    before, after = (unlimited if limit < 0 else min(limit, unlimited) for limit in (before, after))
+    if document_ids is not None:
+        table = scratch(len(document_ids), 2, length, dtype=torch.int32)
+        grid = len(document_ids) * cdiv(length, 64)
+        run_triton(_document_spans, grid, document_ids, table, length, before, after, BLOCK=64, SEARCH=2048)
+        return (table,)
+    if offsets is not None:
+        table = scratch(1, 2, length, dtype=torch.int32)
+        sizes = (len(offsets), length, other_length, before, after)
+        run_triton(_sequence_spans, cdiv(length, 128), offsets, other_offsets, table, *sizes, BLOCK=128)
+        return (table,)
+    shift = other_length - length if bottom_right else 0
+    return before - shift, after + shift
+
+
+@triton.jit
+def tile_span(spans, batch, first, length, other_length, ROWS: tl.constexpr):
+    """For the rows from `first` on: each one's span [low, high), the span that any meets, and the one that all do."""
+    rows = first + tl.arange(0, ROWS)
+    if len(spans) == 1:
+        table = spans[0] + batch.to(tl.int64) * 2 * length + rows
+        low, high = tl.load(table, rows < length, 0), tl.load(table + length, rows < length, 0)
+        any_low, any_high = tl.min(tl.where(low < high, low, FAR)), tl.max(tl.where(low < high, high, 0))
+        all_low, all_high = tl.max(low), tl.min(tl.where(rows < length, high, FAR))
+    else:
+        last = tl.minimum(first + ROWS, length) - 1
+        low, high = tl.maximum(rows - spans[0], 0), tl.minimum(rows + spans[1] + 1, other_length)
+        any_low, any_high = tl.maximum(first - spans[0], 0), tl.minimum(last + spans[1] + 1, other_length)
+        all_low, all_high = tl.maximum(last - spans[0], 0), tl.minimum(first + spans[1] + 1, other_length)
+    return low, high, any_low, any_high, all_low, all_high
