@@ -88,7 +88,8 @@ jg-agent evaluate .                  # the whole gate, for the fastest of each c
 
 def _describe(args: Any) -> str:
     return ", ".join(
-        f"{name} {dtype_name(value.dtype)}{list(value.shape)}" + f" strides {value.stride()}" * (not value.is_contiguous())
+        f"{name} {dtype_name(value.dtype)}{list(value.shape)}"
+        + f" strides {value.stride()}" * (not value.is_contiguous())
         if isinstance(value, Tensor)
         else f"{name}={value:.4g}"
         for name, value in args._asdict().items()

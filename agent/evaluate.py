@@ -118,7 +118,9 @@ def describe(verdict: ledger.Record) -> str:
     if verdict["status"] == "passed":
         lines = [f"{head}: wins {', '.join(verdict['wins']) or 'no class'}"]
         for case, times in verdict["times"].items():
-            rivals = ", ".join(f"{name} {times[name]:.1f}" for name in ("incumbent", "torch", "compile") if name in times)
+            rivals = ", ".join(
+                f"{name} {times[name]:.1f}" for name in ("incumbent", "torch", "compile") if name in times
+            )
             lines.append(f"    {case}: {times['us']:.1f} us; {rivals}")
         return "\n".join(lines)
     functions = [function for case in verdict.get("compiled", {}).values() for function in case]

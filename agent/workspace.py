@@ -81,7 +81,9 @@ def _variants(path: Path, sweeps: Mapping[str, list[Any]], origin: dict[str, Any
         classes = _checked_classes(constants.pop("CLASSES", directives.get("CLASSES", goal.classes)), goal.classes)
         name = " ".join([path.stem, *(f"{key}={value!r}".replace(" ", "") for key, value in constants.items())])
         source = sweep.apply(template, constants)
-        yield Variant(Candidate(name, goal.op.name, spec, goal.arch, classes, source, cuda, origin), template, constants)
+        yield Variant(
+            Candidate(name, goal.op.name, spec, goal.arch, classes, source, cuda, origin), template, constants
+        )
 
 
 def read_variants(paths: Sequence[Path], sweeps: Mapping[str, list[Any]], origin: dict[str, Any]) -> list[Variant]:

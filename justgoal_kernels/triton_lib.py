@@ -21,6 +21,11 @@ def tanh(x):
     return tl.where(square < 0.01, series, 1.0 - 2.0 / (tl.exp2(x * (2.0 * LOG2E)) + 1.0))
 
 
+def is_hopper() -> bool:
+    """With all of its shared memory, so that a test can run another card's tile sizes on one."""
+    return target().capability == 90 and target().shared_memory >= 227 * 1024
+
+
 def padded(dim: int) -> int:
     """The tile width for a head dimension."""
     return max(16, next_power_of_2(dim))
@@ -63,7 +68,7 @@ def store_rows(matrix, batch, head, first, length, tile, DIM: tl.constexpr):
         tl.store(pointers, tile, inside)
 
 
-def section_size(heads: int, tiles_per_head: int, waves: int) -> int:
+def section_size(heads: int, tiles_per_head: int, waves: int = 4) -> int:
     """How many heads `schedule` should take together, to fill the GPU about `waves` times."""
     return cdiv(heads, max(1, heads * tiles_per_head // (waves * target().sm_count)))
 
@@ -172,3 +177,12 @@ def tile_span(spans, batch, first, length, other_length, ROWS: tl.constexpr):
         any_low, any_high = tl.maximum(first - spans[0], 0), tl.minimum(last + spans[1] + 1, other_length)
         all_low, all_high = tl.maximum(last - spans[0], 0), tl.minimum(first + spans[1] + 1, other_length)
     return low, high, any_low, any_high, all_low, all_high
+
+
+@triton.jit
+def mask_edges(scores, first, low, high, all_low, all_high):
+    """Sets scores outside each row's span to -inf. Tiles that every row meets in full skip the work."""
+    if (first < all_low) | (first + scores.shape[1] > all_high):
+        columns = first + tl.arange(0, scores.shape[1])[None, :]
+        scores = tl.where((columns >= low[:, None]) & (columns < high[:, None]), scores, float("-inf"))
+    return scores

@@ -19,6 +19,8 @@ from ..runtime.tree import import_kernel
 from . import Rejection
 from .samples import Sample
 
+MAX_GLOBAL_BYTES = 512  # compilers leave a few constants there
+
 
 class _ViewsOnly(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -46,8 +48,8 @@ def _resources(step: Step, target: Target) -> dict[str, int]:
         Path(file.name).write_bytes(binary.cubin)
         command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name]
         report = subprocess.run(command, capture_output=True, text=True, check=True).stdout
-    if (state := re.search(r"GLOBAL:(\d+)", report)) and int(state[1]):
-        raise Rejection("the kernel has variables in global memory, which would keep state between calls")
+    if (state := re.search(r"GLOBAL:(\d+)", report)) and int(state[1]) > MAX_GLOBAL_BYTES:
+        raise Rejection(f"the kernel has {state[1]} bytes of global variables, which could keep results between calls")
     found = re.search(rf"Function {re.escape(step['name'])}:\s+REG:(\d+) STACK:(\d+) SHARED:(\d+)", report)
     if not found:
         raise Rejection(f'there is no extern "C" kernel named {step["name"]}')

@@ -1,7 +1,6 @@
 """What the GPU worker does with a plan. It never imports a candidate, so no candidate can patch its checks."""
 
 import datetime
-import random
 from collections.abc import Sequence
 from typing import Any
 
@@ -121,26 +120,25 @@ def streams(plan: Plan, sample: Sample) -> None:
 
 
 def measure(plan: Plan, incumbent: Plan | None, sample: Sample, rivals: Sequence[str]) -> dict[str, float]:
-    """Stage 5 for one case. The outputs of the last timed call, and of a secretly chosen one, are judged."""
+    """Stage 5 for one case. Every timed call must give the same bits, and those are judged."""
     spec, args = sample.definition[1], sample.inputs("cuda")
     run = GuardedRun(plan, spec, args)
-    secret, kept = random.SystemRandom().randrange(ROUNDS), []
+    run.launch()
+    first = [output if output is None else output.clone() for output in run.outputs]
+    Oracle(spec, args).judge(first)
 
-    def keep(round: int) -> None:
-        if round <= secret:
-            kept[:] = [output if output is None else output.clone() for output in run.outputs]
+    def compare() -> None:
+        if not _same_bits(first, run.outputs):
+            raise Rejection("a timed call gave other outputs than the checked one")
 
     def contender(guarded: GuardedRun) -> Contender:
         return Contender(lambda _: guarded.launch(), guarded.poison)
 
-    contenders = {"us": contender(run)._replace(after=keep)} | baselines.contenders(sample, rivals)
+    contenders = {"us": contender(run)._replace(after=compare)} | baselines.contenders(sample, rivals)
     if incumbent:
         contenders["incumbent"] = contender(GuardedRun(incumbent, spec, args))
     timings = timing.interleave(contenders, ROUNDS, seconds_each=0.25)
     run.check_memory()
-    oracle = Oracle(spec, args)
-    oracle.judge(kept)
-    oracle.judge(run.outputs)
     _check_rate(sample, args, timings["us"].us)
     noise = max(timings[name].noise for name in ("us", "incumbent") if name in timings)
     return {name: each.us for name, each in timings.items()} | {"noise": noise, "scratch": run.scratch_bytes}

@@ -53,7 +53,7 @@ class GuardedRun:
             for index, tensor in enumerate(spec.split(args)[0])
         ]
         self._inputs = [None if tensor is None else _Guarded.holding(tensor) for tensor in tensors]
-        self._before = [guarded and guarded.bytes.clone() for guarded in self._inputs]
+        self._before = [guarded.bytes.clone() if guarded else None for guarded in self._inputs]
         views = [view and View(*view) for view in plan["buffers"]]
         self._fresh = [view and _Guarded(view.shape, view.stride, getattr(torch, view.dtype)) for view in views]
         self._buffers: list[Any] = [guarded and guarded.tensor for guarded in (*self._inputs, *self._fresh)]

@@ -21,7 +21,7 @@ _CYCLES_PER_SECOND = 2e9  # about the highest clock of any card
 class Contender(NamedTuple):
     run: Callable[[Any], object]  # timed; it is given what `before` returned
     before: Callable[[], Any] = lambda: None
-    after: Callable[[int], None] = lambda round: None
+    after: Callable[[], None] = lambda: None
 
 
 class Timing(NamedTuple):
@@ -57,7 +57,7 @@ def interleave(contenders: Mapping[str, Contender], rounds: int, seconds_each: f
         for name in names[round % len(names) :] + names[: round % len(names)]:
             if round < 3 or sum(samples[name]) < seconds_each:
                 samples[name].append(_once(contenders[name], flush, head_starts[name])[0])
-                contenders[name].after(round)
+                contenders[name].after()
     timings = {}
     for name, seconds in samples.items():
         low, median, high = statistics.quantiles(seconds, n=4, method="inclusive")

@@ -11,7 +11,7 @@ KERNEL_DTYPES = (*HALF, torch.float32)
 
 
 def compute_dtype(tensor: Tensor) -> torch.dtype:
-    return torch.promote_types(tensor.dtype, torch.float32)
+    return torch.float32 if tensor.itemsize < 4 else tensor.dtype
 
 
 def total_bytes(*tensors: Tensor | None) -> int:
@@ -23,7 +23,7 @@ def number(name: str, value: Any) -> float:
         return value
     if not isinstance(value, (numbers.Real, torch.SymInt, torch.SymFloat, Tensor)):
         raise TypeError(f"{name} must be a number, not {type(value).__name__}")
-    return torch.sym_float(value)  # type: ignore[no-any-return]
+    return torch.sym_float(value)  # type: ignore[return-value]
 
 
 def integer(name: str, value: Any) -> int:

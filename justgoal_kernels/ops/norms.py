@@ -10,7 +10,7 @@ from torch import Tensor
 from ..runtime.cases import Case, Draw
 from ..runtime.definition import Op, Spec, Tensors
 from ..runtime.dispatch import Dispatcher
-from .common import KERNEL_DTYPES, compute_dtype, number, rows, total_bytes
+from .common import KERNEL_DTYPES, compute_dtype, integer, number, rows, total_bytes
 
 _EPS32, _EPS64 = torch.finfo(torch.float32).eps, torch.finfo(torch.float64).eps
 
@@ -33,9 +33,14 @@ def rms_norm(
         eps = _EPS64 if input.dtype in (torch.float64, torch.complex128) else _EPS32
     scalars = (number("eps", eps), number("weight_offset", weight_offset))
     if normalized_shape is not None:
-        shape = tuple(normalized_shape) if isinstance(normalized_shape, (tuple, list)) else (normalized_shape,)
+        if isinstance(normalized_shape, (tuple, list)):
+            shape = normalized_shape
+        elif isinstance(normalized_shape, Tensor):
+            raise TypeError("normalized_shape must hold sizes, not a tensor; pass a weight as weight=")
+        else:
+            shape = (integer("normalized_shape", normalized_shape),)
         if len(shape) != 1 or input.ndim == 0 or shape[0] != input.size(-1):
-            return _run(_flattened(input, shape, weight), scalars)[0].reshape(input.shape)
+            return _run(_flattened(input, tuple(shape), weight), scalars)[0].reshape(input.shape)
     return _run((input, weight), scalars)[0]
 
 

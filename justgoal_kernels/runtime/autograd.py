@@ -116,4 +116,4 @@ class Direct(torch.autograd.Function):
 
 
 # Function.apply is a Python wrapper for torch.func, which never reaches this path.
-apply_direct = super(torch.autograd.Function, Direct).apply  # type: ignore[misc]
+apply_direct = super(torch.autograd.Function, Direct).apply

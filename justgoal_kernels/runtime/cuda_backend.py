@@ -59,27 +59,32 @@ class CudaProgram:
         return f"{self.capability}a" if self.capability >= 90 else str(self.capability)
 
     @property
-    def flags(self) -> list[str]:
+    def _macros(self) -> str:
+        """They head the source: on the command line they would also apply to the compiler's own headers."""
         values = {name: _TYPES[v] if isinstance(v, torch.dtype) else int(v) for name, v in self.defines.items()}
-        return ["-std=c++17", *(f"-D{name}={value}" for name, value in sorted(values.items()))]
+        return "".join(f"#define {name} {value}\n" for name, value in sorted(values.items()))
+
+    @property
+    def text(self) -> str:
+        return f"{self._macros}#line 1\n{self.source.text}"
 
     @functools.cached_property
     def key(self) -> str:
-        return cache.key_of(self.source.hash, self.flags, self.arch, _cuda_major())
+        return cache.key_of(self.source.hash, self._macros, self.arch, _cuda_major())
 
     def build(self) -> Binary:
         from cuda.bindings import nvrtc
 
         headers = self.source.headers
         _, program = nvrtc.nvrtcCreateProgram(
-            self.source.text.encode(),
+            self.text.encode(),
             self.source.path.name.encode(),
             len(headers),
             [text.encode() for text in headers.values()],
             [name.encode() for name in headers],
         )
         try:
-            options = [flag.encode() for flag in (*self.flags, f"-arch=sm_{self.arch}")]
+            options = [b"-std=c++17", f"-arch=sm_{self.arch}".encode()]
             (status,) = nvrtc.nvrtcCompileProgram(program, len(options), options)
             if status:
                 log = bytearray(nvrtc.nvrtcGetProgramLogSize(program)[1])
@@ -133,8 +138,8 @@ def build_ahead(programs: Iterable[CudaProgram], ninja: str, nvcc: str, jobs: in
     with locked(cache_dir() / "locks" / "build"):
         folder.mkdir(parents=True, exist_ok=True)
         for key, program in missing.items():
-            (folder / f"{key}.cu").write_text(program.source.text, encoding="utf-8")
-            flags = [*program.flags, f"-gencode=arch=compute_{program.arch},code=sm_{program.arch}", f"-I{CSRC}"]
+            (folder / f"{key}.cu").write_text(program.text, encoding="utf-8")
+            flags = ["-std=c++17", f"-gencode=arch=compute_{program.arch},code=sm_{program.arch}", f"-I{CSRC}"]
             lines.append(f"build {key}.cubin: nvcc {key}.cu")
             lines.append("  nvcc = " + shlex.quote(nvcc).replace("$", "$$"))
             lines.append("  flags = " + shlex.join(flags).replace("$", "$$"))

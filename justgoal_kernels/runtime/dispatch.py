@@ -23,7 +23,7 @@ from .trace import stand_ins
 
 MAX_SIGNATURES = 4096  # remembered per op and direction; each new sequence length is one
 
-_PLAIN = {Tensor: 0, torch.nn.Parameter: 0}
+_PLAIN: dict[type, int] = {Tensor: 0, torch.nn.Parameter: 0}
 _TRACEABLE = (*_PLAIN, FakeTensor, FunctionalTensor)
 _modes_active = torch._C._len_torch_dispatch_stack
 _functorch_active = torch._C._are_functorch_transforms_active
@@ -81,14 +81,14 @@ class SpecRunner:
 
     def __call__(self, tensors: Tensors, scalars: tuple[Any, ...], strict: bool) -> Tensors:
         if is_dynamo_compiling():
-            return self.overload(*tensors, *scalars, strict)  # type: ignore[no-any-return]
+            return self.overload(*tensors, *scalars, strict)
         if not (_modes_active() or _functorch_active()) and (signature := _signature(tensors, scalars)):
             runner = self.runners.get((strict, signature)) or self._load(tensors, scalars, strict, signature)
             return runner(tensors)
         if reason := "torch.func is at work" if _functorch_active() else _unusual(tensors):
             self._refuse(reason, strict)
             return self._spec.reference(self._spec.inputs(*tensors, *scalars))
-        return self.overload(*tensors, *scalars, strict)  # type: ignore[no-any-return]
+        return self.overload(*tensors, *scalars, strict)
 
     def _run_plain(self, tensors: Tensors, scalars: tuple[Any, ...], strict: bool) -> Tensors:
         signature = _signature(tensors, scalars)
@@ -138,7 +138,7 @@ class Dispatcher:
         if is_dynamo_compiling():
             if transforming():
                 return self._fall_back(self.op.forward.inputs(*tensors, *scalars), "torch.func is at work", strict)
-            return self._composite(*tensors, *scalars, strict)  # type: ignore[no-any-return]
+            return self._composite(*tensors, *scalars, strict)
         signature = None if _jit_tracing() or state.explaining else _signature(tensors, scalars)
         if signature and (strict or self._ran_strictly):
             strict = self._strictness(signature, strict)
@@ -151,7 +151,7 @@ class Dispatcher:
             return self.op.fallback(self.op.forward.inputs(*tensors, *scalars))
         if _grad_enabled():
             return apply_direct(route, *tensors)
-        return route[0](tensors)  # type: ignore[no-any-return]
+        return route[0](tensors)
 
     def _strictness(self, signature: Any, strict: bool) -> bool:
         """Checkpointing repeats a forward during the backward pass, where it must take the route it took before."""
@@ -224,7 +224,7 @@ class Dispatcher:
         kernel, reason = self.choose(args, strict)
         if kernel is None:
             return self._fall_back(args, reason, strict)
-        return self.forward.overload(*args, strict)[: self.op.results]  # type: ignore[no-any-return]
+        return self.forward.overload(*args, strict)[: self.op.results]
 
     def forget(self) -> None:
         for table in (self._routes, self._ran_strictly, self.forward.runners, self.backward.runners):

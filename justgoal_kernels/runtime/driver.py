@@ -66,7 +66,8 @@ def _function(key: str, name: str, device: int) -> Any:
         raise KernelError(f'cannot find the extern "C" kernel {name!r}: {status.name}')
     attribute = cu.CUfunction_attribute
     static = checked(cu.cuFuncGetAttribute(attribute.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, function))
-    dynamic = torch.cuda.get_device_properties(device).shared_memory_per_block_optin - static
+    most = cu.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN
+    dynamic = checked(cu.cuDeviceGetAttribute(most, checked(cu.cuDeviceGet(device)))) - static
     checked(cu.cuFuncSetAttribute(function, attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, dynamic))
     return function
 

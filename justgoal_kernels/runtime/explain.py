@@ -38,7 +38,8 @@ def explain_inputs(dispatcher: Dispatcher, args: Any, device: torch.device | Non
     needs = [t is not None and t.requires_grad for t in op.forward.split(args)[0]]
     later = dispatcher.wiring.inputs(meta, outputs, outputs[: op.results], needs if any(needs) else None)
     backward = selection.choose(op, op.backward, later, device, state.strict)
-    return Explanation(op.name, forward.kernel.label, backward.kernel and backward.kernel.label, backward.reason or None)
+    label = backward.kernel.label if backward.kernel else None
+    return Explanation(op.name, forward.kernel.label, label, backward.reason or None)
 
 
 def explain(op: str | Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation:

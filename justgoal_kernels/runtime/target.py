@@ -2,7 +2,7 @@
 
 import functools
 import os
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -43,7 +43,7 @@ def target_of(device: torch.device) -> Target | None:
         return INTERPRETER if device.type == "cpu" else None
     if device.type != "cuda" or torch.version.hip or not torch.cuda.is_available():
         return None
-    card = torch.cuda.get_device_properties(device)
+    card: Any = torch.cuda.get_device_properties(device)
     capability = 10 * card.major + card.minor
     if capability < 80:
         return None

@@ -15,7 +15,7 @@ DOCUMENTS = (137, 2900, 611, 4096, 58, 1500, 1023, 333, 3100, 777, 1849)
 
 def _document_ids(draw: Draw, batch: int, length: int, dtype: torch.dtype) -> Tensor:
     """Runs of every size, with ids that recur, and padding on the left, inside and on the right."""
-    samples = []
+    samples: list[list[int]] = []
     for _ in range(batch):
         ids: list[int] = []
         for run in itertools.cycle(draw.random.sample([0, 1, -1, 0, 2, -1, 1], 7)):
@@ -54,7 +54,9 @@ def example(
     longest = [0, 0]
     shapes = [(batch, heads, length), (batch, key_heads, length if key_length is None else key_length)]
     if sequences is not None:
-        lengths = [draw.random.randint(1, length) for _ in range(sequences)] if isinstance(sequences, int) else sequences
+        lengths = (
+            [draw.random.randint(1, length) for _ in range(sequences)] if isinstance(sequences, int) else sequences
+        )
         both = (lengths, key_sequences or lengths)
         offsets = [draw.integers([0, *itertools.accumulate(each)], torch.int32) for each in both]
         longest = [max(each) for each in both]
@@ -101,7 +103,7 @@ def _parity(dim: int, odd_dim: int) -> list[Case]:
     few, many = range(3, 120), range(300, 900)
 
     def case(name: str, layout: str = "dense", frozen: tuple[str, ...] = (), **params: Any) -> Case:
-        params = {"dim": dim, "length": size, "heads": 8} | params
+        params = {"dim": dim, "length": size, "heads": 8, **params}
         return Case(f"d{dim} {name}", "parity", params, layout, frozen, graded=1 + params.get("return_lse", False))
 
     return [

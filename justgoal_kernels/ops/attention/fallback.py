@@ -93,9 +93,15 @@ def _fused(a: Forward) -> Tensor | None:
     if a.attn_mask is not None or not is_plain(a):
         return _masked(a)
     grouped = min(q.ndim, k.ndim, v.ndim) > 2 and any(t.size(-3) < q.size(-3) for t in (k, v))
-    return F.scaled_dot_product_attention(
-        *map(_aligned, (q, k, v)), None, a.dropout_p, a.right == 0, scale=a.scale, enable_gqa=grouped
-    )
+    q, k, v = map(_aligned, (q, k, v))
+    return F.scaled_dot_product_attention(q, k, v, None, a.dropout_p, a.right == 0, scale=a.scale, enable_gqa=grouped)
+
+
+def _check_offsets(side: str, offsets: Tensor, total: int, longest: int) -> None:
+    """Padding to `longest` would silently cut a longer sequence. These checks do not synchronise."""
+    steps = offsets.diff(prepend=offsets.new_zeros(1), append=offsets.new_full((1,), total))
+    torch._assert_async((steps >= 0).all(), f"cu_seq_{side} must rise from 0 to at most the number of rows")
+    torch._assert_async((steps[1:-1] <= longest).all(), f"a sequence is longer than max_{side}")
 
 
 def fallback(a: Forward) -> Sequence[Tensor]:
@@ -104,11 +110,11 @@ def fallback(a: Forward) -> Sequence[Tensor]:
             raise ValueError("a nested query takes only the options of scaled_dot_product_attention")
         grouped = a.key.size(1) != a.query.size(1)
         return (F.scaled_dot_product_attention(*a[:4], a.dropout_p, a.right == 0, scale=a.scale, enable_gqa=grouped),)
-    if _is_real(a.query) and not transforming():
-        for name, offsets, longest in (("max_q", a.cu_seq_q, a.max_q), ("max_k", a.cu_seq_k, a.max_k)):
-            if offsets is not None:
-                torch._assert_async((offsets.diff() <= longest).all(), f"a sequence is longer than {name}")
-    training = torch.is_grad_enabled() and _is_real(a.query) and not transforming()
+    eager = _is_real(a.query) and not transforming()
+    if eager and a.cu_seq_q is not None and a.cu_seq_k is not None:
+        _check_offsets("q", a.cu_seq_q, len(a.query), a.max_q)
+        _check_offsets("k", a.cu_seq_k, len(a.key), a.max_k)
+    training = eager and torch.is_grad_enabled()
     if (output := _fused(a)) is not None:
         if training and output.requires_grad and not a.dropout_p and not torch.jit.is_tracing():
             output = _SecondOrder.apply(a[4:], output, *a[:4])

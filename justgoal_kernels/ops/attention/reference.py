@@ -1,7 +1,7 @@
 """The meaning of attention, in plain torch. Queries are taken a block at a time, so memory grows linearly."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -84,7 +84,7 @@ class Side:
     def __init__(self, tensor: Tensor, offsets: Tensor | None, longest: int) -> None:
         self.offsets = None if offsets is None else offsets.long()
         self.total = tensor.shape[-2 if offsets is None else 0]
-        self.size = self.total if offsets is None else torch.sym_max(torch.sym_min(longest, self.total), 1)
+        self.size: Any = self.total if offsets is None else torch.sym_max(torch.sym_min(longest, self.total), 1)
         self.positions = torch.arange(self.size, device=tensor.device)
         self.lengths = self.total if self.offsets is None else self.offsets.diff()[:, None, None, None]
 
@@ -130,9 +130,10 @@ class Problem:
     def blocks(self, q: Tensor) -> list[slice]:
         scores = q.shape[:-2].numel() * self.keys.size
         if not isinstance(scores * self.queries.size, int):  # sizes that a compiler keeps symbolic
-            return [slice(None)]
+            return [slice(0, self.queries.size)]
         step = max(SCORES_PER_BLOCK // max(scores, 1), 1)
-        return [slice(start, start + step) for start in range(0, max(self.queries.size, 1), step)]
+        size = self.queries.size
+        return [slice(start, min(start + step, size)) for start in range(0, max(size, 1), step)]
 
     def visible(self, rows: slice) -> Tensor | None:
         """Which keys these queries see; None for all."""
@@ -162,10 +163,14 @@ class Problem:
         return tensor.to(self.a.query.dtype).to(self.dtype)
 
 
+def _take(tensor: Tensor, rows: slice) -> Tensor:
+    return tensor.narrow(-2, rows.start, rows.stop - rows.start)  # unlike indexing, this works on batched gradients
+
+
 def _attend(problem: Problem, a: Forward, rows: slice, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
-    scores = problem.scores(q[..., rows, :], k)
+    scores = problem.scores(_take(q, rows), k)
     if (mask := a.attn_mask) is not None:
-        mask = mask[..., rows, :] if mask.ndim > 1 and mask.shape[-2] > 1 else mask
+        mask = _take(mask, rows) if mask.ndim > 1 and mask.shape[-2] > 1 else mask
         scores = torch.where(mask, scores, -torch.inf) if mask.dtype == torch.bool else scores + mask.to(scores.dtype)
     if (visible := problem.visible(rows)) is not None:
         scores = torch.where(visible, scores, -torch.inf)
@@ -206,26 +211,26 @@ def backward(a: Backward) -> Tensors:
     if a.need_sinks and a.sinks is not None:
         sink = a.sinks.to(dtype) if packed else a.sinks.to(dtype)[:, None]
         share = torch.exp(sink - lse.masked_fill(lse == -torch.inf, 0.0))
-        grad_sinks = (-share * delta).sum_to_size(sink.shape).flatten().to(a.sinks.dtype)
+        grad_sinks = (-share * delta).sum(0 if packed else (0, 2)).to(a.sinks.dtype)
 
-    grad, lse, delta = queries.pad(a.grad_output).to(dtype), queries.pad(lse)[..., None], queries.pad(delta)[..., None]
+    grad, lse, delta = queries.pad(a.grad_output).to(dtype), queries.pad(lse), queries.pad(delta)
     pieces, grad_k, grad_v = [], k.new_zeros(()), v.new_zeros(())
     for rows in problem.blocks(q):
-        scores = problem.scores(q[..., rows, :], k)
-        exponent = scores - lse[..., rows, :]
+        scores = problem.scores(_take(q, rows), k)
+        exponent = scores - _take(lse.unsqueeze(-1), rows)
         if (visible := problem.visible(rows)) is not None:
             exponent = torch.where(visible, exponent, -torch.inf)
         weights = torch.exp(exponent)
-        grad_scores = weights * (grad[..., rows, :] @ v.mT - delta[..., rows, :])
+        grad_scores = weights * (_take(grad, rows) @ v.mT - _take(delta.unsqueeze(-1), rows))
         if a.softcap:
             grad_scores = grad_scores * (1 - (scores / a.softcap).square())
         grad_scores = problem.rounded(grad_scores)
         pieces.append(grad_scores @ k * a.scale)
-        grad_k = grad_k + grad_scores.mT @ q[..., rows, :] * a.scale
-        grad_v = grad_v + problem.rounded(weights).mT @ grad[..., rows, :]
+        grad_k = grad_k + grad_scores.mT @ _take(q, rows) * a.scale
+        grad_v = grad_v + problem.rounded(weights).mT @ _take(grad, rows)
 
     def for_keys(tensor: Tensor) -> Tensor | None:
-        grouped = tensor.unflatten(1, (a.key.shape[1], -1)).sum(2)
+        grouped = tensor.reshape(tensor.shape[0], a.key.shape[1], -1, *tensor.shape[2:]).sum(2)
         return keys.unpad(grouped.to(a.key.dtype)) if a.need_key or a.need_value else None
 
     grad_q = queries.unpad(torch.cat(pieces, -2).to(a.query.dtype)) if a.need_query else None

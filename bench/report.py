@@ -1,0 +1,94 @@
+"""Turns the JSON of a run into tables and a plot."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+Run = Mapping[str, Any]
+
+
+def _table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
+    return "\n".join("| " + " | ".join(cells) + " |" for cells in [header, ["---"] * len(header), *rows])
+
+
+def _names(rows: Sequence[Run]) -> list[str]:
+    return list(dict.fromkeys(name for row in rows for name in (*row["results"], *row["failed"])))
+
+
+def _cell(row: Run, name: str) -> str:
+    if (result := row["results"].get(name)) is None:
+        return "failed" if name in row["failed"] else ""
+    memory = f", {result['mib']:,} MiB" if "mib" in result else ""
+    return f"**{result['us']:,.0f}** ({result['forward_us']:,.0f}{memory})"
+
+
+def _against_fastest(row: Run) -> str:
+    peers = {name: result["us"] for name, result in row["results"].items() if name != "jg"}
+    if not peers or "jg" not in row["results"]:
+        return ""
+    best = min(peers, key=lambda name: peers[name])
+    return f"{peers[best] / row['results']['jg']['us']:.2f}x {best}"
+
+
+def _roofline(run: Run, row: Run) -> str:
+    if "jg" not in row["results"]:
+        return ""
+    ceilings = run["ceilings"]
+    seconds = max(row["flops"] / ceilings["flops_per_second"], row["bytes"] / ceilings["bytes_per_second"])
+    return f"{seconds * 1e6 / row['results']['jg']['us']:.0%}"
+
+
+def _by_op(rows: Sequence[Run]) -> dict[str, list[Run]]:
+    return {op: [row for row in rows if row["op"] == op] for op in dict.fromkeys(row["op"] for row in rows)}
+
+
+def markdown(run: Run) -> str:
+    machine, ceilings = run["machine"], run["ceilings"]
+    parts = [
+        f"{machine['gpu']}, torch {machine['torch']}, Triton {machine['triton']}. Measured ceilings: "
+        f"{ceilings['bytes_per_second'] / 1e12:.2f} TB/s and {ceilings['flops_per_second'] / 1e12:.0f} TFLOP/s.\n"
+        "Each cell is **forward + backward** in microseconds, then the forward alone and the peak memory."
+    ]
+    for op, rows in _by_op(run["rows"]).items():
+        names = _names(rows)
+        header = ["case", *names, "jg against the fastest peer", "of roofline", "default route"]
+        body = [
+            [row["case"], *(_cell(row, name) for name in names), _against_fastest(row), _roofline(run, row)]
+            + ["jg" if row.get("dispatch") else "torch"]
+            for row in rows
+        ]
+        parts += [f"### {op}", _table(header, body)]
+    if run["host"]:
+        names = _names(run["host"])
+        body = [[row["op"], *(_cell(row, name) for name in names)] for row in run["host"]]
+        parts += ["### Host cost per call", _table(["op", *names], body)]
+    failures = [(row, name, why) for row in (*run["rows"], *run["host"]) for name, why in row["failed"].items()]
+    if failures:
+        parts.append("\n".join(f"- {name} failed on {row['op']} {row['case']}: {why}" for row, name, why in failures))
+    return "\n\n".join(parts) + "\n"
+
+
+def plot(run: Run, path: Path) -> None:
+    """Each contender's speed as a share of the row's fastest."""
+    from matplotlib.figure import Figure
+
+    groups = _by_op([row for row in run["rows"] if row["results"]])
+    figure = Figure(figsize=(9, 1 + 0.42 * len(run["rows"]) + 0.6 * len(groups)), layout="constrained")
+    ratios = [len(rows) for rows in groups.values()]
+    axes = figure.subplots(len(groups), squeeze=False, sharex=True, height_ratios=ratios)[:, 0]
+    for panel, (op, rows) in zip(axes, groups.items(), strict=True):
+        for name, marker in zip(_names(rows), "osD^vP*X", strict=False):
+            points = [
+                (min(result["us"] for result in row["results"].values()) / row["results"][name]["us"], index)
+                for index, row in enumerate(rows)
+                if name in row["results"]
+            ]
+            if points:
+                xs, ys = zip(*points, strict=True)
+                panel.scatter(xs, ys, s=110 if name == "jg" else 40, marker=marker, label=name, zorder=3)
+        panel.set(title=op, xlim=(0, 1.04), ylim=(len(rows) - 0.5, -0.5))
+        panel.set_yticks(range(len(rows)), [row["case"] for row in rows])
+        panel.grid(alpha=0.3)
+        panel.legend(loc="upper left")
+    axes[-1].set_xlabel(f"forward + backward speed, as a share of the fastest ({run['machine']['gpu']})")
+    figure.savefig(path, dpi=100)

@@ -1,0 +1,113 @@
+"""Runs the demo and prints its report."""
+
+import math
+import statistics
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import attention, explain, rms_norm
+from ..runtime.files import write_record
+from ..runtime.target import current_target
+from . import data
+from .model import JG, TORCH, Model, Ops, Size
+
+WARM_UP = 3  # steps that are left out of the speed, since kernels compile or load in them
+
+
+def _progress(name: str, step: int, steps: int, loss: float) -> None:
+    if sys.stderr.isatty() or step % max(steps // 4, 1) == 0:
+        bar = ("#" * (30 * step // steps)).ljust(30, ".")
+        end = "\r" if sys.stderr.isatty() and step < steps else "\n"
+        print(f"{name:5} [{bar}] {step}/{steps}  loss {loss:.3f}", end=end, file=sys.stderr, flush=True)
+
+
+def _train(name: str, ops: Ops, size: Size, batches: list[Tensor], dtype: torch.dtype) -> dict[str, Any]:
+    device, steps = batches[0].device, len(batches[0])
+    on_gpu = device.type == "cuda"
+    torch.manual_seed(0)
+    with device:
+        model = Model(size, ops)
+    optimizer = torch.optim.AdamW(model.parameters(), 5e-4 if on_gpu else 5e-3, betas=(0.9, 0.95), fused=on_gpu)
+    schedule = torch.optim.lr_scheduler.LambdaLR(
+        optimizer, lambda step: min((step + 1) / (0.2 * steps), 1.0) * (0.55 + 0.45 * math.cos(math.pi * step / steps))
+    )
+    if on_gpu:
+        torch.cuda.reset_peak_memory_stats()
+    losses: list[float] = []
+    ends = [time.perf_counter()]
+    for tokens, targets, ids in zip(*batches, strict=True):
+        with torch.autocast(device.type, dtype, enabled=on_gpu):
+            loss = model(tokens, targets, ids, dtype)
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+        schedule.step()
+        losses.append(loss.item())
+        ends.append(time.perf_counter())
+        _progress(name, len(losses), steps, losses[-1])
+    skipped = min(WARM_UP, steps - 1)
+    return {
+        "losses": [round(loss, 4) for loss in losses],
+        "final_loss": statistics.fmean(losses[-max(steps // 10, 1) :]),
+        "tokens_per_second": (steps - skipped) * batches[0][0].numel() / (ends[-1] - ends[skipped]),
+        "first_step_seconds": ends[1] - ends[0],
+        "peak_gib": torch.cuda.max_memory_allocated() / 2**30 if on_gpu else None,
+    }
+
+
+def _kernels(size: Size, ids: Tensor, dtype: torch.dtype) -> list[str]:
+    x = torch.empty(*ids.shape, size.width, device=ids.device)
+    q = x.to(dtype).unflatten(-1, (size.heads, -1)).transpose(1, 2)
+    k = q[:, : size.key_heads]
+    return [
+        str(explain(rms_norm, x, weight=x[0, 0])),
+        str(explain(attention, q, k, k, is_causal=True, enable_gqa=True, document_ids=ids)),
+    ]
+
+
+def _report(result: dict[str, Any]) -> str:
+    theirs, ours = result["torch"], result["jg"]
+    steps = len(ours["losses"])
+    lines = [f"\n{'loss at step':18}{'torch':>10}{'jg':>10}"]
+    for step in sorted({1, steps, *range(max(steps // 10, 1), steps, max(steps // 10, 1))}):
+        loss = ours["losses"][step - 1]
+        lines.append(f"{step:12}{theirs['losses'][step - 1]:16.4f}{loss:10.4f}  {'#' * round(6 * min(loss, 8))}")
+    gap = abs(ours["final_loss"] / theirs["final_loss"] - 1)
+    speed = ours["tokens_per_second"] / theirs["tokens_per_second"]
+    for title, key, form, remark in (
+        ("final loss", "final_loss", ".4f", f"{gap:.2%} apart, over the last tenth of the steps"),
+        ("tokens per second", "tokens_per_second", ",.0f", f"{speed:.2f}x"),
+        ("first step, s", "first_step_seconds", ".1f", "includes compiling, if the cache is cold"),
+        ("peak memory, GiB", "peak_gib", ".2f", ""),
+    ):
+        if ours[key] is not None:
+            lines.append(f"{title:18}{theirs[key]:10{form}}{ours[key]:10{form}}  {remark}".rstrip())
+    return "\n".join([*lines, "", *result["kernels"]])
+
+
+def demo(steps: int | None = None, json_path: str | None = None) -> None:
+    if card := current_target():
+        roomy = torch.cuda.get_device_properties().total_memory > 20 * 2**30
+        size, shape = Size(8, 1024, 8, 2, 2816), (steps or 100, 4 if roomy else 1, 4096)
+    else:
+        print("No supported GPU here: training a tiny model on the CPU. Both runs use torch, so expect no speed-up.")
+        size, shape = Size(2, 64, 4, 2, 176), (steps or 40, 4, 256)
+    device, dtype = ("cuda", torch.bfloat16) if card else ("cpu", torch.float32)
+    print(
+        f"{size.layers} layers of width {size.width} on {card.name if card else 'the CPU'}: {shape[0]} steps of "
+        f"{shape[1]} x {shape[2]} bytes, packed from Python's manual and standard library",
+        flush=True,
+    )
+    batches = [tensor.to(device) for tensor in data.batches(*shape)]
+    result: dict[str, Any] = {"format": 1, "device": card.name if card else "cpu"}
+    result |= {name: _train(name, ops, size, batches, dtype) for name, ops in (("torch", TORCH), ("jg", JG))}
+    result["kernels"] = _kernels(size, batches[2][0], dtype)
+    print(_report(result))
+    if json_path:
+        write_record(Path(json_path), result)

@@ -1,0 +1,27 @@
+import pytest
+import torch
+from support import DEVICE
+
+from justgoal_kernels.runtime import dispatch
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and DEVICE != "cuda":
+        pytest.skip("needs a GPU")
+    if item.get_closest_marker("kernels") and DEVICE is None:
+        pytest.skip("needs a GPU or TRITON_INTERPRET=1")
+    torch.manual_seed(0)
+
+
+@pytest.fixture
+def settings(monkeypatch):
+    """Sets environment variables and has dispatch read them again."""
+
+    def apply(**variables):
+        for name, value in variables.items():
+            monkeypatch.setenv(name, str(value))
+        dispatch.reload()
+
+    yield apply
+    monkeypatch.undo()
+    dispatch.reload()

@@ -1,0 +1,113 @@
+"""What the tests share. The oracles here are written apart from the library's references."""
+
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import torch
+
+from justgoal_kernels.runtime.files import GENERATED, write_record
+from justgoal_kernels.runtime.fingerprint import source_hash
+from justgoal_kernels.runtime.target import INTERPRETING, current_target
+from justgoal_kernels.runtime.tree import read_kernel
+
+ROOT = Path(__file__).resolve().parents[1]
+DEVICE = "cpu" if INTERPRETING else "cuda" if current_target() else None
+HALF = torch.float16 if INTERPRETING else torch.bfloat16
+
+
+def leaf(*shape, dtype=HALF, device=DEVICE):
+    return torch.randn(shape, device=device).to(dtype).requires_grad_()
+
+
+def wide(*tensors):
+    return [t if t is None else t.detach().double().requires_grad_(t.requires_grad) for t in tensors]
+
+
+def assert_near(value, truth, ulps=1.5, dtype=None):
+    """The relative L2 error is within so many ulp, and infinities agree."""
+    assert value.shape == truth.shape
+    finite = truth.isfinite()
+    assert torch.equal(value[~finite].double(), truth[~finite].double())
+    error, size = (value.double() - truth)[finite].norm(), truth[finite].double().norm()
+    assert error <= ulps * max(torch.finfo(dtype or value.dtype).eps, 1e-6) * size, f"relative error {error / size:.3g}"
+
+
+def assert_same_function(function, oracle, *inputs, ulps=1.5):
+    """Outputs, and gradients for uneven incoming gradients, agree with the oracle's in float64."""
+    exact = wide(*inputs)
+    outputs, truths = (r if isinstance(r, tuple) else (r,) for r in (function(*inputs), oracle(*exact)))
+    grads = [torch.randn_like(output).masked_fill(output.isinf(), 0) for output in outputs]
+    wanted = [index for index, tensor in enumerate(inputs) if tensor is not None and tensor.requires_grad]
+    outputs += torch.autograd.grad(outputs, [inputs[index] for index in wanted], grads)
+    truths += torch.autograd.grad(truths, [exact[index] for index in wanted], [grad.double() for grad in grads])
+    for value, truth in zip(outputs, truths, strict=True):
+        assert_near(value, truth, ulps, inputs[0].dtype if inputs[0].itemsize == 2 else None)
+
+
+def naive_rms_norm(x, weight=None, eps=1e-6, weight_offset=0.0):
+    normed = x / (x.square().mean(-1, keepdim=True) + eps).sqrt()
+    return normed if weight is None else normed * (weight + weight_offset)
+
+
+def naive_attention(
+    q, k, v, sinks=None, *, is_causal=False, scale=None, window_size=(-1, -1), align="top_left", document_ids=None,
+    softcap=None, attn_mask=None, return_lse=False, enable_gqa=False,
+):  # fmt: skip
+    (batch, heads, rows, dim), columns = q.shape, k.shape[2]
+    k, v = (t.repeat_interleave(heads // t.shape[1], 1) for t in (k, v))
+    scores = q @ k.mT * (dim**-0.5 if scale is None else scale)
+    if softcap:
+        scores = softcap * (scores / softcap).tanh()
+    shift = columns - rows if align == "bottom_right" else 0
+    seen = torch.ones(batch, 1, rows, columns, dtype=torch.bool, device=q.device)
+    seen = seen.tril(shift) if is_causal else seen
+    seen = seen.triu(shift - window_size[0]) if window_size[0] >= 0 else seen
+    seen = seen.tril(shift + window_size[1]) if window_size[1] >= 0 else seen
+    if document_ids is not None:
+        for mask, ids in zip(seen, document_ids, strict=True):
+            values, counts = ids.unique_consecutive(return_counts=True)
+            runs = [torch.full((n, n), i != -1) for i, n in zip(values.tolist(), counts.tolist(), strict=True)]
+            mask &= torch.block_diag(*runs).to(q.device)
+    if attn_mask is not None:
+        scores, seen = (scores, seen & attn_mask) if attn_mask.dtype == torch.bool else (scores + attn_mask, seen)
+    weights = scores.masked_fill(~seen, -torch.inf).exp()
+    total = weights.sum(-1) + (0 if sinks is None else sinks.exp()[:, None])
+    safe = total.masked_fill(total == 0, 1)
+    output = weights @ v / safe[..., None]
+    return (output, safe.log().masked_fill(total == 0, -torch.inf)) if return_lse else output
+
+
+def naive_varlen(q, k, v, sinks, offsets_q, offsets_k, **options):
+    """Each sequence on its own, then the rows past the last offset as a sequence with no keys."""
+    bounds = zip(offsets_q, [*offsets_q[1:], len(q)], offsets_k, [*offsets_k[1:], offsets_k[-1]], strict=True)
+    pieces = [
+        naive_attention(
+            *(t.transpose(0, 1)[None] for t in (q[a:b], k[c:d], v[c:d])),
+            sinks, align="bottom_right", **options | {"return_lse": True},
+        )
+        for a, b, c, d in bounds
+    ]  # fmt: skip
+    output, lse = (torch.cat(each, 2)[0] for each in zip(*pieces, strict=True))
+    return (output.transpose(0, 1), lse) if options.get("return_lse") else output.transpose(0, 1)
+
+
+def python(*args, cwd=ROOT, check=True, **environment):
+    environment = os.environ | {"PYTHONPATH": str(ROOT)} | {name: str(value) for name, value in environment.items()}
+    done = subprocess.run([sys.executable, *map(str, args)], cwd=cwd, env=environment, capture_output=True, text=True)
+    assert not check or done.returncode == 0, done.stdout + done.stderr
+    return done
+
+
+def user_kernel(tree, shipped, edit=lambda text: text, **evidence):
+    """Puts an edited copy of a shipped portable kernel in a user's tree, as if the gate had admitted it."""
+    source, path = GENERATED / f"{shipped}.py", tree / f"{shipped}.py"
+    path.parent.mkdir(parents=True, exist_ok=True)
+    shutil.copy(source, path)
+    path.write_text(edit(path.read_text()))
+    record = read_kernel(source).evidence
+    record["hashes"]["source"] = source_hash(path.read_text(), None)
+    write_record(path.with_suffix(".json"), record | evidence)
+    return path

@@ -1,0 +1,265 @@
+"""The meaning of attention and varlen_attention: on the fallback, and on the kernels."""
+
+import contextlib
+import functools
+import itertools
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support import DEVICE, HALF, assert_near, assert_same_function, leaf, naive_attention, naive_varlen
+
+import justgoal_kernels as jg
+from justgoal_kernels.ops.attention import fallback, reference
+
+# Where a test runs: device, dtype, and whether kernels are forced.
+PLACES = [
+    pytest.param(("cpu", torch.float64, False), id="fallback"),
+    pytest.param((DEVICE, HALF, True), id="kernels", marks=pytest.mark.kernels),
+    pytest.param(("cuda", HALF, False), id="default-gpu", marks=pytest.mark.gpu),
+    pytest.param(("cuda", torch.float32, False), id="float32-gpu", marks=pytest.mark.gpu),
+]
+IDS = [[-1] * 3 + [0] * 70 + [1] * 2 + [0] * 60 + [-1] * 15, [5] * 140 + [-1] * 4 + [5] * 6]
+
+
+class Place:
+    def __init__(self, device, dtype, strict):
+        self.device, self.leaf = device, functools.partial(leaf, dtype=dtype, device=device)
+        self.mode = jg.strict if strict else contextlib.nullcontext
+
+    def check(self, *tensors, ulps=1.5, **options):
+        def function(q, k, v, sinks=None):
+            with self.mode():
+                return jg.attention(q, k, v, sinks=sinks, enable_gqa=True, **options)
+
+        assert_same_function(function, functools.partial(naive_attention, **options), *tensors, ulps=ulps)
+
+
+@pytest.fixture(params=PLACES)
+def place(request):
+    return Place(*request.param)
+
+
+@pytest.mark.parametrize(
+    ("lengths", "options"),
+    [
+        ((150, 150), {}),
+        ((150, 150), {"is_causal": True}),
+        ((40, 170), {"is_causal": True, "scale": 0.3}),
+        ((40, 170), {"is_causal": True, "align": "bottom_right"}),
+        ((170, 40), {"is_causal": True, "align": "bottom_right", "return_lse": True}),
+        ((200, 200), {"is_causal": True, "window_size": (33, 5)}),
+        ((200, 90), {"window_size": (10, 20), "align": "bottom_right"}),
+        ((70, 70), {"window_size": (2**40, 2**40)}),
+        ((70, 70), {"softcap": 2.0, "is_causal": True}),
+        ((150, 150), {"document_ids": IDS}),
+        ((150, 150), {"document_ids": IDS, "is_causal": True, "window_size": (20, -1), "return_lse": True}),
+    ],
+)
+def test_options(place, lengths, options):
+    if "document_ids" in options:
+        options = options | {"document_ids": torch.tensor(IDS, device=place.device)}
+    place.check(place.leaf(2, 2, lengths[0], 32), *(place.leaf(2, 1, lengths[1], 32) for _ in "kv"), **options)
+
+
+@pytest.mark.parametrize("length", [1, 90])
+def test_sinks(place, length):
+    tensors = [place.leaf(2, 3, length, 32) for _ in "qkv"]
+    place.check(*tensors, place.leaf(3), is_causal=True, return_lse=True, ulps=3)
+
+
+@pytest.mark.parametrize(("heads", "dims"), [((9, 3), (31, 31)), ((5, 1), (80, 80)), ((1, 1), (192, 128))])
+def test_odd_sizes(place, heads, dims):
+    q, k, v = place.leaf(1, heads[0], 67, dims[0]), *(place.leaf(1, heads[1], 67, dim) for dim in dims)
+    place.check(q, k, v, is_causal=True)
+
+
+@pytest.mark.parametrize("wanted", ["q", "k", "v", "s"])
+def test_one_gradient_alone(place, wanted):
+    tensors = [place.leaf(1, 2, 40, 32) for _ in "qkv"] + [place.leaf(2)]
+    place.check(*(t.requires_grad_(name == wanted) for name, t in zip("qkvs", tensors, strict=True)), ulps=3)
+
+
+def test_only_the_lse_is_used(place):
+    def function(q, k):
+        with place.mode():
+            return jg.attention(q, k, k.detach(), return_lse=True)[1]
+
+    oracle = lambda q, k: naive_attention(q, k, k.detach(), return_lse=True)[1]  # noqa: E731
+    assert_same_function(function, oracle, place.leaf(1, 2, 40, 32), place.leaf(1, 2, 40, 32))
+
+
+@pytest.mark.parametrize("options", [{}, {"window_size": (150, -1)}])
+def test_very_negative_scores_in_a_tail_tile(place, options):
+    q, k, v = (place.leaf(1, 2, 192, 64).detach() for _ in "qkv")
+    q[..., 0], k[..., 0] = 32.0, -30.0
+    place.check(q, k.requires_grad_(), v.requires_grad_(), ulps=20 if q.itemsize == 4 else 1.5, **options)
+
+
+@pytest.mark.parametrize(("rows", "columns", "batch"), [(0, 5, 1), (5, 0, 1), (5, 5, 0)])
+def test_empty(place, rows, columns, batch):
+    q, k = place.leaf(batch, 2, rows, 16), place.leaf(batch, 2, columns, 16)
+    with place.mode():
+        output, lse = jg.attention(q, k, k, return_lse=True)
+    output.sum().backward()
+    assert torch.equal(output, torch.zeros_like(q))
+    assert torch.equal(q.grad, torch.zeros_like(q))
+    assert lse.shape == q.shape[:3]
+    assert (lse == -torch.inf).all()
+
+
+@pytest.mark.parametrize(
+    ("queries", "keys", "options"),
+    [
+        ([5, 7, 140], [5, 7, 140], {"is_causal": True}),
+        ([5, 7, 140], [5, 7, 140], {"return_lse": True}),
+        ([0, 1, 0, 1], [0, 3, 0, 5], {"is_causal": True}),
+        ([3, 90, 4], [0, 20, 100], {"is_causal": True, "window_size": (30, -1), "softcap": 3.0, "return_lse": True}),
+    ],
+)
+@pytest.mark.parametrize("sinks", [False, True])
+def test_packed_sequences_with_a_tail_of_nan(place, queries, keys, options, sinks):
+    offsets = [[0, *itertools.accumulate(lengths)] for lengths in (queries, keys)]
+    q, k, v = place.leaf(sum(queries) + 9, 2, 32), *(place.leaf(sum(keys) + 5, 1, 32) for _ in "kv")
+
+    def function(q, k, v, sinks):
+        cu_seq = [torch.tensor(each, dtype=torch.int32, device=place.device) for each in offsets]
+        q, k, v = (
+            t + F.pad(0 * t[:-n].detach(), (0, 0, 0, 0, 0, n), value=torch.nan) for t, n in ((q, 9), (k, 5), (v, 5))
+        )
+        with place.mode():
+            return jg.varlen_attention(
+                q, k, v, *cu_seq, max(queries), max(keys), enable_gqa=True, sinks=sinks, **options
+            )
+
+    oracle = functools.partial(naive_varlen, offsets_q=offsets[0], offsets_k=offsets[1], **options)
+    assert_same_function(function, oracle, q, k, v, place.leaf(2) if sinks else None, ulps=3)
+
+
+def test_packed_with_no_sequence(place):
+    q, none = place.leaf(6, 2, 16), torch.zeros(1, dtype=torch.int32, device=place.device)
+    with place.mode():
+        output = jg.varlen_attention(q, q, q, none, none, 0, 0)
+    assert torch.equal(output, torch.zeros_like(q))
+    assert torch.equal(torch.autograd.grad(output.sum(), q)[0], torch.zeros_like(q))
+
+
+@pytest.mark.kernels
+def test_autocast_runs_in_its_dtype():
+    q = leaf(1, 2, 40, 32, dtype=torch.float32)
+    with torch.autocast(DEVICE, HALF), jg.strict():
+        output = jg.attention(q, q, q.to(HALF), is_causal=True)
+    assert output.dtype == HALF
+    assert_near(output, naive_attention(*[q.double()] * 3, is_causal=True))
+
+
+@pytest.mark.kernels
+def test_the_output_keeps_a_transposed_layout():
+    q = leaf(1, 40, 2, 32).transpose(1, 2)
+    with jg.strict():
+        assert jg.attention(q, q, q).transpose(1, 2).is_contiguous()
+
+
+@pytest.mark.parametrize(
+    "shapes",
+    [
+        [(5, 8), (7, 8), (7, 4)],
+        [(3, 5, 8), (3, 7, 8), (3, 7, 8)],
+        [(2, 2, 3, 5, 8)] * 3,
+        [(2, 3, 5, 8), (1, 3, 7, 8), (1, 3, 7, 8)],
+        [(2, 3, 5, 8), (2, 1, 7, 8), (2, 1, 7, 8)],
+        [(2, 1, 5, 8), (2, 3, 7, 8), (2, 3, 7, 8)],
+        [(2, 3, 5, 8), (7, 8), (7, 8)],
+    ],
+)
+@pytest.mark.parametrize("options", [{}, {"is_causal": True}, {"scale": -0.5}, {"attn_mask": torch.eye(1) > 0}])
+def test_every_shape_that_torch_takes(shapes, options):
+    tensors = [torch.randn(shape, dtype=torch.float64) for shape in shapes]
+    expected = F.scaled_dot_product_attention(*tensors, **options)
+    torch.testing.assert_close(jg.attention(*tensors, **options), expected)
+    torch.testing.assert_close(jg.attention(*tensors, **options, return_lse=True)[0], expected)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("options", [{}, {"is_causal": True}, {"softcap": 2.0}])
+def test_masks_together_with_the_extras(device, options):
+    place = Place(device, torch.float32, strict=False)
+    tensors = [place.leaf(2, 2, 20, 8) for _ in "qkv"]
+    mask = torch.rand(2, 1, 20, 20, device=device) > 0.4
+    mask[0, 0, 3] = False
+    place.check(*tensors, attn_mask=mask, **options)
+    functions = (lambda q, k, v, m, f=f: f(q, k, v, attn_mask=m, **options) for f in (jg.attention, naive_attention))
+    assert_same_function(*functions, *tensors, place.leaf(20, 20))
+
+
+def test_the_fallback_works_in_blocks(monkeypatch):
+    monkeypatch.setattr(reference, "SCORES_PER_BLOCK", 4000)
+    monkeypatch.setattr(fallback, "MAX_MASK_ELEMENTS", 4000)
+    place, saved = Place("cpu", torch.float64, strict=False), []
+    tensors = [place.leaf(2, 1, 150, 4) for _ in "qkv"]
+    place.check(*tensors, is_causal=True, document_ids=torch.tensor(IDS), attn_mask=torch.rand(150, 150) > 0.2)
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
+        jg.attention(*tensors, softcap=5.0)
+    assert max(t.numel() for t in saved) <= tensors[0].numel()
+
+
+@pytest.mark.parametrize("options", [{}, {"softcap": 9.0}])
+def test_dropout_is_unbiased_and_the_backward_sees_the_same_draw(options):
+    q, v = torch.zeros(1, 1, 2000, 4), torch.ones(1, 1, 2000, 4, requires_grad=True)
+    output = jg.attention(q, q, v, dropout_p=0.5, **options)
+    output.sum().backward()
+    assert output.std() > 0.01
+    assert output.mean().item() == pytest.approx(1, abs=0.01)
+    assert v.grad.sum().item() == pytest.approx(output.sum().item(), rel=1e-5)
+
+
+Q, K = torch.ones(2, 4, 6, 8), torch.ones(2, 2, 6, 8)
+
+
+@pytest.mark.parametrize(
+    ("change", "error", "words"),
+    [
+        ({"key": None}, TypeError, "key must be a tensor"),
+        ({"query": torch.ones(8)}, ValueError, "query must have at least two axes"),
+        ({"key": K, "value": K}, ValueError, "enable_gqa=True"),
+        ({"key": Q[:, :3], "value": Q[:, :3], "enable_gqa": True}, ValueError, "not a multiple of key's 3"),
+        ({"value": Q.double()}, TypeError, "value is torch.float64"),
+        ({"key": Q[..., :4]}, ValueError, "key has head dimension 4"),
+        ({"value": Q[:, :, :3]}, ValueError, "value has length 3"),
+        ({"key": torch.ones(3, 4, 6, 8)}, ValueError, "differ in batch size"),
+        ({"align": "top"}, ValueError, "align must be"),
+        ({"window_size": 4}, TypeError, "window_size must be a pair"),
+        ({"window_size": (1.5, 0)}, TypeError, r"window_size\[0\] must be an integer"),
+        ({"window_size": (-2, 0)}, ValueError, "window_size takes"),
+        ({"softcap": 0.0}, ValueError, "softcap must be positive"),
+        ({"dropout_p": 1.5}, ValueError, "dropout_p"),
+        ({"sinks": torch.ones(2)}, ValueError, "sinks must hold one logit per query head"),
+        ({"document_ids": torch.ones(2, 6)}, TypeError, "document_ids must be int32 or int64"),
+        ({"document_ids": torch.ones(2, 5, dtype=torch.int64)}, ValueError, r"document_ids must be \[B, S\]"),
+        ({"attn_mask": torch.ones(5, 5) > 0}, ValueError, "attn_mask has shape"),
+        ({"attn_mask": torch.ones(6, 6, dtype=torch.int64)}, TypeError, "attn_mask must be"),
+    ],
+)
+def test_invalid_input_names_the_argument(change, error, words):
+    with pytest.raises(error, match=words):
+        jg.attention(**{"query": Q, "key": Q, "value": Q} | change)
+
+
+@pytest.mark.parametrize(
+    ("change", "error", "words"),
+    [
+        ({"query": Q[..., :4, :]}, ValueError, "query"),
+        ({"cu_seq_q": [0, 6]}, TypeError, "cu_seq_q must be a tensor"),
+        ({"cu_seq_k": torch.tensor([0, 3, 6])}, ValueError, r"must both be \[N \+ 1\]"),
+        ({"cu_seq_k": torch.tensor([0.0, 6.0])}, TypeError, "cu_seq_k must be int32"),
+        ({"max_q": 2.5}, TypeError, "max_q must be an integer"),
+        ({"max_k": 5}, RuntimeError, "longer than max_k"),
+        ({"cu_seq_q": torch.tensor([0, 7]), "max_q": 7}, RuntimeError, "cu_seq_q must"),
+        ({"cu_seq_k": torch.tensor([4, 2])}, RuntimeError, "cu_seq_k must"),
+    ],
+)
+def test_invalid_packed_input_names_the_argument(change, error, words):
+    q, offsets = torch.ones(6, 4, 8), torch.tensor([0, 6])
+    valid = {"query": q, "key": q, "value": q, "cu_seq_q": offsets, "cu_seq_k": offsets, "max_q": 6, "max_k": 6}
+    with pytest.raises(error, match=words):
+        jg.varlen_attention(**valid | change)
