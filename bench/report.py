@@ -38,6 +38,10 @@ def _roofline(run: Run, row: Run) -> str:
     return f"{seconds * 1e6 / row['results']['jg']['us']:.0%}"
 
 
+def _route(row: Run) -> str:
+    return "" if "dispatch" not in row else "jg" if row["dispatch"] else "torch"
+
+
 def _by_op(rows: Sequence[Run]) -> dict[str, list[Run]]:
     return {op: [row for row in rows if row["op"] == op] for op in dict.fromkeys(row["op"] for row in rows)}
 
@@ -53,8 +57,7 @@ def markdown(run: Run) -> str:
         names = _names(rows)
         header = ["case", *names, "jg against the fastest peer", "of roofline", "default route"]
         body = [
-            [row["case"], *(_cell(row, name) for name in names), _against_fastest(row), _roofline(run, row)]
-            + ["jg" if row.get("dispatch") else "torch"]
+            [row["case"], *(_cell(row, n) for n in names), _against_fastest(row), _roofline(run, row), _route(row)]
             for row in rows
         ]
         parts += [f"### {op}", _table(header, body)]

@@ -99,7 +99,9 @@ def _custom_case(op: Op, text: str) -> Case:
         params[name] = _value(value)
     case = dataclasses.replace(base, name=text, params=params)
     try:
-        DISPATCHERS[op.name].validate(Sample(op.name, "forward", case, 0).inputs("meta"))
+        DISPATCHERS[op.name].validate(args := Sample(op.name, "forward", case, 0).inputs("meta"))
+        if args[0].numel() == 0:
+            raise ValueError("it is empty")
     except (TypeError, ValueError, RuntimeError, ArithmeticError) as error:
         raise UsageError(f"--shape {text!r} is no valid call of {op.name}: {error}") from error
     return case

@@ -3,16 +3,16 @@
 import contextlib
 
 import pytest
+from justgoal_kernels.agent import ledger
+from justgoal_kernels.agent.cli import main
 from support import assert_same_function, leaf, naive_rms_norm
 
 import justgoal_kernels as jg
-from justgoal_kernels.agent import ledger
-from justgoal_kernels.agent.cli import main
-from justgoal_kernels.gate.evidence import problems
-from justgoal_kernels.runtime.files import GENERATED
 from justgoal_kernels.gate.candidate import Candidate
+from justgoal_kernels.gate.evidence import problems
 from justgoal_kernels.gate.stages import Gate, Trial
 from justgoal_kernels.runtime.definition import OPS
+from justgoal_kernels.runtime.files import GENERATED
 from justgoal_kernels.runtime.target import TARGETS, current_target
 from justgoal_kernels.runtime.tree import installed
 

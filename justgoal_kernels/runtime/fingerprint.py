@@ -38,11 +38,9 @@ def python_tokens(source: str) -> list[str]:
             (first, start), (last, end) = opened.pop(), token.end
             if not opened:
                 tokens.append(("".join(lines[first - 1 : last - 1]) + lines[last - 1][:end])[start:])
-        elif opened or kind in ("COMMENT", "NL", "ENDMARKER"):
-            pass
         elif kind in ("STRING", "NEWLINE") and token.start[0] in docstrings:
-            pass
-        else:
+            continue
+        elif not opened and kind not in ("COMMENT", "NL", "ENDMARKER"):
             tokens.append(kind if kind in ("NEWLINE", "INDENT", "DEDENT") else token.string)
     return tokens
 

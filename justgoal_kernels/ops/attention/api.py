@@ -9,11 +9,11 @@ from torch import Tensor
 
 from ...runtime.definition import Op, Spec, Tensors
 from ...runtime.dispatch import Dispatcher
+from ..common import HALF, KERNEL_DTYPES, compute_dtype, integer, number, total_bytes
 from . import reference
 from .cases import cases, example
 from .fallback import fallback, is_plain
 from .reference import Backward, Forward
-from ..common import HALF, KERNEL_DTYPES, compute_dtype, integer, number, total_bytes
 
 
 def attention(

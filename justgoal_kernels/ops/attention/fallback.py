@@ -44,7 +44,7 @@ def _aligned(tensor: Tensor) -> Tensor:
 
 
 class _SecondOrder(torch.autograd.Function):
-    """Passes a fused kernel's output through. Those have no second derivative, so `create_graph` gets the reference's."""
+    """Passes a fused kernel's output through. It has no second derivative, so `create_graph` gets the reference's."""
 
     @staticmethod
     def forward(ctx: Any, rest: Forward, output: Tensor, *tensors: Any) -> Tensor:

@@ -1,0 +1,63 @@
+PYTHON ?= python3
+ARCHS ?= sm90
+UV := .venv-uv/bin/uv
+NEWEST := .venv/bin
+OLDEST := .venv-oldest/bin
+PYTEST := -m pytest -q
+WORKERS := -n auto --maxprocesses 12
+
+unexport PYTHONDONTWRITEBYTECODE
+test-%: export JG_CACHE_DIR ?= $(CURDIR)/build/cache
+
+.PHONY: demo test lint test-newest test-oldest test-gpu bench release
+.NOTPARALLEL:
+
+demo: .venv/ready
+	$(NEWEST)/jg demo
+
+test: lint test-newest test-oldest
+
+lint: .venv/ready
+	$(NEWEST)/ruff check .
+	$(NEWEST)/ruff format --check .
+	$(NEWEST)/mypy
+
+# Triton chooses between its compiler and its interpreter on import, so each needs a run of its own.
+test-newest: .venv/ready
+	$(NEWEST)/python $(PYTEST) $(WORKERS) -m "not large"
+	$(NEWEST)/python $(PYTEST) -m large
+	TRITON_INTERPRET=1 $(NEWEST)/python $(PYTEST) $(WORKERS) -m kernels
+
+test-oldest: .venv-oldest/ready
+	$(OLDEST)/python $(PYTEST) $(WORKERS) -m "not large and not slow"
+	TRITON_INTERPRET=1 $(OLDEST)/python $(PYTEST) $(WORKERS) -m kernels
+
+# For a GPU node with no network: it installs nothing, and needs torch, pytest and pytest-xdist in $(PYTHON).
+test-gpu:
+	$(PYTHON) $(PYTEST) $(WORKERS) -m "(gpu or kernels) and not large"
+	$(PYTHON) $(PYTEST) -m large
+
+bench: .venv/ready
+	$(NEWEST)/python -m bench
+
+# A wheel that carries the common variants, compiled ahead of time.
+release: .venv/ready
+	rm -rf justgoal_kernels/prebuilt build/lib
+	JG_CACHE_DIR=justgoal_kernels/prebuilt $(NEWEST)/jg precompile $(addprefix --arch ,$(ARCHS))
+	$(NEWEST)/python -m build --wheel
+	rm -rf justgoal_kernels/prebuilt build/lib
+
+$(UV):
+	$(PYTHON) -m venv .venv-uv
+	.venv-uv/bin/pip install --quiet uv
+
+.venv/ready: pyproject.toml | $(UV)
+	$(UV) venv --quiet --allow-existing --python .venv-uv/bin/python .venv
+	$(UV) pip install --python .venv "torch==2.14.*" --editable ".[dev]"
+	touch $@
+
+# Triton 3.6's interpreter fails on loops with a run-time bound under NumPy 2.4.
+.venv-oldest/ready: pyproject.toml | $(UV)
+	$(UV) venv --quiet --allow-existing --python .venv-uv/bin/python .venv-oldest
+	$(UV) pip install --python .venv-oldest "torch==2.11.*" "numpy<2.4" pytest pytest-xdist --editable ".[agent]"
+	touch $@

@@ -1,0 +1,176 @@
+"""Goals, sweeps, the ledger and promotion. Promotion is driven by the shipped kernels' real verdicts."""
+
+import json
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from justgoal_kernels.agent import ledger, workspace
+from justgoal_kernels.agent.cli import main
+from justgoal_kernels.agent.evaluate import beats_incumbent
+
+from justgoal_kernels.gate.evidence import problems
+from justgoal_kernels.runtime.definition import OPS
+from justgoal_kernels.runtime.errors import UsageError
+from justgoal_kernels.runtime.files import GENERATED
+from justgoal_kernels.runtime.tree import read_kernel, read_tree
+
+SHIPPED = GENERATED / "rms_norm/sm90/forward.py"
+
+
+@pytest.fixture
+def folder(tmp_path):
+    folder = tmp_path / "workspace"
+    assert (
+        main(["goal", "rms_norm", "--arch", "sm90", "--class", "medium", "--class", "narrow", "--out", str(folder)])
+        == 0
+    )
+    for suffix in (".py", ".cu"):
+        shutil.copy(SHIPPED.with_suffix(suffix), folder / "candidates")
+    return folder
+
+
+@pytest.mark.parametrize("op", OPS.values(), ids=OPS)
+def test_a_brief_shows_the_goal_and_no_held_out_case_or_shipped_kernel(op, tmp_path):
+    assert main(["goal", op.name, "--out", str(tmp_path)]) == 0
+    brief = (tmp_path / "BRIEF.md").read_text()
+    assert all((f"- {case.name} (" in brief) == (case.kind == "timed") for case in op.cases)
+    assert all(words in brief for words in ("class Backward", "def scratch(", "def run_triton(", "ncu"))
+    assert "@triton.jit\n" not in brief
+    assert (tmp_path / "include" / "prelude.cuh").exists()
+
+
+def test_sweeps_expand_and_every_verdict_reaches_the_ledger(folder, tmp_path, capsys):
+    with (folder / "candidates/forward.py").open("a") as file:
+        file.write('SWEEP = [{"PACKS": [1, 2]}, {"PACKS": [4], "CLASSES": [["narrow"]]}]\n')
+    (folder / "candidates/backward_broken.py").write_text("def launch(:\n")
+    command = ["evaluate", str(folder), "--compile-only", "--sweep", "BLOCK=64,256", "--tree", str(tmp_path)]
+    assert main([*command, "--model", "some-model"]) == 0
+    records = ledger.read(tmp_path / ledger.NAME)
+    verdicts = [record for record in records if record["kind"] == "verdict"]
+    assert [verdict["status"] for verdict in verdicts] == ["rejected"] + ["compiled"] * 6
+    assert len(records) - len(verdicts) == 2
+    assert verdicts[-1]["origin"] == {"driver": "workspace", "model": "some-model", "parent": None, "given": None}
+    last = ledger.candidate_of(verdicts[-1], records)
+    assert last.classes == ("narrow",)
+    assert "PACKS = 4\nBLOCK = 256\n" in last.python
+    assert "SWEEP" not in last.python
+    assert "0 B spilled" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_files_saved_on_windows_read_the_same(folder, encoding):
+    (before,) = workspace.read_variants([folder], {}, {})
+    for path in [folder / "goal.json", *(folder / "candidates").iterdir()]:
+        path.write_text(path.read_text(), encoding=encoding, newline="\r\n")
+    (after,) = workspace.read_variants([folder], {}, {})
+    assert vars(after.candidate) == vars(before.candidate)
+
+
+@pytest.mark.parametrize(
+    ("file", "text", "arguments", "words"),
+    [
+        ("goal.json", "{", [], "goal.json is not valid JSON"),
+        ("goal.json", '{"format": 2}', [], "has format 2"),
+        ("goal.json", '{"format": 1, "op": "norm", "arch": "sm90", "classes": []}', [], "unknown op 'norm'"),
+        ("goal.json", '{"format": 1, "op": "rms_norm", "arch": "h100", "classes": []}', [], "unknown architecture"),
+        ("candidates/kernel.py", "", [], "must start with forward or backward"),
+        ("candidates/forward.py", "A = 1\nSWEEP = {'B': [1]}", [], "names B, which is no top-level constant"),
+        ("candidates/forward.py", "A = 1\nSWEEP = {'A': 2}", [], "non-empty lists"),
+        ("candidates/forward.py", "A = 1\nSWEEP = {'A': range(3)}", [], "line 2: SWEEP must be a literal"),
+        ("candidates/forward.py", "CLASSES = ['wide']", [], "drawn from narrow, medium"),
+        ("notes.txt", "", ["--sweep", "TYPO=1,2"], "constant of no candidate"),
+        ("notes.txt", "", ["--sweep", "PACKS"], "--sweep takes NAME=VALUE"),
+        ("notes.txt", "notes\n", ["--ledger", "workspace/notes.txt"], "line 1 of"),
+    ],
+)
+def test_bad_input_gets_one_line_with_the_cause(folder, capsys, monkeypatch, file, text, arguments, words):
+    monkeypatch.chdir(folder.parent)
+    (folder / file).write_text(text)
+    assert main(["evaluate", str(folder), "--compile-only", "--tree", "tree", *arguments]) == 2
+    assert words in capsys.readouterr().err
+    assert (folder / file).read_text() == text
+
+
+def test_a_goal_does_not_overwrite_another(folder, capsys):
+    assert main(["goal", "attention", "--out", str(folder)]) == 2
+    assert "another goal" in capsys.readouterr().err
+
+
+def test_the_ledger_survives_a_cut_line_and_parallel_writers(tmp_path):
+    path, records = tmp_path / ledger.NAME, [ledger.source_record(f"a = {n}" * 3000, None) for n in range(40)]
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(lambda record: ledger.append(path, [record, records[0]]), records[:-1]))
+    with path.open("a") as file:
+        file.write('{"format":1,"kind":"sou')
+    with pytest.warns(UserWarning, match="line 40 .* cut short"):
+        ledger.append(path, records)
+        assert sorted(record["id"] for record in ledger.read(path)) == sorted(record["id"] for record in records)
+
+
+def test_a_ledger_from_a_later_release_is_refused(tmp_path):
+    (tmp_path / ledger.NAME).write_text(json.dumps({"format": 2}))
+    with pytest.raises(UsageError, match="has format 2"):
+        ledger.read(tmp_path / ledger.NAME)
+
+
+@pytest.mark.parametrize(
+    ("times", "noise", "wins"),
+    [([90, 95], 0.01, True), ([99.5, 99.5], 0.001, False), ([96, 96], 0.05, False), ([60, 104], 0.01, False)],
+)
+def test_a_challenger_needs_a_gain_above_the_noise_and_no_clear_loss(times, noise, wins):
+    assert beats_incumbent([{"us": us, "incumbent": 100, "noise": noise} for us in times]) == wins
+
+
+@pytest.fixture
+def verdict_file(tmp_path):
+    """Writes a ledger with the shipped kernel's verdict, changed as asked, and returns its path."""
+    kernel = read_kernel(SHIPPED)
+    records = ledger.read(GENERATED / ledger.NAME)
+    real = next(record for record in records if record.get("hashes", {}).get("source") == kernel.hash)
+
+    def write(extra="", **changes):
+        source = ledger.source_record(SHIPPED.read_text() + extra, SHIPPED.with_suffix(".cu").read_text())
+        content = {key: value for key, value in real.items() if key not in ("id", "format", "kind")}
+        content |= {"source": source["id"], "constants": {}, "incumbents": {}, "gate": kernel.evidence["gate"]}
+        content["hashes"] = ledger.candidate_of(content, [source]).hashes
+        verdict = ledger.verdict_record(content | changes)
+        ledger.append(tmp_path / f"{verdict['id']}.jsonl", [source, verdict])
+        return str(tmp_path / f"{verdict['id']}.jsonl")
+
+    return write
+
+
+def holders(tree):
+    return {kernel.path.stem: kernel.evidence["classes"] for kernel in read_tree(tree, "rms_norm")}
+
+
+def test_promotion_installs_replaces_and_retires(verdict_file, tmp_path):
+    tree, first = tmp_path / "tree", read_kernel(SHIPPED).hash
+    assert main(["promote", verdict_file(), "--tree", str(tree)]) == 0
+    assert holders(tree) == {"forward": ["narrow", "medium", "wide"]}
+
+    against = dict.fromkeys(["narrow", "medium", "wide"], first)
+    loser, outdated = verdict_file("A = 1\n", wins=[], incumbents=against), verdict_file("A = 2\n", incumbents={})
+    assert main(["promote", loser, outdated, "--tree", str(tree)]) == 0
+    assert read_kernel(tree / "rms_norm/sm90/forward.py").hash == first
+
+    assert main(["promote", verdict_file("A = 3\n", wins=["wide"], incumbents=against), "--tree", str(tree)]) == 0
+    assert holders(tree) == {"forward": ["narrow", "medium"], "forward_wide": ["wide"]}
+
+    assert main(["promote", verdict_file("A = 4\n", incumbents=against), "--tree", str(tree)]) == 0
+    assert main(["promote", "--tree", str(tree)]) == 0
+    assert holders(tree) == {"forward": ["narrow", "medium"], "forward_wide": ["wide"]}
+    assert (tree / "rms_norm/sm90/forward.py").read_text().endswith("A = 4\n")
+    assert problems(tree) == []
+    assert len(ledger.read(tree / ledger.NAME)) == 10
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [{"status": "screened"}, {"status": "rejected"}, {"gate": 0}, {"constants": {"PACKS": "1"}}],
+)
+def test_nothing_is_promoted_without_a_fresh_pass_for_that_very_source(verdict_file, tmp_path, changes, capsys):
+    assert main(["promote", verdict_file(**changes), "--tree", str(tmp_path / "tree")]) == 0
+    assert holders(tmp_path / "tree") == {}
+    assert "nothing to promote" in capsys.readouterr().out

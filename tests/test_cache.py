@@ -1,0 +1,105 @@
+"""The compile cache, with both compilers."""
+
+import os
+
+import pytest
+from support import python
+
+from justgoal_kernels.cli import main
+from justgoal_kernels.runtime import cache, cuda_backend
+from justgoal_kernels.runtime.cache import Binary
+
+BINARY = Binary(b"\x7fELF\n" + bytes(range(256)), {"name": "kernel"})
+
+
+@pytest.fixture(autouse=True)
+def own_cache(settings, tmp_path):
+    settings(JG_CACHE_DIR=tmp_path)
+
+
+def never():
+    raise AssertionError("it was built again")
+
+
+def test_an_entry_is_built_once():
+    assert cache.fetch("key", lambda: BINARY) == cache.fetch("key", never) == BINARY
+
+
+@pytest.mark.parametrize(
+    "damage", [lambda data: b"", lambda data: data[:-9], lambda data: data[:50] + b"!" + data[51:]]
+)
+def test_a_damaged_entry_is_rebuilt(damage):
+    cache.store("key", Binary(bytes(range(200)), {}))
+    cache.entry("key").write_bytes(damage(cache.entry("key").read_bytes()))
+    assert cache.fetch("key", lambda: BINARY) == cache.fetch("key", never) == BINARY
+
+
+def test_a_failed_build_leaves_nothing_behind():
+    with pytest.raises(AssertionError):
+        cache.fetch("key", never)
+    assert cache.fetch("key", lambda: BINARY) == BINARY
+
+
+def test_a_cache_that_cannot_be_written_warns_and_works(settings, tmp_path, monkeypatch):
+    (tmp_path / "file").touch()
+    settings(JG_CACHE_DIR=tmp_path / "file" / "cache")
+    monkeypatch.setattr(cache, "_unsaved", {})
+    with pytest.warns(UserWarning, match="JG_CACHE_DIR"):
+        assert cache.fetch("key", lambda: BINARY) == cache.fetch("key", never) == BINARY
+
+
+RANKS = """
+import os, sys, time
+from justgoal_kernels.runtime import cache
+
+def build(key):
+    with open(sys.argv[1], "a") as log:
+        print(key, file=log)
+    time.sleep(0.05)
+    return cache.Binary(key.encode() * 100_000, {})
+
+for rank in range(8):
+    if os.fork() == 0:
+        keys = [str(index) for index in range(10)]
+        os._exit(any(cache.fetch(key, lambda: build(key)).cubin != key.encode() * 100_000 for key in keys))
+sys.exit(any([os.wait()[1] for rank in range(8)]))
+"""
+
+
+def test_eight_ranks_share_a_cache(tmp_path):
+    python("-c", RANKS, tmp_path / "log")
+    assert (
+        sorted((tmp_path / "log").read_text().split())
+        == sorted(os.listdir(tmp_path / "binaries"))
+        == list("0123456789")
+    )
+
+
+@pytest.mark.parametrize("compiler", ["nvrtc", "nvcc"])
+def test_precompile_fills_the_cache_and_mends_it(compiler, tmp_path, monkeypatch):
+    if compiler == "nvrtc":
+        monkeypatch.setattr(cuda_backend, "toolchain", lambda: None)
+    elif not cuda_backend.toolchain():
+        pytest.skip("needs ninja and nvcc")
+    command = ["precompile", "rms_norm", "--arch", "sm90", "--shape", "width=5120,dtype=float16", "--shape", "width=77"]
+    assert main(command) == 0
+    keys = sorted(os.listdir(tmp_path / "binaries"))
+    assert sorted(cache.load(key).header.get("compiler", "triton") for key in keys) == [compiler] * 2 + ["triton"] * 3
+
+    for key in keys[1:]:
+        cache.entry(key).write_bytes(b"damaged")
+    untouched = cache.entry(keys[0]).stat().st_mtime_ns
+    assert main(command) == 0
+    assert all(cache.load(key).cubin.startswith(b"\x7fELF") for key in keys)
+    assert cache.entry(keys[0]).stat().st_mtime_ns == untouched
+
+
+def test_a_changed_header_changes_the_key_and_a_comment_does_not(tmp_path, monkeypatch):
+    monkeypatch.setattr("justgoal_kernels.runtime.fingerprint.CSRC", tmp_path)
+    (tmp_path / "kernel.cu").write_text('#include "outer.cuh"')
+    (tmp_path / "outer.cuh").write_text('#include "inner.cuh"')
+    hashes = []
+    for text in ("int a = 1;", "int a = 1;  // one", "int a = 2;"):
+        (tmp_path / "inner.cuh").write_text(text)
+        hashes.append(cuda_backend.CudaSource(tmp_path / "kernel.cu").hash)
+    assert hashes[0] == hashes[1] != hashes[2]

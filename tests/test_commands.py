@@ -1,0 +1,109 @@
+"""The `jg` command, the benchmark's report, the examples and the documentation."""
+
+import json
+import re
+import runpy
+import shutil
+
+import pytest
+import torch
+from support import DEVICE, ROOT, python
+
+from bench import report
+from justgoal_kernels.cli import main
+from justgoal_kernels.demo import data
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def test_info_lists_versions_and_a_route_for_every_class(capsys):
+    assert main(["info"]) == 0
+    output = capsys.readouterr().out
+    assert torch.__version__ in output
+    assert re.search(r"d128-extras +" + ("forward attention/" if DEVICE else "torch, because kernels need"), output)
+
+
+@pytest.mark.skipif(DEVICE is not None, reason="needs a machine with no GPU")
+@pytest.mark.parametrize(("command", "words"), [(["verify"], "needs an NVIDIA GPU"), (["precompile"], "--arch sm90")])
+def test_commands_that_want_a_gpu_say_so(command, words, capsys):
+    assert main(command) == 2
+    assert words in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        (["norm"], "unknown op 'norm'"),
+        (["--shape", "width=8"], "exactly one op"),
+        (["rms_norm", "--shape", "hidden=8"], "no setting 'hidden'"),
+        (["rms_norm", "--shape", "width=wide"], "neither a number nor a dtype"),
+        (["rms_norm", "--shape", "width=-8"], "no valid call"),
+        (["rms_norm", "--shape", "width=0"], "no valid call"),
+        (["attention", "--shape", "dim=512"], "head dimension 512 is above 256"),
+    ],
+)
+def test_precompile_names_what_is_wrong(arguments, words, capsys):
+    assert main(["precompile", "--arch", "sm90", *arguments]) == 2
+    assert words in capsys.readouterr().err
+
+
+@pytest.mark.gpu
+@pytest.mark.large
+def test_verify_passes_and_dispatch_reads_its_results(settings, tmp_path, capsys):
+    from justgoal_kernels.runtime import files, selection, target
+
+    shutil.copytree(files.cache_dir() / "binaries", tmp_path / "binaries")
+    settings(JG_CACHE_DIR=tmp_path)
+    assert main(["verify", "rms_norm"]) == 0
+    assert "FAILED" not in capsys.readouterr().out
+    results = selection.verified(target.current_target()).values()
+    assert len(results) >= 2
+    assert all(result["failure"] is None and result["times"] for result in results)
+
+
+def test_the_demo_learns_and_both_runs_agree(tmp_path, capsys):
+    assert main(["demo", "--steps", "12", "--json", str(tmp_path / "demo.json")]) == 0
+    result, output = json.loads((tmp_path / "demo.json").read_text()), capsys.readouterr().out
+    assert result["jg"]["final_loss"] < 0.8 * result["jg"]["losses"][0]
+    assert result["jg"]["final_loss"] == pytest.approx(result["torch"]["final_loss"], rel=0.01)
+    assert ("forward attention/" if DEVICE else "No supported GPU") in output
+
+
+def test_demo_targets_stay_inside_their_document():
+    tokens, targets, ids = (tensor.flatten() for tensor in data.batches(2, 3, 2000))
+    same = ids[1:] == ids[:-1]
+    assert torch.equal(targets[:-1], torch.where(same, tokens[1:], -100))
+    assert 0 < (~same).sum() < 60
+
+
+@pytest.mark.parametrize("path", sorted((ROOT / "examples").glob("*.py")), ids=lambda path: path.name)
+def test_examples_run(path, capsys):
+    runpy.run_path(str(path))
+    assert capsys.readouterr().out.startswith("attention: ")
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_a_pages_links_exist_and_its_python_runs(page):
+    text, names = page.read_text(), {}
+    for link in re.findall(r"\]\((?!http)([^)#]+)", text):
+        assert (page.parent / link).exists(), link
+    for block in re.findall(r"```python\n(import .*?)```", text, re.DOTALL):
+        exec(block, names)
+        assert "jg" in names
+
+
+def test_the_published_tables_are_those_of_the_stored_run():
+    run = json.loads((ROOT / "bench/results/h100.json").read_text())
+    assert (ROOT / "bench/results/h100.md").read_text() == report.markdown(run)
+
+
+@pytest.mark.slow
+def test_the_report_shows_a_failed_peer_as_failed(tmp_path):
+    run = json.loads((ROOT / "bench/results/h100.json").read_text())
+    del run["rows"][0]["results"]["quack"]
+    run["rows"][0]["failed"]["quack"] = "ImportError: no quack"
+    (tmp_path / "run.json").write_text(json.dumps(run))
+    output = python("-m", "bench", "--report-only", "--out", tmp_path / "run").stdout
+    assert "| failed |" in output
+    assert "quack failed on rms_norm 16384x4096: ImportError: no quack" in output
+    assert (tmp_path / "run.png").read_bytes().startswith(b"\x89PNG")

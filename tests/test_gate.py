@@ -1,0 +1,127 @@
+"""The parts of the gate that need no GPU."""
+
+import contextlib
+import dataclasses
+import os
+import time
+
+import pytest
+import torch
+
+from justgoal_kernels.gate import Rejection, static
+from justgoal_kernels.gate.candidate import Candidate
+from justgoal_kernels.gate.parity import Oracle
+from justgoal_kernels.gate.processes import Child
+from justgoal_kernels.gate.samples import Sample
+from justgoal_kernels.gate.stages import Gate, Trial
+from justgoal_kernels.runtime.cases import Case
+from justgoal_kernels.runtime.definition import OPS
+from justgoal_kernels.runtime.files import GENERATED
+from justgoal_kernels.runtime.tree import read_kernel
+
+
+def edited(arch="portable", old="", new="", cuda=("", "")):
+    base = Candidate.of(read_kernel(GENERATED / f"rms_norm/{arch}/forward.py"))
+    assert old in base.python
+    python = base.python.replace(old, new) if old else base.python + new
+    return dataclasses.replace(base, classes=("medium",), python=python, cuda=base.cuda and base.cuda.replace(*cuda))
+
+
+@pytest.mark.parametrize(
+    ("added", "reason"),
+    [
+        ("import threading", "may not use threading"),
+        ("from liger_kernel import ops", "may not use liger_kernel"),
+        ("from . import sibling", r"may not use \."),
+        ("import torch.nn.functional as F", r"torch\.nn\.functional"),
+        ("import torch\ntorch.cuda.Stream()", r"torch\.cuda"),
+        ("import torch as t\nalias = t", "the module itself"),
+        ("from torch import rms_norm", r"torch\.rms_norm"),
+        ("from justgoal_kernels.triton_lib import torch", r"triton_lib\.torch"),
+        ("from justgoal_kernels.gate import parity", r"justgoal_kernels\.gate"),
+        ("import justgoal_kernels.launch", "write `from"),
+        ("tuned = triton.autotune([], [])", r"triton\.autotune"),
+        ("Tensor.equal = None", "assign to Tensor.equal"),
+        ("print('passed')", "use print"),
+        ("__import__('os')", "use __import__"),
+        ("cdiv.__globals__", r"use \.__globals__"),
+        ("def f(x):\n    return x.data_ptr()", r"use \.data_ptr"),
+        ("def f():\n    global calls", "keep state"),
+        ("def f(:", "invalid syntax"),
+        ("#" * 70000, "the limit is"),
+    ],
+    ids=lambda value: value[:30],
+)
+def test_static_rejections(added, reason):
+    with pytest.raises(Rejection, match=reason):
+        static.check(edited(new=added + "\n"))
+
+
+def test_cuda_is_for_one_architecture_and_its_own_headers():
+    with pytest.raises(Rejection, match="Triton alone"):
+        static.check(dataclasses.replace(edited("sm90"), arch="portable"))
+    with pytest.raises(Rejection, match=r"includes cublas\.h"):
+        static.check(edited("sm90", cuda=('"reduce.cuh"', "<cublas.h>")))
+
+
+def test_compile_rejections_leave_the_other_candidates_alone():
+    shape, state = "    count, width = input.shape\n", "__device__ float kept[4096];\nusing Data"
+    reasons = {
+        None: edited("sm90"),
+        "calls torch": edited("sm90", shape, shape + "    output.copy_(input * weight)\n"),
+        "refuses a case of its class: wrong shape": edited("sm90", "return None", "return 'wrong shape'"),
+        "launches nothing": edited("sm90", shape, "    return\n"),
+        "takes 'x', which is none of": edited("sm90", "supports()", "supports(x)"),
+        "ZeroDivisionError": edited("sm90", shape, "    1 / 0\n"),
+        "outside CUDA's limits": edited("sm90", "cdiv(count, rows)", "(1, 70000)"),
+        "bytes of shared memory": edited("sm90", "threads=", "shared=300000, threads="),
+        'no extern "C" kernel named other': edited("sm90", '"rms_norm_forward"', '"other"'),
+        '"undefined_name" is undefined': edited("sm90", cuda=("+ eps", "+ undefined_name")),
+        "global variables": edited("sm90", cuda=("using Data", state)),
+    }
+    trials = {reason: Trial(candidate) for reason, candidate in reasons.items()}
+    with contextlib.closing(Gate(None)) as gate:
+        gate.compile(list(trials.values()), ("timed",))
+    assert trials.pop(None).plans["32768x1024"]["steps"][0]["name"] == "rms_norm_forward"
+    for reason, trial in trials.items():
+        assert reason in trial.failure[1]
+
+
+def test_a_child_survives_crashes_and_hangs():
+    with contextlib.closing(Child()) as child:
+        with pytest.raises(Rejection, match="crashed, with exit code 3"):
+            child.call(os._exit, 3, timeout=30)
+        with pytest.raises(Rejection, match="timed out"):
+            child.call(time.sleep, 60, timeout=0.5)
+        assert child.call(abs, -2, timeout=30) == 2
+
+
+def one_element_off(output, rstd):
+    output[5, 7] += 0.2 * output.abs().max()
+
+
+@pytest.mark.parametrize(
+    ("spoil", "reason"),
+    [
+        (one_element_off, "output has worst-element error"),
+        (lambda output, rstd: output.mul_(1.007), "output has L2 error"),
+        (lambda output, rstd: output[-1].fill_(torch.nan), "output holds 512 NaN"),
+        (lambda output, rstd: rstd[0].fill_(torch.inf), "rstd holds"),
+        (lambda output, rstd: rstd.copy_(rstd.half()), "rstd has"),
+    ],
+)
+def test_the_parity_rule(spoil, reason):
+    spec = OPS["rms_norm"].forward
+    args = Sample("rms_norm", "forward", Case("", "parity", {"rows": 300, "width": 512}), 0).inputs("cpu")
+    oracle, outputs = Oracle(spec, args), spec.reference(args)
+    assert 0 < oracle.judge(outputs)["output"][1] < 0.002
+    spoil(*outputs)
+    with pytest.raises(Rejection, match=reason):
+        oracle.judge(outputs)
+
+
+def test_held_out_shapes_change_with_the_seed_but_not_with_the_device():
+    case = next(case for case in OPS["rms_norm"].cases if case.name == "narrow")
+    draws = ((1, "meta"), (1, "cpu"), (2, "cpu"))
+    shapes = [Sample("rms_norm", "forward", case, seed).inputs(device).input.shape for seed, device in draws]
+    assert shapes[0] == shapes[1] != shapes[2]

@@ -1,0 +1,73 @@
+"""Each op's references against its fallback and autograd, in float64, on small forms of the gate's cases."""
+
+import dataclasses
+
+import pytest
+import torch
+from support import assert_near
+
+from justgoal_kernels.gate.baselines import gradients
+from justgoal_kernels.gate.samples import Sample, cases_of, reference
+from justgoal_kernels.ops.attention import reference as attention
+from justgoal_kernels.runtime.definition import OPS
+
+SMALL = {"rms_norm": {"rows": 7}, "attention": {"length": 37, "batch": 2, "heads": 4, "key_heads": 2}}
+CASES = [
+    pytest.param(op, case, id=f"{op.name} {case.name}")
+    for op in OPS.values()
+    for case, _ in cases_of(op, "parity", ("narrow", "other", "d64", "d64-extras"))
+    if case.pieces == 1 and "80,000" not in case.name
+]
+
+
+@pytest.mark.parametrize(("op", "case"), CASES)
+def test_references_agree_with_torch_and_autograd(op, case, monkeypatch):
+    monkeypatch.setattr(attention, "SCORES_PER_BLOCK", 3000)
+    params = {
+        name: torch.float64 if name in ("weight", "sinks") and value else value for name, value in case.params.items()
+    }
+    params |= SMALL[op.name] | {"dtype": torch.float64}
+    sample = Sample(op.name, "backward", dataclasses.replace(case, params=params), 0)
+    args, grads = sample.draw("cpu")
+    trainable, leaves = sample.trainable(args)
+    results = op.fallback(trainable)
+    for value, truth in zip(op.forward.reference(args), results, strict=False):
+        assert_near(value, truth)
+
+    later = sample.inputs("cpu")
+    by_name = dict(zip(op.backward.outputs, op.backward.reference(later), strict=True))
+    needed = [name for name, need in zip(op.forward.tensors, sample.needs(args), strict=True) if need]
+    for name, truth in zip(needed, gradients(results, leaves, grads), strict=True):
+        assert_near(by_name[f"grad_{name}"], truth)
+    for spec, inputs in ((op.forward, args), (op.backward, later)):
+        described = [
+            [t if t is None else (t.shape, t.dtype) for t in f(inputs)] for f in (spec.allocate, spec.reference)
+        ]
+        assert described[0] == described[1]
+
+
+@pytest.mark.parametrize("op", OPS.values(), ids=OPS)
+def test_every_class_has_timed_and_held_out_cases_and_every_case_a_class(op):
+    for kind in ("timed", "parity"):
+        found = cases_of(op, kind, op.classes, seed=3)
+        assert {name for _, name in found} == set(op.classes)
+        assert len(found) == sum(case.kind == kind for case in op.cases)
+    assert len({case.name for case in op.cases}) == len(op.cases)
+
+
+def test_a_reference_in_pieces_joins_rows_and_sums_the_rest():
+    op = OPS["rms_norm"]
+    case = dataclasses.replace(op.cases[0], params={"rows": 11, "width": 8, "dtype": torch.float64})
+    args = Sample("rms_norm", "backward", case, 0).inputs("cpu")
+    torch.testing.assert_close(reference(op.backward, args, pieces=4), list(reference(op.backward, args)))
+
+
+@pytest.mark.parametrize(
+    ("name", "flops"), [("d128 full", 4 * 16 * 4096**2 * 512), ("window1024", 2 * 32 * 7864832 * 512)]
+)
+def test_attention_counts_only_the_pairs_that_meet(name, flops):
+    op = OPS["attention"]
+    args = Sample(op.name, "forward", next(case for case in op.cases if case.name.endswith(name)), 0).inputs("meta")
+    on_cpu = args._replace(query=torch.zeros((), dtype=args.query.dtype).expand(args.query.shape))
+    on_cpu = on_cpu._replace(key=on_cpu.query[:, : args.key.shape[1]])
+    assert op.forward.work(on_cpu)[0] == flops
