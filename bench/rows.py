@@ -13,7 +13,7 @@ from torch import Tensor
 import justgoal_kernels as jg
 from justgoal_kernels.gate.baselines import gradients
 from justgoal_kernels.gate.samples import Sample
-from justgoal_kernels.gate.timing import Contender, interleave, round_to
+from justgoal_kernels.gate.timing import Contender, interleave, rotated, round_to
 from justgoal_kernels.runtime.dispatch import DISPATCHERS
 from justgoal_kernels.runtime.explain import explain_inputs
 
@@ -111,9 +111,9 @@ def host_times() -> dict[str, Any]:
 
     samples: dict[str, list[tuple[float, float]]] = {name: [] for name in row.functions}
     with jg.strict():
-        for _ in range(ROUNDS):
-            for name, function in row.functions.items():
-                samples[name].append((chain(function, False), chain(function, True)))
+        for turn in range(ROUNDS):
+            for name in rotated(list(samples), turn):
+                samples[name].append((chain(row.functions[name], False), chain(row.functions[name], True)))
     medians = {n: [round_to(statistics.median(each), 3) for each in zip(*s, strict=True)] for n, s in samples.items()}
     results = {name: {"forward_us": forward, "us": both} for name, (forward, both) in medians.items()}
     return {"results": results, "failed": row.failed}

@@ -89,11 +89,28 @@ def test_only_the_lse_is_used(place):
     assert_same_function(function, oracle, place.leaf(1, 2, 40, 32), place.leaf(1, 2, 40, 32))
 
 
+def very_negative(place, lengths, dim, **options):
+    q, k, v = (place.leaf(1, 2, length, dim).detach() for length in (lengths[0], lengths[1], lengths[1]))
+    q[..., 0], k[..., 0] = 32.0, -3.75 * dim**0.5
+    place.check(q, k.requires_grad_(), v.requires_grad_(), ulps=20 if q.itemsize == 4 else 1.5, **options)
+    with place.mode():
+        output = jg.attention(q.requires_grad_(), k, v, **options)
+    assert torch.autograd.grad(output, q, torch.randn_like(output))[0].isfinite().all()
+
+
 @pytest.mark.parametrize("options", [{}, {"window_size": (150, -1)}])
 def test_very_negative_scores_in_a_tail_tile(place, options):
-    q, k, v = (place.leaf(1, 2, 192, 64).detach() for _ in "qkv")
-    q[..., 0], k[..., 0] = 32.0, -30.0
-    place.check(q, k.requires_grad_(), v.requires_grad_(), ulps=20 if q.itemsize == 4 else 1.5, **options)
+    very_negative(place, (192, 192), 64, **options)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("disable", [0, 1])
+@pytest.mark.parametrize("is_causal", [False, True])
+@pytest.mark.parametrize("dim", [64, 128, 256])
+@pytest.mark.parametrize("lengths", [(192, 192), (200, 200), (70, 200), (200, 70), (200, 256), (200, 128)])
+def test_calls_that_go_to_torch_avoid_its_faults(settings, disable, is_causal, dim, lengths):
+    settings(JG_DISABLE=disable)
+    very_negative(Place("cuda", HALF, strict=False), lengths, dim, is_causal=is_causal)
 
 
 @pytest.mark.parametrize(("rows", "columns", "batch"), [(0, 5, 1), (5, 0, 1), (5, 5, 0)])

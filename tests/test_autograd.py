@@ -88,8 +88,8 @@ def test_forward_mode_and_torch_func_use_torch(call):
     ours, theirs = (lambda x: function(x, *inputs[1:])), (lambda x: oracle(x, *exact[1:]))
     expected = torch.func.jvp(theirs, (exact[0],), (tangent.double(),))[1]
     with forward_ad.dual_level():
-        assert_near(forward_ad.unpack_dual(ours(forward_ad.make_dual(inputs[0], tangent))).tangent, expected, ulps=3)
-    assert_near(torch.func.jvp(ours, (inputs[0],), (tangent,))[1], expected, ulps=3)
+        assert_near(forward_ad.unpack_dual(ours(forward_ad.make_dual(inputs[0], tangent))).tangent, expected, 3, HALF)
+    assert_near(torch.func.jvp(ours, (inputs[0],), (tangent,))[1], expected, 3, HALF)
     assert_near(torch.func.vmap(ours)(inputs[0][None])[0], theirs(exact[0]))
     gradients = (
         torch.func.grad(lambda x, f=f: (f(x) * tangent).sum())(x) for f, x in ((ours, inputs[0]), (theirs, exact[0]))

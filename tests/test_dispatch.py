@@ -1,13 +1,15 @@
 """Selection, fallback, and the switches that steer them."""
 
+import contextlib
 import warnings
 
 import pytest
 import torch
 from support import DEVICE, assert_near, assert_same_function, leaf, naive_rms_norm, python, user_kernel
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import justgoal_kernels as jg
-from justgoal_kernels.runtime import dispatch, selection
+from justgoal_kernels.runtime import dispatch, memo, selection
 from justgoal_kernels.runtime.definition import OPS
 from justgoal_kernels.runtime.errors import UsageError
 from justgoal_kernels.runtime.files import write_record
@@ -199,8 +201,42 @@ def test_a_kernel_without_readable_evidence_is_ignored_with_a_warning(settings, 
 @kernels
 def test_remembered_signatures_are_bounded(settings, monkeypatch):
     settings()
-    monkeypatch.setattr(dispatch, "MAX_SIGNATURES", 4)
+    monkeypatch.setattr(memo, "MAX_KEYS", 4)
     with jg.strict():
         for rows in range(1, 12):
             assert_same_function(norm, naive_rms_norm, leaf(rows, 16))
-    assert 0 < len(dispatch.DISPATCHERS["rms_norm"].backward.runners) <= 4
+    assert 0 < len(dispatch.DISPATCHERS["rms_norm"].backward.runners.values) <= 4
+
+
+@kernels
+def test_a_remembered_call_is_not_mistaken_for_one_that_only_looks_like_it():
+    base, weight = leaf(2 * 16 * 16 + 1), leaf(16)
+    views = [
+        lambda t: t[:256].view(16, 16),
+        lambda t: t[1:257].view(16, 16),
+        lambda t: t[:256].view(16, 16).T,
+        lambda t: t[:512].view(16, 32)[:, :16],
+        lambda t: t[1:513].view(16, 32)[:, :16],
+        lambda t: t[:256].view(16, 16)._neg_view(),
+        lambda t: t[:256].view(16, 16).float(),
+    ]
+    with jg.strict():
+        for view in views * 2:
+            assert_same_function(*(lambda x, w, f=f, v=view: f(v(x), w) for f in (norm, naive_rms_norm)), base, weight)
+
+
+@kernels
+def test_a_dispatch_mode_sees_calls_that_are_remembered():
+    seen = []
+
+    class Recorder(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            seen.append(str(func))
+            return func(*args, **(kwargs or {}))
+
+    x = leaf(3, 16)
+    for mode in (contextlib.nullcontext, Recorder, Recorder):
+        with jg.strict(), mode():
+            torch.autograd.grad(norm(x), x, x.detach())
+    expected = ["justgoal.rms_norm_forward.default", "justgoal.rms_norm_backward.default"]
+    assert [name for name in seen if "justgoal" in name] == expected * 2

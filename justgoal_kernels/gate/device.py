@@ -88,7 +88,7 @@ def release_memory() -> None:
 def streams(plan: Plan, sample: Sample) -> None:
     """Stage 4: the same bits on every run, on another stream, and from a CUDA graph that is replayed on new data."""
     spec = sample.definition[1]
-    executable = Executable(plan, torch.cuda.current_device())
+    executable = Executable(plan, torch.cuda.current_device()).run
     args = sample._replace(distribution=DISTRIBUTIONS[1]).inputs("cuda")
     held, new = spec.split(sample.inputs("cuda"))[0], spec.split(args)[0]
     old = spec.split(sample.inputs("cuda"))[0]

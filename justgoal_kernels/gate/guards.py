@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..runtime.definition import Spec
 from ..runtime.driver import Executable, checked
-from ..runtime.plan import Plan, View
+from ..runtime.plan import Plan, View, span
 from . import Rejection
 
 BAND = 2**16
@@ -18,8 +18,9 @@ POISON = 0xFF  # NaN in every floating type, -1 in integers
 
 class _Guarded:
     def __init__(self, shape: Sequence[int], stride: Sequence[int], dtype: torch.dtype) -> None:
-        span = 1 + sum((size - 1) * step for size, step in zip(shape, stride, strict=True))
-        self.bytes = torch.full((2 * BAND + span * dtype.itemsize,), POISON, dtype=torch.uint8, device="cuda")
+        self.bytes = torch.full(
+            (2 * BAND + span(shape, stride) * dtype.itemsize,), POISON, dtype=torch.uint8, device="cuda"
+        )
         self.tensor = self.bytes[BAND:-BAND].view(dtype).as_strided(tuple(shape), tuple(stride))
 
     @classmethod

@@ -49,7 +49,7 @@ def check(tool: str, runs: Sequence[tuple[Plan, Sample]]) -> None:
 def _run(path: str) -> None:
     for plan, sample in pickle.loads(Path(path).read_bytes()):
         tensors, _ = sample.definition[1].split(sample.inputs("cuda", exact=False))
-        Executable(plan, torch.cuda.current_device())(tensors)
+        Executable(plan, torch.cuda.current_device()).run(tensors)
         torch.cuda.synchronize()
 
 

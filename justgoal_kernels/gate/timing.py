@@ -52,9 +52,8 @@ def interleave(contenders: Mapping[str, Contender], rounds: int, seconds_each: f
         host = min(_once(contender, flush, 0.0)[1] for _ in range(2))
         head_starts[name] = min(2 * host + 3e-4, 0.02)
     samples: dict[str, list[float]] = {name: [] for name in contenders}
-    names = list(contenders)
     for round in range(rounds):
-        for name in names[round % len(names) :] + names[: round % len(names)]:
+        for name in rotated(list(contenders), round):
             if round < 3 or sum(samples[name]) < seconds_each:
                 samples[name].append(_once(contenders[name], flush, head_starts[name])[0])
                 contenders[name].after()
@@ -63,6 +62,10 @@ def interleave(contenders: Mapping[str, Contender], rounds: int, seconds_each: f
         low, median, high = statistics.quantiles(seconds, n=4, method="inclusive")
         timings[name] = Timing(round_to(median * 1e6, 5), round_to((high - low) / 2 / median, 2))
     return timings
+
+
+def rotated(names: list[str], turn: int) -> list[str]:
+    return names[turn % len(names) :] + names[: turn % len(names)]
 
 
 def round_to(value: float, digits: int) -> float:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..runtime.cases import Case, Draw
 from ..runtime.definition import Op, Spec, Tensors
-from ..runtime.dispatch import Dispatcher
+from ..runtime.dispatch import register
 from .common import KERNEL_DTYPES, compute_dtype, integer, number, rows, total_bytes
 
 _EPS32, _EPS64 = torch.finfo(torch.float32).eps, torch.finfo(torch.float64).eps
@@ -29,22 +29,22 @@ def rms_norm(
     """
     if not isinstance(input, Tensor):
         raise TypeError(f"input must be a tensor, not {type(input).__name__}")
-    if eps is None:
-        eps = _EPS64 if input.dtype in (torch.float64, torch.complex128) else _EPS32
-    scalars = (number("eps", eps), number("weight_offset", weight_offset))
-    if normalized_shape is not None:
-        if isinstance(normalized_shape, (tuple, list)):
-            shape = normalized_shape
-        elif isinstance(normalized_shape, Tensor):
-            raise TypeError("normalized_shape must hold sizes, not a tensor; pass a weight as weight=")
-        else:
-            shape = (integer("normalized_shape", normalized_shape),)
-        if len(shape) != 1 or input.ndim == 0 or shape[0] != input.size(-1):
-            return _run(_flattened(input, tuple(shape), weight), scalars)[0].reshape(input.shape)
-    return _run((input, weight), scalars)[0]
+    if type(eps) is not float or type(weight_offset) is not float:
+        default = _EPS64 if input.dtype in (torch.float64, torch.complex128) else _EPS32
+        eps, weight_offset = default if eps is None else number("eps", eps), number("weight_offset", weight_offset)
+    if normalized_shape is None or (isinstance(normalized_shape, tuple) and normalized_shape == input.shape[-1:] != ()):
+        return _run((input, weight), (eps, weight_offset))[0]
+    tensors = _flattened(input, normalized_shape, weight)
+    output = _run(tensors, (eps, weight_offset))[0]
+    return output if output.ndim == input.ndim else output.reshape(input.shape)
 
 
-def _flattened(input: Tensor, shape: tuple[Any, ...], weight: Any) -> tuple[Tensor, Any]:
+def _flattened(input: Tensor, normalized_shape: Any, weight: Any) -> tuple[Tensor, Any]:
+    """The input and the weight, with the normalized axes as one."""
+    if isinstance(normalized_shape, Tensor):
+        raise TypeError("normalized_shape must hold sizes, not a tensor; pass a weight as weight=")
+    listed = isinstance(normalized_shape, (tuple, list))
+    shape = tuple(normalized_shape) if listed else (integer("normalized_shape", normalized_shape),)
     if not shape or tuple(input.shape[-len(shape) :]) != shape:
         raise ValueError(f"normalized_shape {list(shape)} is not the end of input's shape {list(input.shape)}")
     if isinstance(weight, Tensor):
@@ -213,7 +213,7 @@ def _cases() -> list[Case]:
     ]
 
 
-_run = Dispatcher(
+_run = register(
     Op(
         name="rms_norm",
         functions={"rms_norm": rms_norm},

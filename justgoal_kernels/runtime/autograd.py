@@ -5,8 +5,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from .definition import Op, Spec, Tensors
+from .memo import guard
+from .plan import picker
 
 Run = Callable[[Tensors, tuple[Any, ...], bool], Tensors]  # (tensors, scalars, strict) -> outputs
 
@@ -51,21 +54,19 @@ class Wiring:
         incoming = [f"grad_{name}" for name in forward.outputs[: op.results]]
         assert list(backward.tensors[: op.results]) == incoming, "a backward's inputs start with the gradients"
         self.results, self._forward, self._spec, self._run = op.results, forward, backward, run
-        self._saved = [(forward.tensors + forward.outputs).index(name) for name in backward.tensors[op.results :]]
+        self.saved = picker(
+            [(forward.tensors + forward.outputs).index(name) for name in backward.tensors[op.results :]]
+        )
         known = [*forward.scalars, *(f"need_{name}" for name in forward.tensors)]
-        self._scalars = [known.index(name) for name in backward.scalars]
+        self.scalars = picker([known.index(name) for name in backward.scalars])
         produced = {name: index for index, name in enumerate(backward.outputs)}
-        self._gradients = [produced.get(f"grad_{name}") for name in forward.tensors]
+        self.by_input = picker([produced.get(f"grad_{name}", -1) for name in forward.tensors])
         # A gradient that the backward cannot do without is zeros when its result goes unused.
         self._required = [
             (index, backward.tensors.index(name.removeprefix("grad_")))
             for index, name in enumerate(incoming)
             if op.results > 1 and backward.types[name] is Tensor
         ]
-
-    def saved(self, tensors: Tensors, outputs: Tensors) -> list[Tensor | None]:
-        both = (*tensors, *outputs)
-        return [both[index] for index in self._saved]
 
     def _arguments(
         self, grads: Tensors, saved: Tensors, scalars: Sequence[Any], needs: Sequence[bool]
@@ -74,46 +75,68 @@ class Wiring:
         for gradient, result in self._required:
             if tensors[gradient] is None:
                 tensors[gradient] = torch.zeros_like(tensors[result])
-        known = (*scalars, *needs)
-        return tensors, tuple([known[index] for index in self._scalars])
+        return tensors, self.scalars((*scalars, *needs))
 
     def inputs(self, args: Any, outputs: Tensors, grads: Tensors, needs: Sequence[bool] | None = None) -> Any:
         """The backward's inputs after a forward call. By default every floating input needs its gradient."""
         tensors, scalars = self._forward.split(args)
         needs = needs or [tensor is not None and tensor.is_floating_point() for tensor in tensors]
-        tensors_after, scalars_after = self._arguments(grads, self.saved(tensors, outputs), scalars, needs)
+        tensors_after, scalars_after = self._arguments(grads, self.saved((*tensors, *outputs)), scalars, needs)
         return self._spec.inputs(*tensors_after, *scalars_after)
 
     def gradients(
         self, grads: Tensors, saved: Tensors, scalars: Sequence[Any], needs: Sequence[bool], strict: bool
-    ) -> list[Tensor | None]:
+    ) -> Tensors:
         """One gradient, or None, for each tensor input of the forward."""
         if self.results == 1 and grads[0] is None:
-            return [None] * len(self._gradients)
+            return [None] * len(self._forward.tensors)
         tensors, scalars = self._arguments(grads, saved, scalars, needs)
         if torch.is_grad_enabled() and not torch._C._are_functorch_transforms_active():
             outputs = _Twice.apply(self._spec, self._run, scalars, strict, *tensors)
         else:
             outputs = self._run(tensors, scalars, strict)
-        return [None if index is None else outputs[index] for index in self._gradients]
+        return self.by_input((*outputs, None))
+
+
+class Route:
+    """How the eager calls of one signature run. `loaded(tensors, scalars, strict)` finds a backward that has run."""
+
+    __slots__ = ("backward", "forward", "loaded", "scalars", "strict", "wiring")
+
+    def __init__(self, forward: Any, wiring: Wiring, loaded: Any, scalars: tuple[Any, ...], strict: bool) -> None:
+        self.forward, self.wiring, self.loaded, self.scalars, self.strict = forward, wiring, loaded, scalars, strict
+        self.backward: dict[Any, Any] = {}  # a guard and a runner, by the gradients that are wanted and given
 
 
 class Direct(torch.autograd.Function):
-    """The eager path: a loaded forward kernel, with no trip through torch's dispatcher."""
+    """The eager path: loaded kernels, with no trip through torch's dispatcher."""
 
     @staticmethod
-    def forward(ctx: Any, route: Any, *tensors: Any) -> Any:
-        run, wiring, _, _ = ctx.route = route
-        outputs = run(tensors)
-        ctx.save_for_backward(*wiring.saved(tensors, outputs))
+    def forward(ctx: Any, route: Route, *tensors: Any) -> Any:
+        ctx.route, wiring, outputs = route, route.wiring, route.forward(tensors)
+        ctx.save_for_backward(*wiring.saved(tensors + outputs))
+        if wiring.results == 1:
+            return outputs[:1]
         ctx.set_materialize_grads(False)
-        return tuple(outputs[: wiring.results])
+        return outputs[: wiring.results]
 
     @staticmethod
     def backward(ctx: Any, *grads: Any) -> Any:
-        _, wiring, scalars, strict = ctx.route
-        return None, *wiring.gradients(grads, ctx.saved_tensors, scalars, ctx.needs_input_grad[1:], strict)
+        route, saved, needs = ctx.route, ctx.saved_tensors, ctx.needs_input_grad
+        wiring = route.wiring
+        if is_dynamo_compiling() or torch.is_grad_enabled():
+            return None, *wiring.gradients(grads, saved, route.scalars, needs[1:], route.strict)
+        tensors, key = grads + saved, (needs, *map(type, grads))
+        if known := route.backward.get(key):
+            check, present, runner = known
+            if check(*present(tensors)):
+                return None, *wiring.by_input((*runner(tensors), None))
+        gradients = wiring.gradients(grads, saved, route.scalars, needs[1:], route.strict)
+        if runner := route.loaded(tensors, wiring.scalars((*route.scalars, *needs[1:])), route.strict):
+            route.backward[key] = (*guard(tensors), runner)
+        return None, *gradients
 
 
-# Function.apply is a Python wrapper for torch.func, which never reaches this path.
+# These skip Python wrappers that serve torch.func, which never reaches this path, and other spellings of backward.
 apply_direct = super(torch.autograd.Function, Direct).apply
+Direct._backward_cls.apply = Direct.backward  # type: ignore[attr-defined]

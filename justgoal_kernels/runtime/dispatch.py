@@ -1,8 +1,8 @@
 """Sends each call of an op to a kernel or to torch, and remembers the answer for its signature."""
 
 import functools
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -13,21 +13,20 @@ from torch.compiler import is_dynamo_compiling
 from torch.utils._python_dispatch import _disable_current_modes
 
 from . import library, selection
-from .autograd import Wiring, apply_direct
+from .autograd import Route, Wiring, apply_direct
 from .definition import OPS, Op, Spec, Tensors
 from .errors import FallbackError
+from .memo import PLAIN, Memo, put, signature
 from .modes import disabled_ops, state
 from .selection import Choice, Runner
 from .target import target_of
 from .trace import stand_ins
 
-MAX_SIGNATURES = 4096  # remembered per op and direction; each new sequence length is one
-
-_PLAIN: dict[type, int] = {Tensor: 0, torch.nn.Parameter: 0}
-_TRACEABLE = (*_PLAIN, FakeTensor, FunctionalTensor)
+_TRACEABLE = (*PLAIN, FakeTensor, FunctionalTensor)
 _modes_active = torch._C._len_torch_dispatch_stack
 _functorch_active = torch._C._are_functorch_transforms_active
 _jit_tracing = torch._C._is_tracing
+_graph_task_id = torch._C._current_graph_task_id
 _grad_enabled = torch.is_grad_enabled
 
 
@@ -38,26 +37,6 @@ class Explaining(BaseException):
 def transforming() -> bool:
     """Whether torch.func or forward-mode AD is at work. Those need plain torch ops."""
     return _functorch_active() or forward_ad._current_level >= 0
-
-
-def _signature(tensors: Sequence[Any], scalars: tuple[Any, ...]) -> tuple[Any, ...] | None:
-    """All that a plan depends on, or None unless every tensor is plain, strided and has storage."""
-    try:
-        return scalars, *[
-            None
-            if t is None
-            else (_PLAIN[type(t)], t.shape, t.stride(), t.dtype, t.device, (t.data_ptr() or 1) & 15, t.is_neg())
-            for t in tensors
-        ]
-    except (KeyError, RuntimeError):
-        return None
-
-
-def _remember(table: dict[Any, Any], key: Any, value: Any) -> Any:
-    if len(table) >= MAX_SIGNATURES:
-        table.clear()
-    table[key] = value
-    return value
 
 
 def _unusual(tensors: Tensors) -> str | None:
@@ -76,29 +55,33 @@ class SpecRunner:
 
     def __init__(self, op: Op, spec: Spec) -> None:
         self._op, self._spec = op, spec
-        self.runners: dict[Any, Runner] = {}
+        self.runners = Memo()
         self.overload = library.define_spec(op, spec, self._run_plain)
 
     def __call__(self, tensors: Tensors, scalars: tuple[Any, ...], strict: bool) -> Tensors:
         if is_dynamo_compiling():
             return self.overload(*tensors, *scalars, strict)
-        if not (_modes_active() or _functorch_active()) and (signature := _signature(tensors, scalars)):
-            runner = self.runners.get((strict, signature)) or self._load(tensors, scalars, strict, signature)
+        if runner := self.loaded(tensors, scalars, strict):
             return runner(tensors)
         if reason := "torch.func is at work" if _functorch_active() else _unusual(tensors):
             self._refuse(reason, strict)
             return self._spec.reference(self._spec.inputs(*tensors, *scalars))
-        return self.overload(*tensors, *scalars, strict)
+        if _modes_active() or signature(tensors) is None:
+            return self.overload(*tensors, *scalars, strict)
+        return self._run_plain(tensors, scalars, strict)
+
+    def loaded(self, tensors: Tensors, scalars: tuple[Any, ...], strict: bool) -> Any:
+        return self.runners.recent((strict, scalars), tensors)
 
     def _run_plain(self, tensors: Tensors, scalars: tuple[Any, ...], strict: bool) -> Tensors:
-        signature = _signature(tensors, scalars)
-        return (self.runners.get((strict, signature)) or self._load(tensors, scalars, strict, signature))(tensors)
+        load, options = functools.partial(self._load, tensors, scalars, strict), (strict, scalars)
+        return (self.runners.recent(options, tensors) or self.runners.get(options, tensors, load) or load())(tensors)
 
     def _refuse(self, reason: str, strict: bool) -> None:
         if strict:
             raise FallbackError(f"the {self._spec.name} of {self._op.name} would fall back to torch: {reason}")
 
-    def _load(self, tensors: Tensors, scalars: tuple[Any, ...], strict: bool, signature: Any) -> Runner:
+    def _load(self, tensors: Tensors, scalars: tuple[Any, ...], strict: bool) -> Runner:
         args = self._spec.inputs(*tensors, *scalars)
         runner: Runner | str = functools.partial(self._run_reference, scalars)
         if not _is_empty(tensors):
@@ -107,12 +90,12 @@ class SpecRunner:
         if isinstance(runner, str):
             self._refuse(runner, strict)
             runner = functools.partial(self._run_reference, scalars)
-        return _remember(self.runners, (strict, signature), runner) if signature else runner
+        return runner
 
-    def _run_reference(self, scalars: tuple[Any, ...], tensors: Tensors) -> list[Tensor | None]:
+    def _run_reference(self, scalars: tuple[Any, ...], tensors: Tensors) -> tuple[Tensor | None, ...]:
         args = self._spec.inputs(*tensors, *scalars)
         pairs = zip(self._spec.allocate(args), self._spec.reference(args), strict=True)
-        return [None if output is None or value is None else output.copy_(value) for output, value in pairs]
+        return tuple(None if output is None or value is None else output.copy_(value) for output, value in pairs)
 
 
 def _is_empty(tensors: Tensors) -> bool:
@@ -120,18 +103,16 @@ def _is_empty(tensors: Tensors) -> bool:
 
 
 class Dispatcher:
-    """Registers an op. Its public function calls this with the forward's tensors and scalars."""
+    """One op's entry point, for eager calls and compilers alike."""
 
     def __init__(self, op: Op) -> None:
         self.op = op
         self.forward, self.backward = SpecRunner(op, op.forward), SpecRunner(op, op.backward)
-        self.wiring = Wiring(op, self.backward)
+        self.wiring = Wiring(op, self.backward.__call__)
         library.define_autograd(op, self.forward.overload, self.wiring)
         self._composite = library.define_composite(op, self._decide)
-        self._routes: dict[Any, Any] = {}
+        self._routes = Memo()
         self._ran_strictly: dict[Any, bool] = {}
-        OPS[op.name] = op
-        DISPATCHERS[op.name] = self
 
     def __call__(self, tensors: tuple[Any, ...], scalars: tuple[Any, ...]) -> Sequence[Any]:
         strict = state.strict
@@ -139,28 +120,36 @@ class Dispatcher:
             if transforming():
                 return self._fall_back(self.op.forward.inputs(*tensors, *scalars), "torch.func is at work", strict)
             return self._composite(*tensors, *scalars, strict)
-        signature = None if _jit_tracing() or state.explaining else _signature(tensors, scalars)
-        if signature and (strict or self._ran_strictly):
-            strict = self._strictness(signature, strict)
-        if not signature or _modes_active() or transforming():
-            return self._call_indirectly(self.op.forward.inputs(*tensors, *scalars), strict)
-        route = self._routes.get((strict, signature))
+        if strict or self._ran_strictly:
+            strict = self._strictness(tensors[0], scalars, strict)
+        route = (
+            None
+            if state.explaining or forward_ad._current_level >= 0
+            else self._routes.recent((strict, scalars), tensors)
+        )
+        if route is None and not (state.explaining or _modes_active() or transforming() or _jit_tracing()):
+            route = self._routes.get(
+                (strict, scalars), tensors, functools.partial(self._route, tensors, scalars, strict)
+            )
         if route is None:
-            route = _remember(self._routes, (strict, signature), self._route(tensors, scalars, strict))
+            return self._call_indirectly(self.op.forward.inputs(*tensors, *scalars), strict)
         if not route:
             return self.op.fallback(self.op.forward.inputs(*tensors, *scalars))
         if _grad_enabled():
             return apply_direct(route, *tensors)
-        return route[0](tensors)
+        return route.forward(tensors)
 
-    def _strictness(self, signature: Any, strict: bool) -> bool:
+    def _strictness(self, first: Any, scalars: tuple[Any, ...], strict: bool) -> bool:
         """Checkpointing repeats a forward during the backward pass, where it must take the route it took before."""
-        if torch._C._current_graph_task_id() >= 0:
-            return strict or signature in self._ran_strictly
-        if strict:
-            _remember(self._ran_strictly, signature, True)
-        else:
-            self._ran_strictly.pop(signature, None)
+        if type(first) not in PLAIN or first.is_nested:
+            return strict
+        key = (first.shape, scalars)
+        if _graph_task_id() >= 0:
+            return strict or key in self._ran_strictly
+        if not strict:
+            self._ran_strictly.pop(key, None)
+        elif key not in self._ran_strictly:
+            put(self._ran_strictly, key, True)
         return strict
 
     def validate(self, args: Any) -> None:
@@ -193,16 +182,16 @@ class Dispatcher:
                     return Choice(None, reason)
         return choice
 
-    def _route(self, tensors: Tensors, scalars: tuple[Any, ...], strict: bool) -> tuple[Any, ...]:
-        """What `Direct` needs to run the call, or () for torch."""
+    def _route(self, tensors: Tensors, scalars: tuple[Any, ...], strict: bool) -> Route | Literal[False]:
+        """False stands for torch."""
         args = self.op.forward.inputs(*tensors, *scalars)
         self.validate(args)
         kernel, reason = self.choose(args, strict)
         runner = selection.load(self.op, self.op.forward, stand_ins(args), args[0].device, strict) if kernel else reason
         if isinstance(runner, str):
             self._refuse(runner, strict)
-            return ()
-        return runner, self.wiring, scalars, strict
+            return False
+        return Route(runner, self.wiring, self.backward.loaded, scalars, strict)
 
     def _refuse(self, reason: str, strict: bool) -> None:
         if strict and reason != EMPTY:
@@ -240,3 +229,9 @@ def reload() -> None:
     selection.forget()
     for dispatcher in DISPATCHERS.values():
         dispatcher.forget()
+
+
+def register(op: Op) -> Callable[[tuple[Any, ...], tuple[Any, ...]], Sequence[Any]]:
+    """Returns what the op's public function calls with the forward's tensors and scalars."""
+    OPS[op.name], DISPATCHERS[op.name] = op, Dispatcher(op)
+    return DISPATCHERS[op.name].__call__

@@ -7,7 +7,8 @@ import ctypes
 import functools
 import struct
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from types import CodeType
 from typing import Any
 
 import torch
@@ -17,12 +18,14 @@ from torch import Tensor
 from . import cache
 from .definition import Tensors
 from .errors import KernelError
-from .plan import Param, Plan, Step, View
+from .plan import Param, Plan, Step, View, aligned, span
 
 # What Inductor's generated code uses: each is several times cheaper than its public form.
 _empty = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
 _current_device = torch._C._cuda_getDevice
 _current_stream = torch._C._cuda_getCurrentRawStream
+
+_launch = cu.cuLaunchKernelEx
 
 _MAP_TYPES = {1: "UINT8", 2: "UINT16", 4: "UINT32", 8: "UINT64"}
 
@@ -83,8 +86,7 @@ class _TensorMap:
         self._map: Any = None
         self._base = 0
         # Drivers up to 13.1 set a bit that lets the hardware read past the end of a tensor under 128 KiB.
-        extent = sum((size - 1) * step for size, step in zip(view.shape, view.stride, strict=True)) * view.itemsize
-        self._clear_bit = extent < 2**17 and driver_version() <= 13010
+        self._clear_bit = span(view.shape, view.stride) * view.itemsize <= 2**17 and driver_version() <= 13010
         self._flags = ctypes.c_uint64.from_address(self.address + 8)
 
     def _encode(self, address: int) -> None:
@@ -118,27 +120,80 @@ class _TensorMap:
             self._base = base
 
 
+@functools.lru_cache(maxsize=256)
+def _code(source: str) -> CodeType:
+    return compile(source, "<plan>", "exec")
+
+
 class Executable:
-    """Call it with a spec's tensors to get its outputs."""
+    """`run(tensors)` gives a spec's outputs. `launch(buffers)` takes every buffer ready-made, as the plan lays it out.
+
+    Both are written out as straight-line code for this plan, since loops over its parts would double the host cost.
+    """
+
+    run: Callable[[Tensors], tuple[Tensor | None, ...]]
+    launch: Callable[[Sequence[Any]], None]
 
     def __init__(self, plan: Plan, device: int) -> None:
-        self._device, self._copies = device, plan["copies"]
-        self._outputs = slice(plan["inputs"], plan["inputs"] + plan["outputs"])
-        views = [view and View(*view) for view in plan["buffers"]]
-        self._buffers = [v and (tuple(v.shape), tuple(v.stride), getattr(torch, v.dtype)) for v in views]
-
         # Every step's pointer parameters refer to this one table, which a call fills with a single pack.
         params = [param for step in plan["steps"] for param in step["params"]]
         self._pointers = sorted({(param[1], param[2]) for param in params if param[0] == "pointer"})
         self._table = ctypes.create_string_buffer(8 * len(self._pointers) + 8)
-        self._pack = struct.Struct(f"{len(self._pointers)}Q").pack_into
         self._maps: list[_TensorMap] = []
         self._alive: list[Any] = []
-        self._stream = 0
-        self._lock = threading.Lock()
+        self._device, self._stream = device, 0
         with torch.cuda.device(device):
             _ensure_context(device)
             self._steps = [self._load(step) for step in plan["steps"]]
+
+        views = {index: View(*view) for index, view in enumerate(plan["buffers"], plan["inputs"]) if view}
+        names = globals() | {"self": self, "device": device, "lock": threading.Lock(), "table": self._table}
+        names["pack"] = struct.Struct(f"{len(self._pointers)}Q").pack_into
+        names |= {f"new{i}": (tuple(v.shape), tuple(v.stride), getattr(torch, v.dtype)) for i, v in views.items()}
+        names |= {f"step{index}": (*step, 0) for index, step in enumerate(self._steps)}
+        names |= {f"point{index}": tensor_map.point_at for index, tensor_map in enumerate(self._maps)}
+        exec(_code(self._source(plan)), names)
+        self.run, self.launch = names["run"], names["launch"]
+
+    def _source(self, plan: Plan) -> str:
+        """Buffer i is `b<i>`, and its address `p<i>`. A candidate's plan is untrusted, so only integers go in."""
+        first = int(plan["inputs"])
+        made = [index for index, view in enumerate(plan["buffers"], first) if view]
+        used = sorted({int(buffer) for buffer, _ in self._pointers} | {int(each.buffer) for each in self._maps})
+        read = [index for index in used if index < first]
+        outputs = [f"b{index}" if index in made else "None" for index in range(first, first + plan["outputs"])]
+        pointers = [f"p{int(i)} + {int(offset)}" if offset else f"p{int(i)}" for i, offset in self._pointers]
+        steps = [
+            "if not _thread.has_context: _ensure_context(device)",
+            "stream = _current_stream(device)",
+            "with lock:",
+            f"    pack(table, 0, {', '.join(pointers)})",
+            *(f"    point{index}(p{int(each.buffer)})" for index, each in enumerate(self._maps)),
+            "    if stream != self._stream: self._use_stream(stream)",
+            *(f"    if (status := _launch(*step{i}))[0]: checked(status)" for i in range(len(self._steps))),
+        ]
+        run = [
+            f"{''.join(f'b{index}, ' for index in range(first))}= tensors",
+            *(f"b{int(i)} = b{int(i)}.clone(memory_format=torch.contiguous_format)" for i in plan["copies"]),
+            *(f"p{index} = b{index}.data_ptr()" for index in read),
+            f"if ({' | '.join(['0', *(f'p{index}' for index in read)])}) & 15 or _current_device() != device:",
+            "    return self._retry(tensors)",
+            *(f"b{index} = _empty(*new{index})" for index in made),
+            *(f"p{index} = b{index}.data_ptr()" for index in used if index >= first),
+            *steps,
+            f"return {', '.join(outputs)},",
+        ]
+        launch = [*(f"p{index} = buffers[{index}].data_ptr()" for index in used), *steps]
+        return "\n    ".join(["def run(tensors):", *run]) + "\n" + "\n    ".join(["def launch(buffers):", *launch])
+
+    def _retry(self, tensors: Tensors) -> tuple[Tensor | None, ...]:
+        with torch.cuda.device(self._device):
+            return self.run(list(map(aligned, tensors)))
+
+    def _use_stream(self, stream: int) -> None:
+        for config, _, _ in self._steps:
+            config.hStream = cu.CUstream(stream)
+        self._stream = stream
 
     def _address(self, param: Param) -> int:
         if param[0] == "pointer":
@@ -163,31 +218,3 @@ class Executable:
         addresses = (ctypes.c_void_p * len(step["params"]))(*map(self._address, step["params"]))
         self._alive.append(addresses)
         return config, function, ctypes.addressof(addresses)
-
-    def __call__(self, tensors: Tensors) -> list[Tensor | None]:
-        if _current_device() != self._device:
-            with torch.cuda.device(self._device):
-                return self(tensors)
-        buffers: list[Any] = [*tensors, *[buffer and _empty(*buffer) for buffer in self._buffers]]
-        for index in self._copies:
-            buffers[index] = buffers[index].clone(memory_format=torch.contiguous_format)
-        self.launch(buffers)
-        return buffers[self._outputs]
-
-    def launch(self, buffers: Sequence[Any]) -> None:
-        """Runs the steps on the current stream, with buffers that are laid out as the plan says."""
-        if not _thread.has_context:
-            _ensure_context(self._device)
-        stream = _current_stream(self._device)
-        with self._lock:
-            self._pack(self._table, 0, *[buffers[index].data_ptr() + offset for index, offset in self._pointers])
-            for tensor_map in self._maps:
-                tensor_map.point_at(buffers[tensor_map.buffer].data_ptr())
-            if stream != self._stream:
-                self._stream = stream
-                for config, _, _ in self._steps:
-                    config.hStream = cu.CUstream(stream)
-            for config, function, addresses in self._steps:
-                result = cu.cuLaunchKernelEx(config, function, addresses, 0)
-                if result[0]:
-                    checked(result)

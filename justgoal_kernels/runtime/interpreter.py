@@ -8,7 +8,7 @@ from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from .definition import Tensors
-from .plan import Tiles, View
+from .plan import Tiles, View, aligned
 from .trace import Trace
 from .triton_backend import TritonProgram
 
@@ -24,10 +24,10 @@ def _materialise(value: Any, buffers: Sequence[Any]) -> Any:
     return value
 
 
-def interpret(trace: Trace, tensors: Tensors) -> list[Tensor | None]:
+def interpret(trace: Trace, tensors: Tensors) -> tuple[Tensor | None, ...]:
     plan = trace.outline()
     # The interpreter writes every argument back, which would count as a change to the caller's tensors.
-    buffers: list[Any] = [None if tensor is None else tensor.data for tensor in tensors]
+    buffers: list[Any] = [None if tensor is None else aligned(tensor.data) for tensor in tensors]
     for index in plan["copies"]:
         buffers[index] = buffers[index].clone(memory_format=torch.contiguous_format)
     for view in plan["buffers"]:
@@ -36,4 +36,4 @@ def interpret(trace: Trace, tensors: Tensors) -> list[Tensor | None]:
     for program in trace.programs:
         assert isinstance(program, TritonProgram)
         program.function[program.grid](**{name: _materialise(value, buffers) for name, value in program.args.items()})
-    return buffers[plan["inputs"] : plan["inputs"] + plan["outputs"]]
+    return tuple(buffers[plan["inputs"] : plan["inputs"] + plan["outputs"]])

@@ -37,7 +37,7 @@ def define_autograd(op: Op, forward: Any, wiring: Wiring) -> None:
         tensors, ctx.scalars = op.forward.split(inputs[:-1])
         ctx.strict = inputs[-1]
         ctx.needs = [tensor is not None and tensor.requires_grad for tensor in tensors]
-        ctx.save_for_backward(*wiring.saved(tensors, output))
+        ctx.save_for_backward(*wiring.saved((*tensors, *output)))
         ctx.mark_non_differentiable(*output[op.results :])
         ctx.set_materialize_grads(False)
 

@@ -3,7 +3,8 @@
 Buffers are numbered: the spec's tensor inputs, then its outputs, then scratch.
 """
 
-from collections.abc import Sequence
+import operator
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol, TypedDict
 
 import torch
@@ -71,3 +72,24 @@ def pointer(view: View) -> Param:
 
 def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
+
+
+def picker(indices: Sequence[int]) -> Callable[[Sequence[Any]], tuple[Any, ...]]:
+    """Takes these items of a sequence, as a tuple, several times faster than a comprehension."""
+    return operator.itemgetter(*indices) if len(indices) > 1 else lambda items: tuple(items[i] for i in indices)
+
+
+def aligned(tensor: torch.Tensor | None) -> torch.Tensor | None:
+    """The tensor on a 16-byte boundary, with the strides that its plan was made for."""
+    if tensor is None or tensor.data_ptr() % 16 == 0:
+        return tensor
+    return (
+        tensor.as_strided((span(tensor.shape, tensor.stride()),), (1,))
+        .clone()
+        .as_strided(tensor.shape, tensor.stride())
+    )
+
+
+def span(shape: Sequence[int], stride: Sequence[int]) -> int:
+    """The number of elements from a tensor's first to its last."""
+    return 1 + sum((size - 1) * step for size, step in zip(shape, stride, strict=True))

@@ -19,7 +19,7 @@ from .trace import Trace
 from .tree import Kernel, installed
 
 VERIFIED_FORMAT = 1
-Runner = Callable[[Tensors], list[Tensor | None]]
+Runner = Callable[[Tensors], tuple[Tensor | None, ...]]
 
 _broken: dict[tuple[Kernel, str], str] = {}  # by shape class, with the cause
 
@@ -131,6 +131,6 @@ def load(op: Op, spec: Spec, args: Any, device: torch.device, strict: bool) -> R
                 return functools.partial(interpret, trace)
             from .driver import Executable
 
-            return Executable(trace.compile(), device.index)
+            return Executable(trace.compile(), device.index).run
         except Exception as error:
             _give_up(kernel, op.classify(args), error, strict)

@@ -36,11 +36,8 @@ def _example_size(size: Any) -> int:
 
 
 def stand_in(tensor: Tensor) -> Tensor:
-    """A meta tensor of the same layout. It starts one element into its storage if kernels cannot use the address."""
-    if type(tensor) in (Tensor, torch.nn.Parameter) and not tensor.is_meta:
-        usable = tensor.data_ptr() != 0 and tensor.data_ptr() % 16 == 0 and not tensor.is_neg()
-    else:
-        usable = _example_size(tensor.storage_offset()) * tensor.itemsize % 16 == 0
+    """A meta tensor of the same layout. If the memory does not hold the values, an offset of 1 asks for a copy."""
+    usable = not (tensor.is_neg() or tensor._is_zerotensor())
     shape, stride = [_example_size(n) for n in tensor.shape], [_example_size(n) for n in tensor.stride()]
     meta = torch.empty_strided(shape, stride, dtype=tensor.dtype, device="meta")
     return meta if usable else meta.as_strided(shape, stride, 1)

@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 
 from ...runtime.definition import Op, Spec, Tensors
-from ...runtime.dispatch import Dispatcher
+from ...runtime.dispatch import register
 from ..common import HALF, KERNEL_DTYPES, compute_dtype, integer, number, total_bytes
 from . import reference
 from .cases import cases, example
-from .fallback import fallback, is_plain
+from .fallback import fallback, is_plain, suits_cudnn
 from .reference import Backward, Forward
 
 
@@ -180,8 +180,8 @@ _CLASSES = {
     f"d{dim}{suffix}": f"half precision, head dimensions of at most {dim} (the larger of D and Dv), {options}"
     for dim in (64, 128, 256)
     for suffix, options in (
-        ("", "full or causal"),
-        ("-extras", "with a window, a shifted diagonal, documents, sequences, softcap, sinks or a returned lse"),
+        ("", "causal, or full over a multiple of 128 keys"),
+        ("-extras", "any other: windows, documents, sequences, softcap, sinks, a returned lse, 2**31 elements"),
     )
 }
 
@@ -203,7 +203,7 @@ def _classify(a: Forward | Backward) -> str:
         return "kernels take lengths below 2**29"
     if (dim := max(q.shape[-1], v.shape[-1])) > 256:
         return f"head dimension {dim} is above 256"
-    return f"d{64 if dim <= 64 else 128 if dim <= 128 else 256}{'' if is_plain(a) else '-extras'}"
+    return f"d{64 if dim <= 64 else 128 if dim <= 128 else 256}{'' if is_plain(a) and suits_cudnn(a) else '-extras'}"
 
 
 def _heads_first(tensor: Tensor) -> Tensor | None:
@@ -252,7 +252,7 @@ def _work(a: Forward | Backward) -> tuple[int, int]:
 
 
 _MATRICES = ("query", "key", "value", "output")
-_run = Dispatcher(
+_run = register(
     Op(
         name="attention",
         functions={"attention": attention, "varlen_attention": varlen_attention},

@@ -1,5 +1,6 @@
 """Attention without our kernels: torch's fused kernel where it can express the call, or else the reference."""
 
+import contextlib
 import functools
 from collections.abc import Sequence
 from typing import Any
@@ -17,6 +18,7 @@ from .reference import Backward, Forward, Problem
 
 MAX_MASK_ELEMENTS = 2**28
 MAX_GRID_AXIS = 65535  # torch's fused kernels put the batch and the heads on such an axis
+_NOT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 def is_plain(a: Forward | Backward) -> bool:
@@ -24,6 +26,18 @@ def is_plain(a: Forward | Backward) -> bool:
     if a.document_ids is not None or a.cu_seq_q is not None or _needs_scores(a) or a.left >= 0 or a.right > 0:
         return False
     return a.right < 0 or not a.bottom_right or a.query.size(-2) == a.key.size(-2)
+
+
+def suits_cudnn(a: Forward | Backward) -> bool:
+    """Whether a plain call is clear of the faults of cuDNN 9.19.
+
+    Its backward gives NaN for very negative scores where a query meets a part-filled tile of keys, and its results are
+    wrong for tensors of 2**31 elements or more.
+    """
+    length, key_length = a.query.size(-2), a.key.size(-2)
+    if not (a.right == 0 and length <= key_length) and key_length % 128:
+        return False
+    return all(t.numel() < 2**31 for t in (a.query, a.key, a.value))
 
 
 def _needs_scores(a: Forward | Backward) -> bool:
@@ -79,7 +93,7 @@ def _masked(a: Forward) -> Tensor | None:
     if q.ndim == k.ndim == v.ndim == 4 and k.shape[1] == v.shape[1] == 1:
         k, v = (t.expand(-1, q.shape[1], -1, -1) for t in (k, v))
     # With a mask, cuDNN gives NaN for very negative scores, and no zeros for rows that see nothing.
-    with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):
+    with sdpa_kernel(_NOT_CUDNN):
         output = F.scaled_dot_product_attention(q, k, v, mask, a.dropout_p, scale=a.scale)
     return problem.queries.unpad(output)
 
@@ -94,7 +108,10 @@ def _fused(a: Forward) -> Tensor | None:
         return _masked(a)
     grouped = min(q.ndim, k.ndim, v.ndim) > 2 and any(t.size(-3) < q.size(-3) for t in (k, v))
     q, k, v = map(_aligned, (q, k, v))
-    return F.scaled_dot_product_attention(q, k, v, None, a.dropout_p, a.right == 0, scale=a.scale, enable_gqa=grouped)
+    with sdpa_kernel(_NOT_CUDNN) if q.is_cuda and not suits_cudnn(a) else contextlib.nullcontext():
+        return F.scaled_dot_product_attention(
+            q, k, v, None, a.dropout_p, a.right == 0, scale=a.scale, enable_gqa=grouped
+        )
 
 
 def _check_offsets(side: str, offsets: Tensor, total: int, longest: int) -> None:

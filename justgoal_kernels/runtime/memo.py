@@ -1,0 +1,77 @@
+"""Remembers what was decided for a call, so that the next one like it costs about a microsecond."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from .plan import picker
+
+MAX_KEYS = 4096  # each new sequence length is one
+MAX_RECENT = 8
+
+PLAIN = (torch.Tensor, torch.nn.Parameter)
+_TensorGuards: Any = torch._C._dynamo.guards.TensorGuards
+
+
+def put(table: dict[Any, Any], key: Any, value: Any) -> Any:
+    if len(table) >= MAX_KEYS:
+        table.clear()
+    table[key] = value
+    return value
+
+
+def signature(tensors: Sequence[Any]) -> tuple[Any, ...] | None:
+    """All that a plan depends on in these tensors, or None unless each is plain, strided and has storage."""
+    if not all(t is None or type(t) in PLAIN for t in tensors):
+        return None
+    try:
+        return tuple(
+            None if t is None else (t.shape, t.stride(), t.dtype, t.device, t.is_neg(), t.data_ptr() == 0)
+            for t in tensors
+        )
+    except RuntimeError:
+        return None
+
+
+def guard(tensors: Sequence[Any]) -> tuple[Any, Any]:
+    """`check(*present(others))` holds for plain tensors of the same signature, with None in the same places.
+
+    These are torch.compile's tensor guards: one C call, where reading a signature from Python costs as much as a
+    kernel launch. They cover the thread's dispatch state too, so a guard from plain eager mode fails under a dispatch
+    mode, torch.func or a tracer.
+    """
+    present = picker([index for index, tensor in enumerate(tensors) if tensor is not None])
+    return _TensorGuards(*present(tensors), dynamic_dims_sizes=None, dynamic_dims_strides=None).check, present
+
+
+class Memo:
+    """Values by options and signature. The latest are also found through guards, which is faster."""
+
+    def __init__(self) -> None:
+        self.values: dict[Any, Any] = {}
+        self._recent: dict[Any, list[tuple[Any, Any, Any]]] = {}
+
+    def recent(self, options: Any, tensors: Sequence[Any]) -> Any:
+        try:
+            entries = self._recent[(options, tensors[0].shape, *map(type, tensors))]
+        except (KeyError, AttributeError, TypeError, RuntimeError):  # the last three: not a plain tensor
+            return None
+        for check, present, value in entries:
+            if check(*present(tensors)):
+                return value
+        return None
+
+    def get(self, options: Any, tensors: Sequence[Any], make: Callable[[], Any]) -> Any:
+        """The value, made first if need be. None for tensors that have no signature."""
+        if (layouts := signature(tensors)) is None:
+            return None
+        if (value := self.values.get((options, layouts))) is None:
+            value = put(self.values, (options, layouts), make())
+        key = (options, tensors[0].shape, *map(type, tensors))
+        put(self._recent, key, [(*guard(tensors), value), *self._recent.get(key, [])][:MAX_RECENT])
+        return value
+
+    def clear(self) -> None:
+        self.values.clear()
+        self._recent.clear()
