@@ -34,6 +34,13 @@ def test_a_damaged_entry_is_rebuilt(damage):
     assert cache.fetch("key", lambda: BINARY) == cache.fetch("key", never) == BINARY
 
 
+def test_an_entry_that_came_with_the_wheel_is_not_built(tmp_path, settings, monkeypatch):
+    cache.store("key", BINARY)
+    monkeypatch.setattr(cache, "PREBUILT", tmp_path)
+    settings(JG_CACHE_DIR=tmp_path / "empty")
+    assert cache.fetch("key", never) == BINARY
+
+
 def test_a_failed_build_leaves_nothing_behind():
     with pytest.raises(AssertionError):
         cache.fetch("key", never)

@@ -100,8 +100,9 @@ def test_the_published_tables_are_those_of_the_stored_run():
 @pytest.mark.slow
 def test_the_report_shows_a_failed_peer_as_failed(tmp_path):
     run = json.loads((ROOT / "bench/results/h100.json").read_text())
-    del run["rows"][0]["results"]["quack"]
-    run["rows"][0]["failed"]["quack"] = "ImportError: no quack"
+    row = next(row for row in run["rows"] if row["case"] == "16384x4096")
+    del row["results"]["quack"]
+    row["failed"]["quack"] = "ImportError: no quack"
     (tmp_path / "run.json").write_text(json.dumps(run))
     output = python("-m", "bench", "--report-only", "--out", tmp_path / "run").stdout
     assert "| failed |" in output

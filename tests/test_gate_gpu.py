@@ -11,12 +11,14 @@ import justgoal_kernels as jg
 from justgoal_kernels.gate.candidate import Candidate
 from justgoal_kernels.gate.evidence import problems
 from justgoal_kernels.gate.stages import Gate, Trial
+from justgoal_kernels.runtime.cuda_backend import find_tool
 from justgoal_kernels.runtime.definition import OPS
 from justgoal_kernels.runtime.files import GENERATED
 from justgoal_kernels.runtime.target import TARGETS, current_target
 from justgoal_kernels.runtime.tree import installed
 
 pytestmark = [pytest.mark.gpu, pytest.mark.large]
+needs_sanitizer = pytest.mark.skipif(not find_tool("compute-sanitizer"), reason="needs compute-sanitizer")
 
 STORE = "    tl.store(rstd + rows, scale, rows < count)\n"
 # name: (text to replace, its replacement, words of the reason)
@@ -54,6 +56,7 @@ def test_screening_survives_and_rejects_faults(tmp_path):
         assert words in found[name].get("reason", ""), found[name]
 
 
+@needs_sanitizer
 def test_from_a_goal_to_a_selected_kernel(tmp_path, settings):
     tree = tmp_path / "tree"
     folder = workspace(tmp_path, works=(STORE, STORE))
@@ -77,6 +80,7 @@ def test_held_out_cases_catch_what_the_timed_ones_miss(tmp_path):
         assert (verdict["stage"], list(verdict["screen"])) == ("parity", ["32768x1024"])
 
 
+@needs_sanitizer
 def test_the_sanitizer_catches_a_read_that_changes_no_result(tmp_path):
     read = "    tl.store(rstd + rows, tl.where(tl.load(rstd + count + 1) == -7.0, 0.0, scale), rows < count)\n"
     assert main(["evaluate", workspace(tmp_path, reads=(STORE, read)), "--tree", str(tmp_path)]) == 1

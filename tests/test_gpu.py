@@ -1,6 +1,7 @@
 """What only a GPU can show, through the public path."""
 
 import contextlib
+import gc
 import os
 import threading
 
@@ -30,6 +31,7 @@ CASES = [
 def test_every_case_from_forward_to_backward(op, case, mode):
     from justgoal_kernels.gate.guards import poison_free_memory
 
+    gc.collect()
     torch.cuda.empty_cache()
     if case.pieces > 1 and torch.cuda.mem_get_info()[0] < 70 * 2**30:
         pytest.skip("needs 70 GiB of free GPU memory")

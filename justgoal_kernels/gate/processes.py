@@ -67,12 +67,13 @@ class Child:
         theirs.close()
 
     def close(self) -> None:
+        self._pipe.close()
+        self._process.join(0.3)  # time for an idle child to release its semaphores
         if self._process.exitcode is None:
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(self._process.pid, signal.SIGKILL)
             self._process.kill()
         self._process.join()
-        self._pipe.close()
 
     def _receive(self, timeout: float) -> Any:
         try:

@@ -147,7 +147,12 @@ class Executable:
             self._steps = [self._load(step) for step in plan["steps"]]
 
         views = {index: View(*view) for index, view in enumerate(plan["buffers"], plan["inputs"]) if view}
-        names = globals() | {"self": self, "device": device, "lock": threading.Lock(), "table": self._table}
+        names: dict[str, Any] = globals() | {
+            "self": self,
+            "device": device,
+            "lock": threading.Lock(),
+            "table": self._table,
+        }
         names["pack"] = struct.Struct(f"{len(self._pointers)}Q").pack_into
         names |= {f"new{i}": (tuple(v.shape), tuple(v.stride), getattr(torch, v.dtype)) for i, v in views.items()}
         names |= {f"step{index}": (*step, 0) for index, step in enumerate(self._steps)}

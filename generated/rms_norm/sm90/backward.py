@@ -45,9 +45,10 @@ def launch(
     kernels.run(
         "rms_norm_backward", blocks, grad_output, input, weight, rstd, grad_input, shares,
         count, grad_output.stride(0), input.stride(0), weight_offset,
-        threads=group * rows, shared=STAGES * stage_bytes, **macros,
+        threads=group * rows, shared=STAGES * stage_bytes, **macros,  # type: ignore[arg-type]
     )  # fmt: skip
     if grad_weight is not None:
         kernels.run(
-            "rms_norm_add_shares", cdiv(width, 32), shares, grad_weight, blocks, threads=256, overlap=True, **macros
-        )
+            "rms_norm_add_shares", cdiv(width, 32), shares, grad_weight, blocks,
+            threads=256, overlap=True, **macros  # type: ignore[arg-type]
+        )  # fmt: skip
