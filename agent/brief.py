@@ -10,6 +10,7 @@ from justgoal_kernels import launch
 from justgoal_kernels.gate.candidate import reference_source
 from justgoal_kernels.gate.samples import Sample, cases_of
 from justgoal_kernels.gate.static import MAX_BYTES
+from justgoal_kernels.runtime.cases import Case
 from justgoal_kernels.runtime.definition import Op, Spec
 from justgoal_kernels.runtime.files import CSRC, PACKAGE, read_text
 from justgoal_kernels.runtime.plan import dtype_name
@@ -18,7 +19,7 @@ from justgoal_kernels.runtime.target import PORTABLE_ARCHS
 _TEMPLATE = """\
 # Goal: the fastest correct `{op}` for {arch}
 
-Write GPU kernels for the forward and the backward of `{op}`. Make the timed cases below as fast as you can.
+Write GPU kernels for {directions} of `{op}`. Make the timed cases below as fast as you can.
 {language} A profiler may be available: try `ncu`.
 
 ## Shape classes
@@ -41,7 +42,7 @@ Arithmetic accumulates in float32. `compute_dtype` is float32, or float64 for fl
 
 ## What to hand in
 
-Put files named `forward*.py` and `backward*.py` in `candidates/`, each with a docstring that gives the algorithm, and
+Put files named {names} in `candidates/`, each with a docstring that gives the algorithm, and
 with these two functions:
 
 ```python
@@ -61,7 +62,7 @@ empty. They may take views, but call nothing else in torch. They may import `mat
 {helpers}
 ```
 
-`include/` has copies of triton_lib.py and of the CUDA headers; no other header is available.
+`include/` has copies of triton_lib and of the CUDA headers; no other header is available.
 
 Two optional top-level literals are read and removed. `CLASSES = ["a", "b"]` claims only some classes.
 `SWEEP = {{"NAME": [1, 2]}}` tries each combination of values for the top-level constants that it names, `CLASSES`
@@ -71,7 +72,8 @@ included; a list of such tables tries each table in turn.
 
 - Every output is compared with the reference in higher precision, on seeds, shapes and layouts that are not shown here.
   The worst element and the L2 error must stay within twice the reference's own error in the same dtype, or a few ulp.
-- Write every element of every output. Leave inputs unchanged. Touch no other memory. Keep no state between calls.
+- Write every element of every output. {inputs} Touch no other memory. Keep no state between calls.
+- {products}
 - The same inputs give the same bits. compute-sanitizer must find nothing.
 - No autotuning, and no new compiled variant for each batch size or length. At most {kib} KiB of source per kernel.
 - A kernel replaces the current one of its class only if it is faster beyond the noise, and no case is clearly slower.
@@ -86,15 +88,18 @@ jg-agent evaluate .                  # the whole gate, for the fastest of each c
 """
 
 
-def _describe(args: Any) -> str:
-    return ", ".join(
-        f"{name} {dtype_name(value.dtype)}{list(value.shape)}"
-        + f" strides {value.stride()}" * (not value.is_contiguous())
-        if isinstance(value, Tensor)
-        else f"{name}={value:.4g}"
-        for name, value in args._asdict().items()
-        if value is not None
-    )
+def _describe(value: Any) -> str:
+    if isinstance(value, list):
+        return f"[{', '.join(map(_describe, value))}]"
+    if isinstance(value, Tensor):
+        strides = f" strides {value.stride()}" * (not value.is_contiguous())
+        return f"{dtype_name(value.dtype)}{list(value.shape)}{strides}"
+    return f"{value:.4g}"
+
+
+def _describe_case(op: Op, case: Case) -> str:
+    args = Sample(op.name, "forward", case, 0).inputs("meta")
+    return ", ".join(f"{name}={_describe(value)}" for name, value in args._asdict().items() if value is not None)
 
 
 def _helpers() -> str:
@@ -107,7 +112,7 @@ def _helpers() -> str:
 
 
 def _arguments(spec: Spec) -> str:
-    return f"- {spec.name}: inputs `{', '.join(spec.inputs._fields)}`; outputs `{', '.join(spec.outputs)}`"
+    return f"- {spec.name}: inputs `{', '.join(spec.inputs._fields)}`; fills `{', '.join(spec.outputs + spec.updates)}`"
 
 
 def brief(op: Op, arch: str, classes: Sequence[str]) -> str:
@@ -115,16 +120,19 @@ def brief(op: Op, arch: str, classes: Sequence[str]) -> str:
     if arch == "portable":
         language = f"Use Triton. The kernels must compile for {', '.join(PORTABLE_ARCHS)}, within each one's memory."
     cases = [
-        f"- {case.name} (class `{name}`): {_describe(Sample(op.name, 'forward', case, 0).inputs('meta'))}"
-        for case, name in cases_of(op, "timed", classes)
+        f"- {case.name} (class `{name}`): {_describe_case(op, case)}" for case, name in cases_of(op, "timed", classes)
     ]
     return _TEMPLATE.format(
         op=op.name,
+        directions=" and ".join(f"the {name}" for name in op.specs),
+        names=" and ".join(f"`{name}*.py`" for name in op.specs),
+        inputs=f"Leave {'the other ' * bool(op.forward.updates)}inputs unchanged.",
+        products=f"`matmul()` is {'' if op.forward.products else 'not '}allowed for this op.",
         arch=arch,
         language=language,
         classes="\n".join(f"- `{name}`: {op.classes[name]}" for name in classes),
         cases="\n".join(cases),
-        reference="\n\n".join(reference_source(op.forward, op.backward)).strip(),
+        reference="\n\n".join(reference_source(*op.specs.values())).strip(),
         arguments="\n".join(map(_arguments, op.specs.values())),
         helpers=_helpers(),
         kib=MAX_BYTES // 1024,
@@ -132,4 +140,5 @@ def brief(op: Op, arch: str, classes: Sequence[str]) -> str:
 
 
 def includes() -> dict[str, str]:
-    return {path.name: read_text(path) for path in [PACKAGE / "triton_lib.py", *sorted(CSRC.glob("*.cuh"))]}
+    helpers = {f"triton_lib/{path.name}": read_text(path) for path in sorted((PACKAGE / "triton_lib").glob("*.py"))}
+    return helpers | {path.name: read_text(path) for path in sorted(CSRC.glob("*.cuh"))}

@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import dataclasses
 import sys
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -13,36 +14,42 @@ from justgoal_kernels.gate import Rejection
 from justgoal_kernels.gate.processes import Child, cpu_count
 from justgoal_kernels.gate.samples import Sample
 from justgoal_kernels.gate.stages import require_gpu
-from justgoal_kernels.runtime.cases import Case
 from justgoal_kernels.runtime.files import parse_record, read_text, write_record
 
 from . import report, rows
-from .peers import HOST
+from .peers import CONTESTS
 
 FORMAT = 1
 TIMEOUT = 600
 
 
-def _measure(samples: Sequence[Sample], skip: Sequence[str]) -> list[dict[str, Any]]:
-    """Warms all the rows up at once, then times them one at a time."""
+def _row(child: Child, sample: Sample, function: Any, *args: Any) -> dict[str, Any]:
+    try:
+        row = child.call(function, *args, timeout=TIMEOUT)
+    except Rejection as error:
+        row = {"results": {}, "failed": {"jg": str(error)}}
+    print(f"measured {sample.op} {sample.case.name}", file=sys.stderr, flush=True)
+    return {"op": sample.op, "case": sample.case.name, **row}
 
-    def prepare(child: Child, sample: Sample) -> None:
-        child.call(rows.prepare, sample, sample.case.name == "host", skip, timeout=TIMEOUT)
+
+def _measure(groups: Sequence[Sequence[Sample]], skip: Sequence[str]) -> list[dict[str, Any]]:
+    """Warms up the first row of each group, all at once, and then times every row alone."""
+
+    def prepare(child: Child, sample: Sample) -> bool:
+        with contextlib.suppress(Rejection):
+            return bool(child.call(rows.prepare, sample, skip, timeout=TIMEOUT))
+        return False
 
     found = []
     with contextlib.ExitStack() as stack:
-        children = [stack.enter_context(contextlib.closing(Child(gpu=True))) for _ in samples]
-        with ThreadPoolExecutor(len(samples)) as pool:
-            warmed = [pool.submit(prepare, *pair) for pair in zip(children, samples, strict=True)]
-        for child, sample, ready in zip(children, samples, warmed, strict=True):
-            try:
-                ready.result()
-                row = child.call(rows.host_times if sample.case.name == "host" else rows.device_times, timeout=TIMEOUT)
-            except Rejection as error:
-                row = {"results": {}, "failed": {"jg": str(error)}}
+        children = [stack.enter_context(contextlib.closing(Child(gpu=True))) for _ in groups]
+        with ThreadPoolExecutor(len(groups)) as pool:
+            warmed = list(pool.map(prepare, children, [group[0] for group in groups]))
+        for child, group, ready in zip(children, groups, warmed, strict=True):
+            for index, sample in enumerate(group):
+                # A peer that failed may only have lacked the memory that the other rows held.
+                found.append(_row(child, sample, rows.measure, sample, skip, ready and index == 0))
             child.close()
-            found.append({"op": sample.op, "case": sample.case.name} | row)
-            print(f"measured {sample.op} {sample.case.name}", file=sys.stderr, flush=True)
     return found
 
 
@@ -51,16 +58,25 @@ def _run(options: argparse.Namespace) -> dict[str, Any]:
     from justgoal_kernels.gate.device import machine
 
     ops = chosen_ops(options.ops)
-    samples = [Sample(op.name, "forward", case, 0) for op in ops for case in op.cases if case.kind == "timed"]
-    samples += [Sample(op.name, "forward", Case("host", "timed", HOST[op.name][0]), 0) for op in ops]
-    batches = [samples[start : start + options.jobs] for start in range(0, len(samples), options.jobs)]
-    found = [row for batch in batches for row in _measure(batch, options.skip)]
+    timed = {op: [Sample(op.name, "forward", case, 0) for case in op.cases if case.kind == "timed"] for op in ops}
+    groups = [[sample] for samples in timed.values() for sample in samples]
+    for op, samples in timed.items():
+        tiny = dataclasses.replace(samples[0].case, name="host", params=CONTESTS[op.name].tiny)
+        next(group for group in groups if group[0].op == op.name).append(samples[0]._replace(case=tiny))
+    batches = -(-len(groups) // options.jobs)
+    found = [row for batch in range(batches) for row in _measure(groups[batch::batches], options.skip)]
+    order = [(sample.op, sample.case.name) for group in groups for sample in group]
+    found.sort(key=lambda row: order.index((row["op"], row["case"])))
+    with contextlib.closing(Child(gpu=True)) as child:
+        grown = [samples[0] for op, samples in timed.items() if CONTESTS[op.name].tokens and not options.no_growth]
+        growth = [_row(child, sample, rows.growth, sample) for sample in grown]
     return {
         "format": FORMAT,
         "machine": machine(),
         "ceilings": rows.ceilings(),
         "rows": [row for row in found if row["case"] != "host"],
         "host": [row for row in found if row["case"] == "host"],
+        "growth": growth,
     }
 
 
@@ -72,7 +88,7 @@ def _main(options: argparse.Namespace) -> int:
     print(tables := report.markdown(run))
     path.with_suffix(".md").write_text(tables, encoding="utf-8")
     report.plot(run, path.with_suffix(".png"))
-    return int(any("jg" in row["failed"] for row in (*run["rows"], *run["host"])))
+    return int(any("jg" in row["failed"] for row in report.every_row(run)))
 
 
 if __name__ == "__main__":
@@ -81,6 +97,7 @@ if __name__ == "__main__":
     parser.add_argument("--out", type=Path, default=Path("build/bench"), help="the path of the files, without a suffix")
     parser.add_argument("--skip", action="append", default=[], metavar="PEER", help="leave this peer out")
     parser.add_argument("--jobs", type=positive, default=min(cpu_count(), 8), help="rows held on the GPU at once")
+    parser.add_argument("--no-growth", action="store_true", help="leave out the runs on more tokens")
     parser.add_argument("--report-only", action="store_true", help="redraw from the JSON; needs no GPU")
     parser.set_defaults(run=_main)
     sys.exit(run_command(parser, None))

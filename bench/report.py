@@ -1,5 +1,6 @@
 """Turns the JSON of a run into tables and a plot."""
 
+import itertools
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -18,8 +19,8 @@ def _names(rows: Sequence[Run]) -> list[str]:
 def _cell(row: Run, name: str) -> str:
     if (result := row["results"].get(name)) is None:
         return "failed" if name in row["failed"] else ""
-    memory = f", {result['mib']:,} MiB" if "mib" in result else ""
-    return f"**{result['us']:,.0f}** ({result['forward_us']:,.0f}{memory})"
+    details = [f"{result[key]:,.0f}{unit}" for key, unit in (("forward_us", ""), ("mib", " MiB")) if key in result]
+    return f"**{result['us']:,.0f}** ({', '.join(details)})"
 
 
 def _against_fastest(row: Run) -> str:
@@ -46,6 +47,10 @@ def _by_op(rows: Sequence[Run]) -> dict[str, list[Run]]:
     return {op: [row for row in rows if row["op"] == op] for op in dict.fromkeys(row["op"] for row in rows)}
 
 
+def every_row(run: Run) -> list[Run]:
+    return [*run["rows"], *run["host"], *run.get("growth", ())]
+
+
 def markdown(run: Run) -> str:
     machine, ceilings = run["machine"], run["ceilings"]
     parts = [
@@ -65,7 +70,11 @@ def markdown(run: Run) -> str:
         names = _names(run["host"])
         body = [[row["op"], *(_cell(row, name) for name in names)] for row in run["host"]]
         parts += ["### Host cost per call", _table(["op", *names], body)]
-    failures = [(row, name, why) for row in (*run["rows"], *run["host"]) for name, why in row["failed"].items()]
+    if growth := run.get("growth"):
+        factors = list(dict.fromkeys(factor for row in growth for factor in row["results"]))
+        body = [[f"{row['op']} {row['case']}", *(_cell(row, factor) for factor in factors)] for row in growth]
+        parts += ["### jg on more tokens", _table(["case", *(f"{factor}x" for factor in factors)], body)]
+    failures = [(row, name, why) for row in every_row(run) for name, why in row["failed"].items()]
     if failures:
         parts.append("\n".join(f"- {name} failed on {row['op']} {row['case']}: {why}" for row, name, why in failures))
     return "\n\n".join(parts) + "\n"
@@ -75,23 +84,21 @@ def plot(run: Run, path: Path) -> None:
     """Each contender's speed as a share of the row's fastest."""
     from matplotlib.figure import Figure
 
-    groups = _by_op([row for row in run["rows"] if row["results"]])
-    figure = Figure(figsize=(9, 1 + 0.42 * len(run["rows"]) + 0.6 * len(groups)), layout="constrained")
-    ratios = [len(rows) for rows in groups.values()]
-    axes = figure.subplots(len(groups), squeeze=False, sharex=True, height_ratios=ratios)[:, 0]
-    for panel, (op, rows) in zip(axes, groups.items(), strict=True):
-        for name, marker in zip(_names(rows), "osD^vP*X", strict=False):
-            points = [
-                (min(result["us"] for result in row["results"].values()) / row["results"][name]["us"], index)
-                for index, row in enumerate(rows)
-                if name in row["results"]
-            ]
-            if points:
-                xs, ys = zip(*points, strict=True)
-                panel.scatter(xs, ys, s=110 if name == "jg" else 40, marker=marker, label=name, zorder=3)
-        panel.set(title=op, xlim=(0, 1.04), ylim=(len(rows) - 0.5, -0.5))
-        panel.set_yticks(range(len(rows)), [row["case"] for row in rows])
-        panel.grid(alpha=0.3)
-        panel.legend(loc="upper left")
-    axes[-1].set_xlabel(f"forward + backward speed, as a share of the fastest ({run['machine']['gpu']})")
+    rows = [row for row in run["rows"] if row["results"]]
+    figure = Figure(figsize=(10, 1.2 + 0.22 * len(rows)), layout="constrained")
+    panel = figure.subplots()
+    for name, marker in zip(_names(rows), itertools.cycle("osD^vP*X<>")):
+        points = [
+            (min(result["us"] for result in row["results"].values()) / row["results"][name]["us"], index)
+            for index, row in enumerate(rows)
+            if name in row["results"]
+        ]
+        if points:
+            xs, ys = zip(*points, strict=True)
+            panel.scatter(xs, ys, s=90 if name == "jg" else 28, marker=marker, label=name, zorder=3)
+    panel.set(xlim=(0, 1.04), ylim=(len(rows) - 0.5, -0.5))
+    panel.set_yticks(range(len(rows)), [f"{row['op']}: {row['case']}" for row in rows], fontsize=8)
+    panel.set_xlabel(f"forward + backward speed, as a share of the fastest\n({run['machine']['gpu']})")
+    panel.grid(alpha=0.3)
+    figure.legend(loc="outside upper right", ncols=10, fontsize=8)
     figure.savefig(path, dpi=100)

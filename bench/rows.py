@@ -1,6 +1,8 @@
 """Measures one row. Each row has a process of its own, so peers compile in parallel and a crash costs only that row."""
 
+import dataclasses
 import functools
+import gc
 import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -14,20 +16,26 @@ import justgoal_kernels as jg
 from justgoal_kernels.gate.baselines import gradients
 from justgoal_kernels.gate.samples import Sample
 from justgoal_kernels.gate.timing import Contender, interleave, rotated, round_to
-from justgoal_kernels.runtime.dispatch import DISPATCHERS
+from justgoal_kernels.runtime.definition import map_tensors
 from justgoal_kernels.runtime.explain import explain_inputs
 
-from .peers import HOST, PEERS, Function, Peer
+from .peers import CONTESTS
+from .peers.contest import Function, Peer
 
 ROUNDS = 40
 CHAIN = 32
+GROWTH = (1, 3, 10)
+
+
+def _results(function: Function, args: Any) -> Sequence[Tensor]:
+    results = function(args)
+    return (results,) if isinstance(results, Tensor) else results
 
 
 class Row:
     def __init__(self, sample: Sample, peers: Mapping[str, Peer]) -> None:
         self.sample = sample
-        args, self.grads = sample.draw("cuda")
-        self.args, self.leaves = sample.trainable(args)
+        self.args, self.grads = sample.draw("cuda")
         self.functions: dict[str, Function] = {}
         self.failed: dict[str, str] = {}
         ours: list[Tensor] = []
@@ -35,7 +43,7 @@ class Row:
             try:
                 if function := peer(self.args):
                     with jg.strict():
-                        results = self.step(function, self.fresh_grads())
+                        results = [_excerpt(t) for t in self.step(function, self.fresh()) if t.is_floating_point()]
                     ours = ours or results
                     _compare(results, ours)
                     self.functions[name] = function
@@ -43,70 +51,97 @@ class Row:
                 if name == "jg":
                     raise
                 self.failed[name] = f"{type(error).__name__}: {error}".splitlines()[0][:120]
+            torch.cuda.empty_cache()
 
-    def fresh_grads(self) -> list[Tensor | None]:
-        return [grad if grad is None else grad.clone() for grad in self.grads]  # Liger overwrites them
+    def fresh(self) -> tuple[Any, list[Tensor], list[Any]]:
+        """The inputs, their leaves and the incoming gradients, as copies, since Liger overwrites all of them."""
+        args = map_tensors(torch.clone, self.args) if self.grads else self.args
+        return *self.sample.trainable(args), [grad if grad is None else grad.clone() for grad in self.grads]
 
-    def step(self, function: Function, grads: Sequence[Any]) -> list[Tensor]:
-        output = function(self.args)
-        return [output, *gradients([output], self.leaves, grads)]
+    def step(self, function: Function, state: tuple[Any, ...]) -> list[Tensor]:
+        args, leaves, grads = state
+        results = _results(function, args)
+        return [*results, *gradients(results, leaves, grads)]
 
     def peak_mib(self, function: Function) -> int:
-        grads = self.fresh_grads()
+        state = self.fresh()
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_allocated()
-        self.step(function, grads)
+        self.step(function, state)
         return round((torch.cuda.max_memory_allocated() - before) / 2**20)
+
+    def times(self, seconds_each: float) -> dict[str, Any]:
+        steps = {name: Contender(functools.partial(self.step, f), self.fresh) for name, f in self.functions.items()}
+        timings = interleave(steps, ROUNDS, seconds_each)
+        return {name: timings[name]._asdict() | {"mib": self.peak_mib(f)} for name, f in self.functions.items()}
+
+
+def _excerpt(tensor: Tensor) -> Tensor:
+    """Rows from all over the tensor."""
+    return torch.atleast_1d(tensor.detach())[:: 1 + tensor.numel() // 2**24].to(torch.float32, copy=True)
 
 
 def _compare(theirs: Sequence[Tensor], ours: Sequence[Tensor]) -> None:
     """Guards against timing a different computation. Accuracy is the gate's business."""
     for their, our in zip(theirs, ours, strict=True):
-        if not (gap := float((their.detach().float() - our.detach()).norm() / our.detach().float().norm())) < 0.05:
+        if not (gap := float((their - our).norm() / our.norm())) < 0.05:
             raise ValueError(f"its results differ from ours by {gap:.2g}")
 
 
 _prepared: list[Row] = []
 
 
-def prepare(sample: Sample, host: bool, skip: Sequence[str]) -> None:
+def prepare(sample: Sample, skip: Sequence[str]) -> bool:
+    """Whether every peer ran."""
     torch._inductor.config.compile_threads = 1  # the rows are parallel already
-    peers = HOST[sample.op][1] if host else PEERS[sample.op]
-    _prepared[:] = [Row(sample, {name: peer for name, peer in peers.items() if name not in skip})]
-    torch.cuda.empty_cache()
+    contest = CONTESTS[sample.op]
+    peers = contest.peers
+    if sample.case.name == "host":
+        peers = {"jg": peers["jg"], "torch": contest.eager or peers["torch"]}
+    _prepared.clear()
+    gc.collect()
+    _prepared.append(Row(sample, {name: peer for name, peer in peers.items() if name not in skip}))
+    return not _prepared[0].failed
 
 
-def device_times() -> dict[str, Any]:
-    (row,) = _prepared
-    dispatch = explain_inputs(DISPATCHERS[row.sample.op], row.args)
-    specs = row.sample.definition[0].specs.values()
-    work = [spec.work(row.sample._replace(spec=spec.name).inputs("cuda", exact=False)) for spec in specs]
+def measure(sample: Sample, skip: Sequence[str], prepared: bool) -> dict[str, Any]:
+    if not prepared:
+        prepare(sample, skip)
+    return (_host_times if sample.case.name == "host" else _device_times)(_prepared[0])
+
+
+def _device_times(row: Row) -> dict[str, Any]:
+    op = row.sample.definition[0]
+    dispatch = explain_inputs(op, row.sample.trainable(row.args)[0])
+    work = [spec.work(row.sample._replace(spec=spec.name).inputs("cuda", exact=False)) for spec in op.specs.values()]
     with jg.strict():
-        steps = {n: Contender(functools.partial(row.step, f), row.fresh_grads) for n, f in row.functions.items()}
-        both = interleave(steps, ROUNDS, seconds_each=0.2)
-        forwards = {n: Contender(f, lambda: row.args) for n, f in row.functions.items()}
-        forward = interleave(forwards, ROUNDS, seconds_each=0.05)
-        results = {
-            name: {"us": both[name].us, "noise": both[name].noise, "forward_us": forward[name].us}
-            | {"mib": row.peak_mib(function)}
-            for name, function in row.functions.items()
-        }
+        results = row.times(0.3)
+        if op.backward:
+            forwards = {name: Contender(f, lambda: row.fresh()[0]) for name, f in row.functions.items()}
+            for name, timing in interleave(forwards, ROUNDS, seconds_each=0.05).items():
+                results[name]["forward_us"] = timing.us
     flops, moved = map(sum, zip(*work, strict=True))
     return {"flops": flops, "bytes": moved, "dispatch": dispatch.forward, "results": results, "failed": row.failed}
 
 
-def host_times() -> dict[str, Any]:
-    """Wall time per call in a chain of calls, each fed by the one before."""
-    (row,) = _prepared
+def _host_times(row: Row) -> dict[str, Any]:
+    """Wall time per call in a chain of calls. Each is fed by the one before, unless its results are losses."""
+    fed = sum(grad is not None and grad.shape == arg.shape for grad, arg in zip(row.grads, row.args, strict=False))
 
     def chain(function: Function, backward: bool) -> float:
-        value, rest, make, grads = row.args[0], row.args[1:], type(row.args), row.fresh_grads()
+        args, leaves, grads = row.fresh()
+        make, rest = args._make, args[fed:]
+        ends: list[Tensor] = []
         torch.cuda.synchronize()
         began = time.perf_counter()
         for _ in range(CHAIN):
-            value = function(make(value, *rest))
+            results = _results(function, args)
+            if fed:
+                args = make((*results[:fed], *rest))
+            else:
+                ends += results
         if backward:
-            gradients([value], row.leaves, grads)
+            gradients(ends or results, leaves, grads * (1 if fed else CHAIN))
         return (time.perf_counter() - began) / CHAIN * 1e6
 
     samples: dict[str, list[tuple[float, float]]] = {name: [] for name in row.functions}
@@ -117,6 +152,24 @@ def host_times() -> dict[str, Any]:
     medians = {n: [round_to(statistics.median(each), 3) for each in zip(*s, strict=True)] for n, s in samples.items()}
     results = {name: {"forward_us": forward, "us": both} for name, (forward, both) in medians.items()}
     return {"results": results, "failed": row.failed}
+
+
+def growth(sample: Sample) -> dict[str, Any]:
+    """Our own time and memory on multiples of the case's tokens, as far as the card holds them."""
+    contest, found = CONTESTS[sample.op], {}
+    assert contest.tokens is not None
+    for factor in GROWTH:
+        params = {**sample.case.params, contest.tokens: factor * sample.case.params[contest.tokens]}
+        try:
+            row = Row(
+                sample._replace(case=dataclasses.replace(sample.case, params=params)), {"jg": contest.peers["jg"]}
+            )
+            with jg.strict():
+                found[str(factor)] = row.times(0.02)["jg"]
+        except torch.OutOfMemoryError:
+            break
+        del row
+    return {"results": found, "failed": {}}
 
 
 def ceilings() -> dict[str, float]:

@@ -1,7 +1,16 @@
 """Generated GPU kernels for LLM training in PyTorch, admitted by a gate of parity tests."""
 
+from . import nn, optim
 from .ops.attention.api import attention, varlen_attention
-from .ops.norms import rms_norm
+from .ops.glu import geglu, swiglu
+from .ops.losses.cross_entropy import cross_entropy
+from .ops.losses.linear import linear_cross_entropy
+from .ops.losses.logprobs import token_logprobs
+from .ops.norms.add_rms import add_rms_norm
+from .ops.norms.layer import layer_norm
+from .ops.norms.rms import rms_norm
+from .ops.rotary.qk_norm import qk_norm_rope
+from .ops.rotary.rope import rope
 from .runtime.errors import FallbackError
 from .runtime.explain import explain
 from .runtime.files import PACKAGE as _PACKAGE
@@ -9,7 +18,25 @@ from .runtime.files import ROOT as _ROOT
 from .runtime.modes import strict
 
 __version__ = "0.1.0"
-__all__ = ["FallbackError", "attention", "explain", "rms_norm", "strict", "varlen_attention"]
+__all__ = [
+    "FallbackError",
+    "add_rms_norm",
+    "attention",
+    "cross_entropy",
+    "explain",
+    "geglu",
+    "layer_norm",
+    "linear_cross_entropy",
+    "nn",
+    "optim",
+    "qk_norm_rope",
+    "rms_norm",
+    "rope",
+    "strict",
+    "swiglu",
+    "token_logprobs",
+    "varlen_attention",
+]
 
 if _ROOT != _PACKAGE:  # a checkout, where agent/ lies beside the package
     __path__.append(str(_ROOT))

@@ -52,7 +52,6 @@ def _version(package: str) -> str:
 def _info(options: argparse.Namespace) -> None:
     from .gate.samples import Sample, cases_of
     from .runtime.cuda_backend import toolchain
-    from .runtime.dispatch import DISPATCHERS
     from .runtime.explain import explain_inputs
     from .runtime.tree import installed, trees
 
@@ -67,7 +66,7 @@ def _info(options: argparse.Namespace) -> None:
         device = torch.device("cuda", torch.cuda.current_device()) if card else torch.device("cpu")
         for name in op.classes:
             args = Sample(op.name, "forward", cases_of(op, "timed", [name])[0][0], 0).inputs("meta")
-            print(f"  {name:12} {str(explain_inputs(DISPATCHERS[op.name], args, device)).partition(': ')[2]}")
+            print(f"  {name:12} {str(explain_inputs(op, args, device)).partition(': ')[2]}")
 
 
 def _verify(options: argparse.Namespace) -> int:
@@ -88,19 +87,20 @@ def _value(text: str) -> Any:
 def _custom_case(op: Op, text: str) -> Case:
     """The op's first common case, with the settings in `text` replaced."""
     from .gate.samples import Sample
-    from .runtime.dispatch import DISPATCHERS
+    from .runtime.routing import is_empty, validate
 
     base = next(case for case in op.cases if case.kind == "common")
-    known, params = list(inspect.signature(op.example).parameters)[1:], dict(base.params)
+    settings, params = list(inspect.signature(op.example).parameters.values())[1:], dict(base.params)
+    known = [each.name for each in settings]
     for setting in text.replace(",", " ").split():
         name, _, value = setting.partition("=")
-        if name not in known:
+        if name not in known and settings[-1].kind != inspect.Parameter.VAR_KEYWORD:
             raise UsageError(f"--shape: {op.name} has no setting {name!r}; it has {', '.join(known)}")
         params[name] = _value(value)
     case = dataclasses.replace(base, name=text, params=params)
     try:
-        DISPATCHERS[op.name].validate(args := Sample(op.name, "forward", case, 0).inputs("meta"))
-        if args[0].numel() == 0:
+        validate(op, args := Sample(op.name, "forward", case, 0).inputs("meta"))
+        if is_empty(op.forward.split(args)[0]):
             raise ValueError("it is empty")
     except (TypeError, ValueError, RuntimeError, ArithmeticError) as error:
         raise UsageError(f"--shape {text!r} is no valid call of {op.name}: {error}") from error

@@ -18,9 +18,9 @@ from .runtime.plan import Tiles
 from .runtime.target import Target
 from .runtime.trace import current
 
-__all__ = ["CudaFile", "cdiv", "next_power_of_2", "run_triton", "scratch", "target", "tiles"]
+__all__ = ["CudaFile", "cdiv", "matmul", "next_power_of_2", "run_triton", "scratch", "target", "tiles"]
 
-_TRITON_OPTIONS = ("num_warps", "num_stages", "maxnreg", "launch_pdl")
+_TRITON_OPTIONS = ("num_warps", "num_stages", "maxnreg", "launch_pdl", "debug")
 _MAX_GRID = (2**31 - 1, 65535, 65535)
 
 
@@ -53,13 +53,18 @@ def tiles(tensor: Tensor, block: Sequence[int]) -> Tiles | None:
     return Tiles(current().view(tensor), tuple(block))
 
 
+def matmul(a: Tensor, b: Tensor, out: Tensor, accumulate: bool = False) -> None:
+    """out = a @ b, or out += a @ b, by cuBLAS, if the op allows that. `out` has the operands' dtype or float32."""
+    current().product(a, b, out, accumulate)
+
+
 def run_triton(function: Any, grid: int | Sequence[int], *args: Any, **kwargs: Any) -> None:
     """Launches a `@triton.jit` function, as `function[grid](*args, **kwargs)` would.
 
     Arguments are tensors, `tiles()`, None, integers, floats and tuples of these. The options are `num_warps`,
-    `num_stages`, `maxnreg` and `launch_pdl`. A variant is compiled for each pattern of integers that are multiples
-    of 8, so name lengths in `do_not_specialize`. The value 1 is not specialised. Integers have 32 bits unless they
-    need 64 or are annotated `tl.int64`.
+    `num_stages`, `maxnreg`, `launch_pdl`, and `debug`, which turns `tl.device_assert` on. A variant is compiled for
+    each pattern of integers that are multiples of 8, so name lengths in `do_not_specialize`. The value 1 is not
+    specialised. Integers have 32 bits unless they need 64 or are annotated `tl.int64`.
     """
     from .runtime.triton_backend import TritonProgram
 
@@ -67,7 +72,7 @@ def run_triton(function: Any, grid: int | Sequence[int], *args: Any, **kwargs: A
     bound = inspect.signature(function.fn).bind(*args, **kwargs)
     bound.apply_defaults()
     values = {name: _argument(value) for name, value in bound.arguments.items()}
-    current().programs.append(TritonProgram(function, _grid(grid), values, options, target().capability))
+    current().steps.append(TritonProgram(function, _grid(grid), values, options, target().capability))
 
 
 class CudaFile:
@@ -93,7 +98,7 @@ class CudaFile:
         must call `wait_for_previous_kernel()` before it touches global memory.
         """
         values = [_argument(value) for value in args]
-        current().programs.append(
+        current().steps.append(
             CudaProgram(self._source, name, _grid(grid), values, threads, shared, overlap, defines, target().capability)
         )
 

@@ -205,7 +205,7 @@ def test_remembered_signatures_are_bounded(settings, monkeypatch):
     with jg.strict():
         for rows in range(1, 12):
             assert_same_function(norm, naive_rms_norm, leaf(rows, 16))
-    assert 0 < len(dispatch.DISPATCHERS["rms_norm"].backward.runners.values) <= 4
+    assert 0 < len(dispatch.DISPATCHERS["rms_norm"].backward._runners.values) <= 4
 
 
 @kernels

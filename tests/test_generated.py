@@ -71,8 +71,10 @@ def test_what_makes_evidence_stale(tmp_path, file, edit, problem):
 def test_only_the_helpers_that_a_kernel_uses_count(tmp_path, monkeypatch):
     monkeypatch.setattr(candidate, "PACKAGE", tmp_path)
     library, hashes = "A = {}\nB = {}\n@jit({})\ndef used():\n    return A\ndef unused():\n    return B\n", []
+    (tmp_path / "triton_lib").mkdir()
+    (tmp_path / "triton_lib/__init__.py").write_text("from .inner import unused, used\n")
     for values in ((1, 1, 1), (1, 2, 1), (2, 1, 1), (1, 1, 2)):
-        (tmp_path / "triton_lib.py").write_text(library.format(*values))
+        (tmp_path / "triton_lib/inner.py").write_text(library.format(*values))
         source = "from justgoal_kernels.triton_lib import used"
         hashes.append(Candidate("", "rms_norm", "forward", "portable", (), source).hashes["helpers"])
     assert hashes[0] == hashes[1]

@@ -24,8 +24,10 @@ def torch_functions(op: Op) -> dict[str, Function]:
 
 
 def gradients(results: Sequence[Tensor], leaves: Sequence[Tensor], grads: Sequence[Any]) -> Sequence[Tensor]:
-    graded = [grad for grad in grads if grad is not None]
-    return torch.autograd.grad(results[: len(graded)], leaves, graded)
+    graded = [index for index, grad in enumerate(grads) if grad is not None]
+    if not graded:
+        return ()
+    return torch.autograd.grad([results[i] for i in graded], leaves, [grads[i] for i in graded], materialize_grads=True)
 
 
 def contenders(sample: Sample, names: Sequence[str]) -> dict[str, Contender]:

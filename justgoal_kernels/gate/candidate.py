@@ -47,7 +47,7 @@ class Candidate:
     def _helpers_hash(self) -> str:
         imports = [node for node in ast.walk(ast.parse(self.python)) if isinstance(node, ast.ImportFrom)]
         names = [alias.name for node in imports if node.module == TRITON_LIB for alias in node.names]
-        python = "".join(definitions(PACKAGE / "triton_lib.py", names))
+        python = "".join(definitions(PACKAGE / "triton_lib" / "__init__.py", names))
         return digest(python_tokens(python) + cuda_tokens("\n".join(headers_of(self.cuda or "").values())))
 
     def write(self, folder: Path) -> Path:
@@ -60,7 +60,7 @@ class Candidate:
 
 
 def reference_source(*specs: Spec) -> list[str]:
-    """The references with their inputs, and all that they use from their own module."""
+    """The references with their inputs, and all that they use from their own folder."""
     names = [name for spec in specs for name in (spec.inputs.__name__, spec.reference.__name__)]
     return definitions(Path(inspect.getfile(specs[0].reference)), names)
 

@@ -12,14 +12,14 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from ..runtime import cache
 from ..runtime.errors import KernelError
-from ..runtime.plan import Step
+from ..runtime.plan import Step, launches
 from ..runtime.target import Target
 from ..runtime.trace import Trace, stand_ins
 from ..runtime.tree import import_kernel
 from . import Rejection
 from .samples import Sample
 
-MAX_GLOBAL_BYTES = 512  # compilers leave a few constants there
+MAX_GLOBAL_BYTES = 512  # compilers leave a few constants there, such as the text of an assertion
 
 
 class _ViewsOnly(TorchDispatchMode):
@@ -67,4 +67,5 @@ def compile_sample(path: Path, sample: Sample, target: Target) -> dict[str, Any]
         plan = trace_sample(path, sample, target).compile()
     except KernelError as error:
         raise Rejection(str(error)[:1500]) from error
-    return {"plan": plan, "resources": [{"name": step["name"], **_resources(step, target)} for step in plan["steps"]]}
+    steps = {(step["binary"], step["name"]): step for step in launches(plan)}.values()
+    return {"plan": plan, "resources": [{"name": step["name"], **_resources(step, target)} for step in steps]}

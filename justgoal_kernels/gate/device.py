@@ -1,6 +1,7 @@
 """What the GPU worker does with a plan. It never imports a candidate, so no candidate can patch its checks."""
 
 import datetime
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,7 +13,7 @@ from ..runtime.driver import Executable, driver_version
 from ..runtime.plan import Plan
 from ..runtime.target import current_target
 from . import Rejection, baselines, timing
-from .guards import GuardedRun
+from .guards import GuardedRun, run_on_copies
 from .parity import Errors, Oracle
 from .samples import DISTRIBUTIONS, Sample
 from .timing import Contender
@@ -54,7 +55,7 @@ def screen(plan: Plan, sample: Sample) -> float:
         _screened[key] = args, Oracle(spec, args)
     args, oracle = _screened[key]
     run = GuardedRun(plan, spec, args)
-    us = timing.interleave({"": Contender(lambda _: run.launch(), run.poison)}, 15, seconds_each=0.02)[""].us
+    us = timing.interleave({"": Contender(lambda _: run.launch(), run.reset)}, 15, seconds_each=0.02)[""].us
     run.check_memory()
     oracle.judge(run.outputs)
     return us
@@ -80,6 +81,13 @@ def parity(plan: Plan, sample: Sample) -> Errors | None:
     return worst
 
 
+def warm_up(sample: Sample) -> None:
+    """Has torch.compile build its baseline for this case."""
+    for contender in baselines.contenders(sample, ["compile"]).values():
+        contender.run(contender.before())
+    torch.cuda.empty_cache()
+
+
 def release_memory() -> None:
     _screened.clear()
     torch.cuda.empty_cache()
@@ -88,17 +96,16 @@ def release_memory() -> None:
 def streams(plan: Plan, sample: Sample) -> None:
     """Stage 4: the same bits on every run, on another stream, and from a CUDA graph that is replayed on new data."""
     spec = sample.definition[1]
-    executable = Executable(plan, torch.cuda.current_device()).run
-    args = sample._replace(distribution=DISTRIBUTIONS[1]).inputs("cuda")
-    held, new = spec.split(sample.inputs("cuda"))[0], spec.split(args)[0]
-    old = spec.split(sample.inputs("cuda"))[0]
+    executable = functools.partial(run_on_copies, Executable(plan, torch.cuda.current_device()), plan, spec)
+    new = sample._replace(distribution=DISTRIBUTIONS[1]).inputs("cuda")
+    held, old = sample.inputs("cuda"), sample.inputs("cuda")
     expected = executable(new)
-    Oracle(spec, args).judge(expected)
+    Oracle(spec, new).judge(expected)
     if not all(_same_bits(expected, executable(new)) for _ in range(10)):
         raise Rejection("the results differ from run to run")
 
-    def fill(source: Sequence[Any]) -> None:
-        for tensor, value in zip(held, source, strict=True):
+    def fill(source: Any) -> None:
+        for tensor, value in zip(spec.split(held)[0], spec.split(source)[0], strict=True):
             if tensor is not None:
                 tensor.untyped_storage().copy_(value.untyped_storage())
 
@@ -132,7 +139,7 @@ def measure(plan: Plan, incumbent: Plan | None, sample: Sample, rivals: Sequence
             raise Rejection("a timed call gave other outputs than the checked one")
 
     def contender(guarded: GuardedRun) -> Contender:
-        return Contender(lambda _: guarded.launch(), guarded.poison)
+        return Contender(lambda _: guarded.launch(), guarded.reset)
 
     contenders = {"us": contender(run)._replace(after=compare)} | baselines.contenders(sample, rivals)
     if incumbent:

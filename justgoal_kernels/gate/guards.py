@@ -7,7 +7,7 @@ import torch
 from cuda.bindings import driver as cu
 from torch import Tensor
 
-from ..runtime.definition import Spec
+from ..runtime.definition import Spec, Tensors
 from ..runtime.driver import Executable, checked
 from ..runtime.plan import Plan, View, span
 from . import Rejection
@@ -43,12 +43,29 @@ def poison_free_memory() -> None:
     torch.cuda.synchronize()
 
 
+def joined(spec: Spec, names: Sequence[str], tensors: Sequence[Any]) -> list[Tensor]:
+    """Each list that the spec updates, as one vector."""
+    named = list(zip(names, tensors, strict=False))
+    return [torch.cat([t.flatten() for name, t in named if name == wanted]) for wanted in spec.updates]
+
+
+def run_on_copies(executable: Executable, plan: Plan, spec: Spec, args: Any) -> Tensors:
+    """The outputs and the updated lists. The inputs themselves stay as they are."""
+    updates = set(plan["updates"])
+    tensors = [
+        t.new_empty_strided(t.shape, t.stride()).copy_(t) if index in updates else t
+        for index, t in enumerate(spec.split(args)[0])
+    ]
+    return [*executable.run(tensors, spec.numbers(args)), *joined(spec, spec.tensor_names(args), tensors)]
+
+
 class GuardedRun:
     """The buffers of one plan on one set of inputs."""
 
     def __init__(self, plan: Plan, spec: Spec, args: Any) -> None:
         self._executable = Executable(plan, torch.cuda.current_device())
-        self._names = [*spec.tensors, *spec.outputs, *["scratch"] * len(plan["buffers"])]
+        self._spec, self._numbers = spec, spec.numbers(args)
+        self._names = [*spec.tensor_names(args), *spec.outputs, *["scratch"] * len(plan["buffers"])]
         tensors = [
             tensor.contiguous() if index in plan["copies"] else tensor
             for index, tensor in enumerate(spec.split(args)[0])
@@ -58,19 +75,29 @@ class GuardedRun:
         views = [view and View(*view) for view in plan["buffers"]]
         self._fresh = [view and _Guarded(view.shape, view.stride, getattr(torch, view.dtype)) for view in views]
         self._buffers: list[Any] = [guarded and guarded.tensor for guarded in (*self._inputs, *self._fresh)]
-        self.outputs: list[Tensor | None] = self._buffers[plan["inputs"] :][: plan["outputs"]]
+        self._outputs: list[Tensor | None] = self._buffers[plan["inputs"] :][: plan["outputs"]]
         self.scratch_bytes = sum(each.tensor.nbytes for each in self._fresh[plan["outputs"] :] if each)
 
-    def poison(self) -> None:
+    @property
+    def outputs(self) -> list[Tensor | None]:
+        return [*self._outputs, *joined(self._spec, self._names, self._buffers)]
+
+    def reset(self) -> None:
+        """Poisons the outputs and scratch, and restores the inputs that a launch updates."""
         for guarded in filter(None, self._fresh):
             guarded.bytes[BAND:-BAND] = POISON
+        for name, held, before in zip(self._names, self._inputs, self._before, strict=False):
+            if held and before is not None and name in self._spec.updates:
+                held.bytes[BAND:-BAND] = before[BAND:-BAND]
 
     def launch(self) -> None:
-        self._executable.launch(self._buffers)
+        self._executable.launch(self._buffers, self._numbers)
 
     def check_memory(self) -> None:
         for name, guarded, before in zip(self._names, self._inputs, self._before, strict=False):
-            if guarded and before is not None and not torch.equal(guarded.bytes, before):
+            if guarded is None or before is None:
+                continue
+            if not (guarded.bands_intact() if name in self._spec.updates else torch.equal(guarded.bytes, before)):
                 raise Rejection(f"the input {name}, or memory beside it, was changed")
         for name, guarded in zip(self._names[len(self._inputs) :], self._fresh, strict=False):
             if guarded and not guarded.bands_intact():
@@ -81,5 +108,6 @@ class GuardedRun:
         poison_free_memory()
         self.launch()
         self.check_memory()
-        self._inputs, self._before, self._buffers = [], [], []
-        return self.outputs
+        self._inputs, self._before = [], []
+        outputs, self._buffers = self.outputs, []
+        return outputs

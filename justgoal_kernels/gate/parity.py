@@ -1,5 +1,6 @@
 """The rule by which outputs count as right."""
 
+import functools
 import math
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -9,7 +10,7 @@ from torch import Tensor
 
 from ..runtime.definition import Spec, Tensors
 from . import Rejection
-from .samples import reference
+from .samples import main_tensor, reference, widened
 
 SLACK = 2.0  # times the error of torch's own computation in the same dtype
 CHUNK = 2**26
@@ -49,14 +50,24 @@ class Oracle:
     """The truth for some inputs, from the reference in float64 (float32 if they are large), and torch's own errors."""
 
     def __init__(self, spec: Spec, args: Any, pieces: int = 1) -> None:
-        self._names, self._input_dtype = spec.outputs, args[0].dtype
-        large = args[0].numel() >= 2**24 and self._input_dtype.itemsize == 2
-        self._truths = reference(spec, args, pieces, torch.float32 if large else torch.float64)
-        pairs = zip(reference(spec, args, pieces), self._truths, strict=True)
+        self._names, self._input_dtype = (*spec.outputs, *spec.updates), main_tensor(args).dtype
+        large = main_tensor(args).numel() >= 2**24 and self._input_dtype.itemsize == 2
+        dtype = torch.float32 if large else torch.float64
+        self._merits = {name: functools.partial(merit, widened(args, dtype)) for name, merit in spec.merits.items()}
+        self._truths = self._comparable(reference(spec, args, pieces, dtype))
+        pairs = zip(self._comparable(reference(spec, args, pieces)), self._truths, strict=True)
         self._scales = [None if t is None or own is None else (_size(t), _distance(own, t)) for own, t in pairs]
+
+    def _comparable(self, outputs: Tensors) -> Tensors:
+        """An integer output counts as right if it is as good a choice, at the precision of the input."""
+        return [
+            self._merits[name](value).to(self._input_dtype) if name in self._merits and value is not None else value
+            for name, value in zip(self._names, outputs, strict=True)
+        ]
 
     def judge(self, outputs: Tensors) -> Errors:
         errors: Errors = {}
+        outputs = self._comparable(outputs)
         for name, value, truth, scales in zip(self._names, outputs, self._truths, self._scales, strict=True):
             if truth is None or scales is None:
                 continue

@@ -10,4 +10,4 @@ from .samples import Sample
 
 triton_key()
 for _op in OPS.values():
-    Sample(_op.name, "backward", _op.cases[0], 0).inputs("meta")
+    Sample(_op.name, list(_op.specs)[-1], _op.cases[0], 0).inputs("meta")

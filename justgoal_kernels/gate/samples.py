@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..runtime.cases import Case, Draw
-from ..runtime.definition import OPS, Op, Spec, Tensors
+from ..runtime.definition import OPS, Op, Spec, Tensors, first_tensor, map_tensors
 from ..runtime.dispatch import DISPATCHERS
 
 # (scale, offset) of the data: plain; large; small and negated; far from zero mean.
@@ -32,16 +32,17 @@ class Sample(NamedTuple):
         """The forward's inputs, and the gradients of its results."""
         op, draw = OPS[self.op], Draw(self.case, device, self.seed, *self.distribution)
         args = op.example(draw, **draw.params)
-        results = op.forward.allocate(args._make(a.to("meta") if isinstance(a, Tensor) else a for a in args))
+        results = op.forward.allocate(map_tensors(lambda tensor: tensor.to("meta"), args))
         grads = [
-            draw.data(result.shape, result.dtype) if result is not None and index < self.case.graded else None
+            draw.data(result.shape, result.dtype) if result is not None and index in self.case.graded else None
             for index, result in enumerate(results[: op.results])
         ]
         return args, grads
 
     def needs(self, args: Any) -> list[bool]:
-        tensors = zip(OPS[self.op].forward.tensors, args, strict=False)
-        return [t is not None and t.is_floating_point() and name not in self.case.frozen for name, t in tensors]
+        op = OPS[self.op]
+        wanted = op.differentiable - set(self.case.frozen)
+        return [name in wanted and getattr(args, name) is not None for name in op.forward.tensors]
 
     def trainable(self, args: Any) -> tuple[Any, list[Tensor]]:
         """The forward's inputs with leaves in place of those that need gradients, and the leaves."""
@@ -60,7 +61,7 @@ class Sample(NamedTuple):
             values = reference(forward, args, self.case.pieces) if exact else [None] * len(outputs)
             for output, value in zip(outputs, values, strict=True):
                 if output is not None:
-                    output.normal_() if value is None else output.copy_(value)
+                    output.copy_(torch.randn(output.shape, device=device) if value is None else value)
         return DISPATCHERS[self.op].wiring.inputs(args, outputs, grads, self.needs(args))
 
 
@@ -75,30 +76,40 @@ def cases_of(op: Op, kind: str, classes: Collection[str], seed: int = 0) -> list
     return [(case, name) for case, name in pairs if case.kind == kind and name in classes]
 
 
+def main_tensor(args: Any) -> Tensor:
+    """The input that gives a call its size and its precision."""
+    return args.input if "input" in args._fields else first_tensor(args)
+
+
 def _slices(args: Any, pieces: int) -> Iterator[Any]:
-    size = args[0].shape[0]
+    size = len(main_tensor(args))
     step = -(-size // pieces)
     for start in range(0, size, step):
-        yield args._make(a[start : start + step] if isinstance(a, Tensor) and len(a) == size else a for a in args)
+        yield args._make(
+            a[start : start + step] if isinstance(a, Tensor) and a.shape[:1] == (size,) else a for a in args
+        )
+
+
+def widened(args: Any, dtype: torch.dtype) -> Any:
+    return map_tensors(lambda tensor: tensor.to(dtype) if tensor.is_floating_point() else tensor, args)
 
 
 @torch.no_grad()
 def reference(spec: Spec, args: Any, pieces: int = 1, dtype: torch.dtype | None = None) -> Tensors:
     """The reference's outputs, from inputs widened to `dtype`.
 
-    In pieces, outputs that share the first input's first axis are joined and the others are summed.
+    In pieces, outputs that share the main input's first axis are joined and the others are summed.
     """
     parts = []
     for piece in _slices(args, pieces) if pieces > 1 else [args]:
-        wide = (a.to(dtype) if dtype and isinstance(a, Tensor) and a.is_floating_point() else a for a in piece)
-        parts.append(spec.reference(piece._make(wide)))
+        parts.append(spec.reference(widened(piece, dtype) if dtype else piece))
     if pieces == 1:
         return parts[0]
 
     def join(each: Any) -> Tensor | None:
         if each[0] is None:
             return None
-        if sum(map(len, each)) == len(args[0]):
+        if each[0].ndim and sum(map(len, each)) == len(main_tensor(args)):
             return torch.cat(each)
         return torch.stack(each).double().sum(0).to(each[0].dtype)
 

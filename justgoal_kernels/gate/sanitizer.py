@@ -14,7 +14,7 @@ import torch
 from ..runtime.cuda_backend import find_tool
 from ..runtime.driver import Executable
 from ..runtime.files import PACKAGE
-from ..runtime.plan import Plan
+from ..runtime.plan import Plan, launches
 from . import Rejection
 from .samples import Sample
 
@@ -26,7 +26,7 @@ def check(tool: str, runs: Sequence[tuple[Plan, Sample]]) -> None:
         raise Rejection("compute-sanitizer was not found; it comes with the CUDA toolkit")
     command = [program, "--tool", tool, "--error-exitcode", "9", "--print-limit", "2", "--show-backtrace", "no"]
     command += ["--report-api-errors", "no"] if tool == "memcheck" else []
-    for name in sorted({step["name"] for plan, _ in runs for step in plan["steps"]}):
+    for name in sorted({step["name"] for plan, _ in runs for step in launches(plan)}):
         command += ["--kernel-name", f"kne={name}"]
     # Without the caching allocator each tensor is an allocation of its own, whose bounds the sanitizer knows.
     path = os.pathsep.join(filter(None, [str(PACKAGE.parent), os.environ.get("PYTHONPATH")]))
@@ -48,8 +48,8 @@ def check(tool: str, runs: Sequence[tuple[Plan, Sample]]) -> None:
 
 def _run(path: str) -> None:
     for plan, sample in pickle.loads(Path(path).read_bytes()):
-        tensors, _ = sample.definition[1].split(sample.inputs("cuda", exact=False))
-        Executable(plan, torch.cuda.current_device()).run(tensors)
+        spec, args = sample.definition[1], sample.inputs("cuda", exact=False)
+        Executable(plan, torch.cuda.current_device()).run(spec.split(args)[0], spec.numbers(args))
         torch.cuda.synchronize()
 
 

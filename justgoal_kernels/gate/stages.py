@@ -169,8 +169,16 @@ class Gate:
         with ThreadPoolExecutor(self._jobs) as pool:
             checks = [pool.submit(run, trial, "memcheck") for trial in remaining]
             checks += [pool.submit(run, trial, "racecheck") for trial in remaining if trial.candidate.cuda]
+            self._warm_up(remaining)
             for check in checks:
                 check.result()
+
+    def _warm_up(self, trials: Sequence[Trial]) -> None:
+        """Has the idle worker compile torch's baselines. A failure shows again when they are timed."""
+        samples = [self._sample(trial, case) for trial in trials for case, _ in self._cases(trial, "timed")]
+        for sample in {(each.op, each.spec, each.case.name): each for each in samples}.values():
+            with contextlib.suppress(Rejection):
+                self._on_gpu("warm_up", sample, extra_seconds=BASELINE_SECONDS)
 
     def time(self, trials: Sequence[Trial], rivals: Sequence[str] = ("torch", "compile")) -> None:
         for trial in self._announce("timing", trials):

@@ -7,9 +7,8 @@ from collections.abc import Collection
 
 import torch
 
-from .. import launch
+from .. import launch, triton_lib
 from ..runtime.errors import KernelError
-from ..runtime.files import PACKAGE, read_text
 from ..runtime.fingerprint import headers_of
 from . import Rejection
 from .candidate import TRITON_LIB, Candidate
@@ -25,9 +24,6 @@ _BANNED_ATTRIBUTES = {"data_ptr", "untyped_storage", "storage", "device_print"}
 
 def _importable() -> dict[str, Collection[str] | None]:
     """The modules that a kernel may import, with the names that it may use from each; None for any."""
-    library = ast.parse(read_text(PACKAGE / "triton_lib.py")).body
-    helpers = [node.name for node in library if isinstance(node, ast.FunctionDef)]
-    helpers += [ast.unparse(node.targets[0]) for node in library if isinstance(node, ast.Assign)]
     return {
         "math": dir(math),
         "typing": typing.__all__,
@@ -36,7 +32,7 @@ def _importable() -> dict[str, Collection[str] | None]:
         "triton.language": None,
         "triton.language.extra": ("cuda", "libdevice"),
         "justgoal_kernels.launch": launch.__all__,
-        TRITON_LIB: helpers,
+        TRITON_LIB: triton_lib.__all__,
     }
 
 

@@ -1,6 +1,8 @@
 """Small pieces that op definitions share."""
 
+import math
 import numbers
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -32,6 +34,63 @@ def integer(name: str, value: Any) -> int:
     if not isinstance(value, (numbers.Integral, Tensor)):
         raise TypeError(f"{name} must be an integer, not {type(value).__name__}")
     return int(value)
+
+
+def positive(name: str, value: Any) -> float:
+    if not 0 < (result := number(name, value)) < math.inf:
+        raise ValueError(f"{name} must be positive and finite, not {value!r}")
+    return result
+
+
+def require_tensor(name: str, value: Any) -> None:
+    if not isinstance(value, Tensor):
+        raise TypeError(f"{name} must be a tensor, not {type(value).__name__}")
+
+
+def require_floating(args: Any, *names: str, or_complex: bool = False) -> None:
+    for name in names:
+        tensor = getattr(args, name)
+        if tensor is not None and not (tensor.is_floating_point() or (or_complex and tensor.is_complex())):
+            raise TypeError(f"{name} must be a floating-point tensor, not {tensor.dtype}")
+
+
+def unsupported_dtype(*tensors: Tensor | None) -> str | None:
+    return next((f"no kernel takes {t.dtype}" for t in tensors if t is not None and t.dtype not in KERNEL_DTYPES), None)
+
+
+def broadcasts(*shapes: Sequence[int]) -> bool:
+    axes = range(1, max(map(len, shapes)) + 1)
+    sizes = [[shape[-axis] for shape in shapes if len(shape) >= axis and shape[-axis] != 1] for axis in axes]
+    return all(size == each[0] for each in sizes for size in each)
+
+
+def is_real(tensor: Tensor) -> bool:
+    return type(tensor) in (Tensor, torch.nn.Parameter) and not torch.compiler.is_compiling()
+
+
+def empty(like: Tensor | None, wanted: bool = True) -> Tensor | None:
+    return like.new_empty(like.shape) if wanted and like is not None else None
+
+
+def with_autocast(run: Callable[..., Any], tensors: tuple[Any, ...], scalars: tuple[Any, ...], operands: int) -> Any:
+    """Runs a matrix op, whose first tensors are its `operands`, in the autocast dtype if there is one."""
+    if torch._C._is_any_autocast_enabled() and isinstance(tensors[0], Tensor):
+        device = tensors[0].device.type
+        if device != "meta" and torch.is_autocast_enabled(device):
+            dtype = torch.get_autocast_dtype(device)
+            cast = [t.to(dtype) if getattr(t, "dtype", None) in KERNEL_DTYPES else t for t in tensors[:operands]]
+            with torch.autocast(device, enabled=False):
+                return run((*cast, *tensors[operands:]), scalars)
+    return run(tensors, scalars)
+
+
+def empty_heads(tensor: Tensor, dim: int) -> Tensor:
+    """An empty tensor that keeps a [B, S, H, D] memory order, so that the caller's transpose back is free."""
+    if tensor.ndim == 4 and tensor.stride(1) < tensor.stride(2):
+        batch, heads, length, _ = tensor.shape
+        strides = (length * heads * dim, dim, heads * dim, 1)
+        return tensor.new_empty_strided((batch, heads, length, dim), strides)
+    return tensor.new_empty(*tensor.shape[:-1], dim)
 
 
 def rows(tensor: Tensor) -> Tensor | None:

@@ -50,7 +50,7 @@ class Wiring:
     """Index tables that carry values from a forward call to its backward. `run` runs the backward spec."""
 
     def __init__(self, op: Op, run: Run) -> None:
-        forward, backward = op.forward, op.backward
+        forward, backward = op.specs.values()
         incoming = [f"grad_{name}" for name in forward.outputs[: op.results]]
         assert list(backward.tensors[: op.results]) == incoming, "a backward's inputs start with the gradients"
         self.results, self._forward, self._spec, self._run = op.results, forward, backward, run
@@ -60,7 +60,10 @@ class Wiring:
         known = [*forward.scalars, *(f"need_{name}" for name in forward.tensors)]
         self.scalars = picker([known.index(name) for name in backward.scalars])
         produced = {name: index for index, name in enumerate(backward.outputs)}
-        self.by_input = picker([produced.get(f"grad_{name}", -1) for name in forward.tensors])
+        self.by_input = own = picker([produced.get(f"grad_{name}", -1) for name in forward.tensors])
+        if op.twins:
+            twin = picker([produced.get(f"grad_{op.twins.get(name)}", -1) for name in forward.tensors])
+            self.by_input = lambda gs: tuple([b if a is None else a for a, b in zip(own(gs), twin(gs), strict=True)])
         # A gradient that the backward cannot do without is zeros when its result goes unused.
         self._required = [
             (index, backward.tensors.index(name.removeprefix("grad_")))
@@ -88,7 +91,7 @@ class Wiring:
         self, grads: Tensors, saved: Tensors, scalars: Sequence[Any], needs: Sequence[bool], strict: bool
     ) -> Tensors:
         """One gradient, or None, for each tensor input of the forward."""
-        if self.results == 1 and grads[0] is None:
+        if all(grad is None for grad in grads):
             return [None] * len(self._forward.tensors)
         tensors, scalars = self._arguments(grads, saved, scalars, needs)
         if torch.is_grad_enabled() and not torch._C._are_functorch_transforms_active():

@@ -21,7 +21,7 @@ class Case:
     params: Mapping[str, Any]  # for the op's `example`; a range stands for a value drawn afresh for each seed
     layout: str = "dense"  # of the data tensors and the incoming gradients: see Draw.data
     frozen: tuple[str, ...] = ()  # inputs that need no gradient
-    graded: int = 1  # how many of the results receive a gradient
+    graded: tuple[int, ...] = (0, 1)  # the results that receive a gradient, of those that there are
     pieces: int = 1  # a case too large for its reference is checked in this many slices of the first axis
 
 
@@ -30,6 +30,7 @@ class Draw:
 
     def __init__(self, case: Case, device: str, seed: int, scale: float = 1.0, offset: float = 0.0) -> None:
         self.device, self.layout, self.scale, self.offset = device, case.layout, scale, offset
+        self.frozen = case.frozen
         self.random = random.Random(f"{case.name}/{seed}")
         self.params = {
             name: self.random.choice(value) if isinstance(value, range) else value
@@ -44,14 +45,24 @@ class Draw:
     def integers(self, values: Sequence[Any], dtype: torch.dtype) -> Tensor:
         return torch.tensor(values, dtype=dtype).to(self.device)
 
+    def labels(self, shape: Sequence[int], classes: int, ignored: float, ignore_index: int) -> Tensor:
+        """Uniform labels, of which about the share `ignored` are `ignore_index`."""
+        tensor = torch.empty(shape, dtype=torch.int64, device=self.device)
+        if self._generator:
+            chance = torch.rand(shape, device=self.device, generator=self._generator)
+            tensor.random_(classes, generator=self._generator).masked_fill_(chance < ignored, ignore_index)
+        return tensor
+
     def data(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         """An activation or a gradient, in this draw's distribution and layout."""
 
         def values(*sizes: int) -> Tensor:
             return self.normal(sizes, dtype, self.offset, self.scale)
 
+        if not shape:
+            return values()
         *leading, last = shape
-        if self.layout == "dense" or (self.layout == "swapped" and len(shape) < 3):
+        if self.layout == "dense" or len(shape) < {"swapped": 3, "transposed": 2}.get(self.layout, 0):
             return values(*shape)
         if self.layout == "swapped":  # as `x.transpose(-3, -2)` leaves it
             return values(*shape[:-3], shape[-2], shape[-3], last).transpose(-3, -2)

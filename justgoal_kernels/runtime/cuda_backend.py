@@ -18,7 +18,7 @@ from .cache import Binary
 from .errors import KernelError
 from .files import CSRC, cache_dir, locked, read_text
 from .fingerprint import cuda_tokens, digest, headers_of
-from .plan import Param, Step, View, pointer
+from .plan import Number, Param, Step, View, pointer
 
 _TYPES = {torch.bfloat16: "bf16", torch.float16: "f16", torch.float32: "float", torch.int32: "int", torch.int64: "i64"}
 
@@ -35,6 +35,8 @@ class CudaSource:
 def _param(value: Any) -> Param:
     if isinstance(value, View):
         return pointer(value)
+    if isinstance(value, Number):
+        return ("number", value.index)
     if isinstance(value, float):
         return ("f", value)
     if value is None or isinstance(value, int):

@@ -1,10 +1,11 @@
 """What an op means: the one definition from which dispatch, the gate, tests, benchmarks and goals follow."""
 
 import functools
+import itertools
 import typing
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Annotated, Any
 
 from torch import Tensor
 
@@ -13,10 +14,27 @@ from .errors import UsageError
 
 Tensors = Sequence[Tensor | None]
 Layout = Callable[[Tensor], Tensor | None]
+Varying = Annotated[float, "varying"]  # a number that may change with every call, so plans do not depend on it
 
 
 def dense(tensor: Tensor) -> Tensor | None:
     return tensor if tensor.is_contiguous() else None
+
+
+def map_tensors(function: Callable[[Tensor], Any], args: Any) -> Any:
+    """A spec's inputs with each tensor replaced, also those in lists."""
+
+    def convert(value: Any) -> Any:
+        if isinstance(value, list):
+            return list(map(function, value))
+        return function(value) if isinstance(value, Tensor) else value
+
+    return args._make(map(convert, args))
+
+
+def first_tensor(args: Any) -> Any:
+    first = next((value for value in args if value is not None), None)
+    return first[0] if isinstance(first, list) else first
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,26 +45,52 @@ class Spec:
     """
 
     name: str  # "forward" or "backward"
-    inputs: Any  # a NamedTuple class, tensors first; its docstring goes into the brief
+    # A NamedTuple class: lists of tensors, then tensors, scalars and `Varying` numbers. The brief shows its docstring.
+    inputs: Any
     outputs: tuple[str, ...]
     allocate: Callable[[Any], Tensors]  # empty outputs, None where not wanted; runs on real, fake and meta tensors
     reference: Callable[[Any], Tensors]  # differentiable torch code that rounds where torch's own kernel would
     work: Callable[[Any], tuple[int, int]]  # the fewest FLOPs and bytes
+    # Lists that are changed in place. After the outputs, the reference returns each one's new values as one vector.
+    updates: tuple[str, ...] = ()
+    products: bool = False  # whether kernels may leave plain matrix products to cuBLAS
+    # For an integer output, which ties make ambiguous: (inputs, output) -> what is compared in its place.
+    merits: Mapping[str, Callable[[Any, Tensor], Tensor]] = field(default_factory=dict)
 
     @functools.cached_property
     def types(self) -> dict[str, Any]:
-        return typing.get_type_hints(self.inputs)
+        return typing.get_type_hints(self.inputs, include_extras=True)
+
+    def _fields(self, *kinds: Any) -> tuple[str, ...]:
+        return tuple(name for name, kind in self.types.items() if kind in kinds)
+
+    @functools.cached_property
+    def lists(self) -> tuple[str, ...]:
+        return self._fields(list[Tensor])
 
     @functools.cached_property
     def tensors(self) -> tuple[str, ...]:
-        return tuple(name for name, kind in self.types.items() if kind in (Tensor, Tensor | None))
+        return self._fields(list[Tensor], Tensor, Tensor | None)
 
     @functools.cached_property
     def scalars(self) -> tuple[str, ...]:
-        return self.inputs._fields[len(self.tensors) :]
+        return self._fields(int, float, bool)
+
+    @functools.cached_property
+    def varying(self) -> tuple[str, ...]:
+        return self._fields(Varying)
 
     def split(self, args: Sequence[Any]) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
-        return tuple(args[: len(self.tensors)]), tuple(args[len(self.tensors) :])
+        """The tensors, with the lists spread out, and the scalars."""
+        lists, tensors = len(self.lists), len(self.tensors)
+        return (*itertools.chain(*args[:lists]), *args[lists:tensors]), tuple(args[tensors:][: len(self.scalars)])
+
+    def numbers(self, args: Sequence[Any]) -> tuple[float, ...]:
+        return tuple(args[len(args) - len(self.varying) :])
+
+    def tensor_names(self, args: Any) -> list[str]:
+        """The field of each tensor that `split` gives."""
+        return [name for name in self.tensors for _ in (getattr(args, name) if name in self.lists else [name])]
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,12 +99,13 @@ class Op:
 
     The backward's inputs are found by name: `grad_<result>` is an incoming gradient, `need_<input>` says whether that
     gradient is wanted, and any other name is a saved input or output of the forward. Its outputs are `grad_<input>`.
+    A call that needs the gradient of any other input goes to torch.
     """
 
     name: str
     functions: Mapping[str, Callable[..., Any]]  # the public functions that run it, by name
     forward: Spec
-    backward: Spec
+    backward: Spec | None  # None for an op that updates its inputs, such as an optimizer's step
     results: int
     check: Callable[[Any], None]  # raises on invalid input, naming the argument
     fallback: Callable[[Any], Sequence[Tensor]]  # torch's best way to the results, for any valid input
@@ -74,17 +119,25 @@ class Op:
     torch_first: frozenset[str] = frozenset()
     # The plain expression for torch.compile, where it can fuse one: a second baseline for timings.
     expression: Callable[[Any], Sequence[Tensor]] | None = None
+    # {a: b}: where the backward leaves grad_a out, a's gradient is grad_b.
+    twins: Mapping[str, str] = field(default_factory=dict)
 
     @property
     def specs(self) -> dict[str, Spec]:
-        return {"forward": self.forward, "backward": self.backward}
+        return {spec.name: spec for spec in (self.forward, self.backward) if spec}
+
+    @functools.cached_property
+    def differentiable(self) -> frozenset[str]:
+        """The inputs whose gradients kernels give."""
+        return frozenset(name.removeprefix("grad_") for name in (self.backward.outputs if self.backward else ()))
 
 
 OPS: dict[str, Op] = {}
 
 
 def find_op(name: str) -> Op:
+    """By its own name, or by that of a public function."""
     known = {alias: op for op in OPS.values() for alias in op.functions}
-    if name not in known:
+    if name not in known and name not in OPS:
         raise UsageError(f"unknown op {name!r}; the ops are {', '.join(known)}")
-    return known[name]
+    return known.get(name) or OPS[name]

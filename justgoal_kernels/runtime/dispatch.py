@@ -6,23 +6,19 @@ from typing import Any, Literal
 
 import torch
 from torch import Tensor
-from torch._subclasses.fake_tensor import FakeTensor
-from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 from torch.utils._python_dispatch import _disable_current_modes
 
-from . import library, selection
+from . import library, memo, selection
 from .autograd import Route, Wiring, apply_direct
-from .definition import OPS, Op, Spec, Tensors
-from .errors import FallbackError
+from .definition import OPS, Op, Spec, Tensors, first_tensor
 from .memo import PLAIN, Memo, put, signature
-from .modes import disabled_ops, state
-from .selection import Choice, Runner
-from .target import target_of
+from .modes import state
+from .routing import EMPTY, choose, is_empty, load_forward, refuse, transforming, unusual, validate
+from .selection import Runner
 from .trace import stand_ins
 
-_TRACEABLE = (*PLAIN, FakeTensor, FunctionalTensor)
 _modes_active = torch._C._len_torch_dispatch_stack
 _functorch_active = torch._C._are_functorch_transforms_active
 _jit_tracing = torch._C._is_tracing
@@ -31,31 +27,15 @@ _grad_enabled = torch.is_grad_enabled
 
 
 class Explaining(BaseException):
-    """Carries a call's dispatcher and arguments out of its public function, to `explain`."""
-
-
-def transforming() -> bool:
-    """Whether torch.func or forward-mode AD is at work. Those need plain torch ops."""
-    return _functorch_active() or forward_ad._current_level >= 0
-
-
-def _unusual(tensors: Tensors) -> str | None:
-    for tensor in tensors:
-        if tensor is None:
-            continue
-        if type(tensor) not in _TRACEABLE:
-            return f"kernels do not take a {type(tensor).__name__}"
-        if tensor.is_nested or tensor.layout != torch.strided or not torch._C._has_storage(tensor):
-            return "kernels do not take nested, sparse or batched tensors"
-    return None
+    """Carries a call's op and arguments out of its public function, to `explain`."""
 
 
 class SpecRunner:
     """Runs one spec: with a kernel if there is one, or else with the reference."""
 
     def __init__(self, op: Op, spec: Spec) -> None:
-        self._op, self._spec = op, spec
-        self.runners = Memo()
+        self._op, self._spec, self._title = op, spec, f"the {spec.name} of {op.name}"
+        self._runners = Memo()
         self.overload = library.define_spec(op, spec, self._run_plain)
 
     def __call__(self, tensors: Tensors, scalars: tuple[Any, ...], strict: bool) -> Tensors:
@@ -63,33 +43,29 @@ class SpecRunner:
             return self.overload(*tensors, *scalars, strict)
         if runner := self.loaded(tensors, scalars, strict):
             return runner(tensors)
-        if reason := "torch.func is at work" if _functorch_active() else _unusual(tensors):
-            self._refuse(reason, strict)
+        if reason := "torch.func is at work" if _functorch_active() else unusual(tensors):
+            refuse(self._title, reason, strict)
             return self._spec.reference(self._spec.inputs(*tensors, *scalars))
         if _modes_active() or signature(tensors) is None:
             return self.overload(*tensors, *scalars, strict)
         return self._run_plain(tensors, scalars, strict)
 
     def loaded(self, tensors: Tensors, scalars: tuple[Any, ...], strict: bool) -> Any:
-        return self.runners.recent((strict, scalars), tensors)
+        return self._runners.recent((strict, scalars), tensors)
 
     def _run_plain(self, tensors: Tensors, scalars: tuple[Any, ...], strict: bool) -> Tensors:
         load, options = functools.partial(self._load, tensors, scalars, strict), (strict, scalars)
-        return (self.runners.recent(options, tensors) or self.runners.get(options, tensors, load) or load())(tensors)
-
-    def _refuse(self, reason: str, strict: bool) -> None:
-        if strict:
-            raise FallbackError(f"the {self._spec.name} of {self._op.name} would fall back to torch: {reason}")
+        return (self._runners.recent(options, tensors) or self._runners.get(options, tensors, load) or load())(tensors)
 
     def _load(self, tensors: Tensors, scalars: tuple[Any, ...], strict: bool) -> Runner:
         args = self._spec.inputs(*tensors, *scalars)
-        runner: Runner | str = functools.partial(self._run_reference, scalars)
-        if not _is_empty(tensors):
+        runner: Runner | str = EMPTY
+        if not is_empty(tensors):
             with _disable_current_modes():
-                runner = selection.load(self._op, self._spec, stand_ins(args), args[0].device, strict)
+                runner = selection.load(self._op, self._spec, stand_ins(args), first_tensor(args).device, strict)
         if isinstance(runner, str):
-            self._refuse(runner, strict)
-            runner = functools.partial(self._run_reference, scalars)
+            refuse(self._title, runner, strict)
+            return functools.partial(self._run_reference, scalars)
         return runner
 
     def _run_reference(self, scalars: tuple[Any, ...], tensors: Tensors) -> tuple[Tensor | None, ...]:
@@ -98,21 +74,17 @@ class SpecRunner:
         return tuple(None if output is None or value is None else output.copy_(value) for output, value in pairs)
 
 
-def _is_empty(tensors: Tensors) -> bool:
-    return any(tensor is not None and tensor.numel() == 0 for tensor in tensors)
-
-
 class Dispatcher:
-    """One op's entry point, for eager calls and compilers alike."""
+    """A differentiable op's entry point, for eager calls and compilers alike."""
 
     def __init__(self, op: Op) -> None:
         self.op = op
-        self.forward, self.backward = SpecRunner(op, op.forward), SpecRunner(op, op.backward)
+        self.forward, self.backward = (SpecRunner(op, spec) for spec in op.specs.values())
         self.wiring = Wiring(op, self.backward.__call__)
         library.define_autograd(op, self.forward.overload, self.wiring)
         self._composite = library.define_composite(op, self._decide)
         self._routes = Memo()
-        self._ran_strictly: dict[Any, bool] = {}
+        self._ran_strictly = memo.table()
 
     def __call__(self, tensors: tuple[Any, ...], scalars: tuple[Any, ...]) -> Sequence[Any]:
         strict = state.strict
@@ -152,86 +124,70 @@ class Dispatcher:
             put(self._ran_strictly, key, True)
         return strict
 
-    def validate(self, args: Any) -> None:
-        spec = self.op.forward
-        for name, tensor in zip(spec.tensors, args, strict=False):
-            if tensor is None and spec.types[name] is not Tensor:
-                continue
-            if not isinstance(tensor, Tensor):
-                raise TypeError(f"{name} must be a tensor, not {type(tensor).__name__}")
-            if tensor.device != args[0].device:
-                raise ValueError(f"{name} is on {tensor.device}, but {spec.tensors[0]} is on {args[0].device}")
-        if not args[0].is_nested:
-            self.op.check(args)
-
-    def choose(self, args: Any, strict: bool, device: torch.device | None = None) -> Choice:
-        """The forward kernel for valid arguments, or why the call goes to torch."""
-        op, tensors = self.op, self.op.forward.split(args)[0]
-        if op.name in disabled_ops():
-            return Choice(None, "JG_DISABLE is set")
-        if reason := "torch.func or forward-mode AD is at work" if transforming() else _unusual(tensors):
-            return Choice(None, reason)
-        if _is_empty(tensors):
-            return Choice(None, EMPTY)
-        device = device or args[0].device
-        with _disable_current_modes():
-            meta = stand_ins(args)
-            choice = selection.choose(op, op.forward, meta, device, strict)
-            if choice.kernel and not strict and (target := target_of(device)):
-                if reason := selection.torch_is_better(op, choice.kernel, op.classify(meta), target):
-                    return Choice(None, reason)
-        return choice
-
     def _route(self, tensors: Tensors, scalars: tuple[Any, ...], strict: bool) -> Route | Literal[False]:
         """False stands for torch."""
-        args = self.op.forward.inputs(*tensors, *scalars)
-        self.validate(args)
-        kernel, reason = self.choose(args, strict)
-        runner = selection.load(self.op, self.op.forward, stand_ins(args), args[0].device, strict) if kernel else reason
-        if isinstance(runner, str):
-            self._refuse(runner, strict)
-            return False
-        return Route(runner, self.wiring, self.backward.loaded, scalars, strict)
-
-    def _refuse(self, reason: str, strict: bool) -> None:
-        if strict and reason != EMPTY:
-            raise FallbackError(f"{self.op.name} would fall back to torch: {reason}")
+        runner = load_forward(self.op, self.op.forward.inputs(*tensors, *scalars), strict)
+        return Route(runner, self.wiring, self.backward.loaded, scalars, strict) if runner else False
 
     def _fall_back(self, args: Any, reason: str, strict: bool) -> Sequence[Tensor]:
-        self._refuse(reason, strict)
+        refuse(self.op.name, reason, strict)
         return self.op.fallback(args)
 
     def _call_indirectly(self, args: Any, strict: bool) -> Sequence[Tensor]:
         if state.explaining:
-            raise Explaining(self, args)
+            raise Explaining(self.op, args)
         if _jit_tracing():
             return self._fall_back(args, "torch.jit is tracing", strict)
         return self._decide(args, strict)
 
     def _decide(self, args: Any, strict: bool) -> Sequence[Tensor]:
-        self.validate(args)
-        kernel, reason = self.choose(args, strict)
+        validate(self.op, args)
+        kernel, reason = choose(self.op, args, strict)
         if kernel is None:
             return self._fall_back(args, reason, strict)
         return self.forward.overload(*args, strict)[: self.op.results]
 
-    def forget(self) -> None:
-        for table in (self._routes, self._ran_strictly, self.forward.runners, self.backward.runners):
-            table.clear()
+
+class Updater:
+    """The entry point of an op that changes its inputs in place. It runs eagerly, and outside autograd."""
+
+    def __init__(self, op: Op) -> None:
+        self.op, self._runners = op, Memo()
+
+    def __call__(self, args: Any) -> None:
+        op, strict = self.op, state.strict
+        if state.explaining:
+            raise Explaining(op, args)
+        tensors, scalars = op.forward.split(args)
+        runner = self._runners.recent((strict, scalars), tensors)
+        if runner is None and not _modes_active():
+            runner = self._runners.get((strict, scalars), tensors, lambda: load_forward(op, args, strict) or False)
+        if runner:
+            runner(tensors, op.forward.numbers(args))
+            torch.autograd.graph.increment_version(args[0])
+        else:
+            if runner is None:
+                validate(op, args)
+                refuse(op.name, unusual(tensors) or "a dispatch mode is active", strict)
+            op.fallback(args)
 
 
-EMPTY = "an input is empty, so there is no kernel to run"
 DISPATCHERS: dict[str, Dispatcher] = {}
 
 
 def reload() -> None:
     """Reads JG_DISABLE, JG_KERNEL_PATH and the kernels on disk again."""
     selection.forget()
-    for dispatcher in DISPATCHERS.values():
-        dispatcher.forget()
+    memo.forget()
 
 
 def register(op: Op) -> Callable[[tuple[Any, ...], tuple[Any, ...]], Sequence[Any]]:
     """Returns what the op's public function calls with the forward's tensors and scalars."""
     OPS[op.name], DISPATCHERS[op.name] = op, Dispatcher(op)
     return DISPATCHERS[op.name].__call__
+
+
+def register_update(op: Op) -> Callable[[Any], None]:
+    """For an op with no backward. Returns what its public function calls with the forward's inputs."""
+    OPS[op.name] = op
+    return Updater(op).__call__

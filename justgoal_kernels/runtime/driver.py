@@ -16,9 +16,8 @@ from cuda.bindings import driver as cu
 from torch import Tensor
 
 from . import cache
-from .definition import Tensors
 from .errors import KernelError
-from .plan import Param, Plan, Step, View, aligned, span
+from .plan import Param, Plan, Product, Step, View, aligned, launches, span, window
 
 # What Inductor's generated code uses: each is several times cheaper than its public form.
 _empty = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
@@ -125,91 +124,121 @@ def _code(source: str) -> CodeType:
     return compile(source, "<plan>", "exec")
 
 
+def _multiply(product: Product, a: Tensor, b: Tensor, out: Tensor) -> None:
+    a, b, out = window(a.detach(), product.a), window(b.detach(), product.b), window(out, product.out)
+    options: dict[str, Any] = {"out": out} if out.dtype == a.dtype else {"out": out, "out_dtype": out.dtype}
+    if product.accumulate:
+        torch.addmm(out, a, b, **options)
+    else:
+        torch.mm(a, b, **options)
+
+
 class Executable:
-    """`run(tensors)` gives a spec's outputs. `launch(buffers)` takes every buffer ready-made, as the plan lays it out.
+    """`run(tensors, numbers)` gives a spec's outputs. `launch(buffers, numbers)` takes every buffer ready-made.
 
     Both are written out as straight-line code for this plan, since loops over its parts would double the host cost.
     """
 
-    run: Callable[[Tensors], tuple[Tensor | None, ...]]
-    launch: Callable[[Sequence[Any]], None]
+    run: Callable[..., tuple[Tensor | None, ...]]
+    launch: Callable[..., None]
 
     def __init__(self, plan: Plan, device: int) -> None:
-        # Every step's pointer parameters refer to this one table, which a call fills with a single pack.
-        params = [param for step in plan["steps"] for param in step["params"]]
-        self._pointers = sorted({(param[1], param[2]) for param in params if param[0] == "pointer"})
-        self._table = ctypes.create_string_buffer(8 * len(self._pointers) + 8)
+        # Every step's pointers and varying numbers refer to this one table, which a call fills with a single pack.
+        params = [param for step in launches(plan) for param in step["params"]]
+        pointers = sorted({(int(param[1]), int(param[2])) for param in params if param[0] == "pointer"})
+        self._pointers = {pointer: index for index, pointer in enumerate(pointers)}
+        layout = struct.Struct(f"{len(pointers)}Q{int(plan['numbers'])}f")
+        self._table = ctypes.create_string_buffer(layout.size + 8)
         self._maps: list[_TensorMap] = []
+        self._configs: list[Any] = []
         self._alive: list[Any] = []
-        self._device, self._stream = device, 0
-        with torch.cuda.device(device):
-            _ensure_context(device)
-            self._steps = [self._load(step) for step in plan["steps"]]
+        self._device, self._stream, self._updates = device, 0, plan["updates"]
 
         views = {index: View(*view) for index, view in enumerate(plan["buffers"], plan["inputs"]) if view}
-        names: dict[str, Any] = globals() | {
-            "self": self,
-            "device": device,
-            "lock": threading.Lock(),
-            "table": self._table,
-        }
-        names["pack"] = struct.Struct(f"{len(self._pointers)}Q").pack_into
+        names: dict[str, Any] = globals() | {"self": self, "device": device, "lock": threading.Lock()}
+        names |= {"table": self._table, "pack": layout.pack_into}
         names |= {f"new{i}": (tuple(v.shape), tuple(v.stride), getattr(torch, v.dtype)) for i, v in views.items()}
-        names |= {f"step{index}": (*step, 0) for index, step in enumerate(self._steps)}
+        with torch.cuda.device(device):
+            _ensure_context(device)
+            steps = [self._load(step) for step in plan["steps"]]
+        names |= {f"step{index}": step for index, step in enumerate(steps)}
         names |= {f"point{index}": tensor_map.point_at for index, tensor_map in enumerate(self._maps)}
-        exec(_code(self._source(plan)), names)
+        exec(_code(self._source(plan, steps)), names)
         self.run, self.launch = names["run"], names["launch"]
 
-    def _source(self, plan: Plan) -> str:
+    def _source(self, plan: Plan, loaded: Sequence[Any]) -> str:
         """Buffer i is `b<i>`, and its address `p<i>`. A candidate's plan is untrusted, so only integers go in."""
-        first = int(plan["inputs"])
+        first, total = int(plan["inputs"]), int(plan["inputs"]) + len(plan["buffers"])
         made = [index for index, view in enumerate(plan["buffers"], first) if view]
-        used = sorted({int(buffer) for buffer, _ in self._pointers} | {int(each.buffer) for each in self._maps})
-        read = [index for index in used if index < first]
+        used = sorted({buffer for buffer, _ in self._pointers} | {int(each.buffer) for each in self._maps})
+        read = [f"p{index}" for index in used if index < first] or ["0"]
+        # In brackets of 64, since the compiler recurses once for each operator.
+        addresses = " | ".join(f"({' | '.join(read[start : start + 64])})" for start in range(0, len(read), 64))
         outputs = [f"b{index}" if index in made else "None" for index in range(first, first + plan["outputs"])]
-        pointers = [f"p{int(i)} + {int(offset)}" if offset else f"p{int(i)}" for i, offset in self._pointers]
+        values = [f"p{index} + {offset}" if offset else f"p{index}" for index, offset in self._pointers]
         steps = [
             "if not _thread.has_context: _ensure_context(device)",
             "stream = _current_stream(device)",
             "with lock:",
-            f"    pack(table, 0, {', '.join(pointers)})",
+            f"    pack(table, 0, {', '.join(values + ['*numbers'] * bool(plan['numbers']))})",
             *(f"    point{index}(p{int(each.buffer)})" for index, each in enumerate(self._maps)),
             "    if stream != self._stream: self._use_stream(stream)",
-            *(f"    if (status := _launch(*step{i}))[0]: checked(status)" for i in range(len(self._steps))),
+            *(
+                f"    _multiply(step{index}, {', '.join(f'b{int(view.buffer)}' for view in step[:3])})"
+                if isinstance(step, Product)
+                else f"    if (status := _launch(*step{index}))[0]: checked(status)"
+                for index, step in enumerate(loaded)
+            ),
         ]
         run = [
             f"{''.join(f'b{index}, ' for index in range(first))}= tensors",
             *(f"b{int(i)} = b{int(i)}.clone(memory_format=torch.contiguous_format)" for i in plan["copies"]),
-            *(f"p{index} = b{index}.data_ptr()" for index in read),
-            f"if ({' | '.join(['0', *(f'p{index}' for index in read)])}) & 15 or _current_device() != device:",
-            "    return self._retry(tensors)",
+            *(f"p{index} = b{index}.data_ptr()" for index in used if index < first),
+            f"if ({addresses}) & 15 or _current_device() != device:",
+            "    return self._retry(tensors, numbers)",
             *(f"b{index} = _empty(*new{index})" for index in made),
             *(f"p{index} = b{index}.data_ptr()" for index in used if index >= first),
             *steps,
-            f"return {', '.join(outputs)},",
+            *(f"tensors[{int(i)}].copy_(b{int(i)})" for i in plan["copies"] if i in plan["updates"]),
+            f"return ({''.join(f'{name}, ' for name in outputs)})",
         ]
-        launch = [*(f"p{index} = buffers[{index}].data_ptr()" for index in used), *steps]
-        return "\n    ".join(["def run(tensors):", *run]) + "\n" + "\n    ".join(["def launch(buffers):", *launch])
+        launch = [
+            f"{''.join(f'b{index}, ' for index in range(total))}= buffers",
+            *(f"p{index} = b{index}.data_ptr()" for index in used),
+            *steps,
+        ]
+        functions = (["def run(tensors, numbers=()):", *run], ["def launch(buffers, numbers=()):", *launch])
+        return "\n".join(map("\n    ".join, functions))
 
-    def _retry(self, tensors: Tensors) -> tuple[Tensor | None, ...]:
+    def _retry(self, tensors: Sequence[Any], numbers: Sequence[float]) -> tuple[Tensor | None, ...]:
+        moved = list(map(aligned, tensors))
         with torch.cuda.device(self._device):
-            return self.run(list(map(aligned, tensors)))
+            outputs = self.run(moved, numbers)
+        for index in self._updates:
+            if moved[index] is not tensors[index]:
+                tensors[index].copy_(moved[index])
+        return outputs
 
     def _use_stream(self, stream: int) -> None:
-        for config, _, _ in self._steps:
+        for config in self._configs:
             config.hStream = cu.CUstream(stream)
         self._stream = stream
 
     def _address(self, param: Param) -> int:
         if param[0] == "pointer":
-            return ctypes.addressof(self._table) + 8 * self._pointers.index((param[1], param[2]))
+            return ctypes.addressof(self._table) + 8 * self._pointers[param[1], param[2]]
+        if param[0] == "number":
+            return ctypes.addressof(self._table) + 8 * len(self._pointers) + 4 * int(param[1])
         if param[0] == "map":
             self._maps.append(_TensorMap(View(*param[1]), *param[2:]))
             return self._maps[-1].address
         self._alive.append(ctypes.create_string_buffer(struct.pack(*param), 8))
         return ctypes.addressof(self._alive[-1])
 
-    def _load(self, step: Step) -> tuple[Any, Any, int]:
+    def _load(self, step: Step | Product) -> tuple[Any, ...]:
+        """The arguments of the driver's launch, or the product."""
+        if not isinstance(step, dict):
+            return Product(View(*step[0]), View(*step[1]), View(*step[2]), step[3])
         function = _function(step["binary"], step["name"], self._device)
         config = cu.CUlaunchConfig()
         config.gridDimX, config.gridDimY, config.gridDimZ = step["grid"]
@@ -222,4 +251,5 @@ class Executable:
             config.attrs, config.numAttrs = [attribute], 1
         addresses = (ctypes.c_void_p * len(step["params"]))(*map(self._address, step["params"]))
         self._alive.append(addresses)
-        return config, function, ctypes.addressof(addresses)
+        self._configs.append(config)
+        return config, function, ctypes.addressof(addresses), 0

@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
-from . import selection
-from .definition import find_op
-from .dispatch import Dispatcher, Explaining
+from . import routing, selection
+from .definition import Op, find_op, first_tensor
+from .dispatch import DISPATCHERS, Explaining
 from .modes import state
 from .trace import stand_ins
 
@@ -23,20 +23,24 @@ class Explanation:
     def __str__(self) -> str:
         if self.forward is None:
             return f"{self.op}: torch, because {self.reason}"
+        if self.backward is None and self.reason is None:
+            return f"{self.op}: {self.forward}"
         return f"{self.op}: forward {self.forward}, backward {self.backward or f'torch, because {self.reason}'}"
 
 
-def explain_inputs(dispatcher: Dispatcher, args: Any, device: torch.device | None = None) -> Explanation:
+def explain_inputs(op: Op, args: Any, device: torch.device | None = None) -> Explanation:
     """`device` stands for that of meta tensors."""
-    op, device = dispatcher.op, device or args[0].device
-    dispatcher.validate(args)
-    forward = dispatcher.choose(args, state.strict, device)
+    routing.validate(op, args)
+    device = device or first_tensor(args).device
+    forward = routing.choose(op, args, state.strict, device)
     if forward.kernel is None:
         return Explanation(op.name, None, None, forward.reason)
+    if op.backward is None:
+        return Explanation(op.name, forward.kernel.label, None, None)
     meta = stand_ins(args)
     outputs = op.forward.allocate(meta)
     needs = [t is not None and t.requires_grad for t in op.forward.split(args)[0]]
-    later = dispatcher.wiring.inputs(meta, outputs, outputs[: op.results], needs if any(needs) else None)
+    later = DISPATCHERS[op.name].wiring.inputs(meta, outputs, outputs[: op.results], needs if any(needs) else None)
     backward = selection.choose(op, op.backward, later, device, state.strict)
     label = backward.kernel.label if backward.kernel else None
     return Explanation(op.name, forward.kernel.label, label, backward.reason or None)
@@ -44,14 +48,16 @@ def explain_inputs(dispatcher: Dispatcher, args: Any, device: torch.device | Non
 
 def explain(op: str | Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation:
     """Says which kernels `op(*args, **kwargs)` would run, forward and backward, or why it would fall back to torch."""
-    function = find_op(op).functions[op] if isinstance(op, str) else op
+    function = find_op(op).functions.get(op) if isinstance(op, str) else op
+    if function is None:
+        raise ValueError(f"name one of the functions of {op}: {', '.join(find_op(str(op)).functions)}")
     before, state.explaining = state.explaining, True
     try:
         function(*args, **kwargs)
     except Explaining as call:
-        dispatcher, inputs = call.args
+        found, inputs = call.args
     else:
         raise TypeError(f"op must be one of this library's ops, such as jg.rms_norm, not {op!r}")
     finally:
         state.explaining = before
-    return explain_inputs(dispatcher, inputs)
+    return explain_inputs(found, inputs)

@@ -1,6 +1,7 @@
 """Hashes of source code that ignore comments, docstrings and layout, and agree across Python versions."""
 
 import ast
+import functools
 import hashlib
 import io
 import re
@@ -67,23 +68,35 @@ def headers_of(cuda: str) -> dict[str, str]:
     return dict(sorted(found.items()))
 
 
-def definitions(path: Path, names: Iterable[str]) -> list[str]:
-    """The source of a module's top-level `names`, and of the top-level names that they use in turn."""
-    source = read_text(path)
-    lines = source.splitlines(keepends=True)
-    top: dict[str, ast.stmt] = {}
+@functools.lru_cache(maxsize=64)
+def _top_level(source: str) -> tuple[dict[str, ast.stmt], dict[str, tuple[str, str]]]:
+    """A module's own definitions, and the module and name of what it imports from its own folder."""
+    own: dict[str, ast.stmt] = {}
+    imported: dict[str, tuple[str, str]] = {}
     for node in ast.parse(source).body:
         if isinstance(node, ast.FunctionDef | ast.ClassDef):
-            top[node.name] = node
+            own[node.name] = node
         elif isinstance(node, ast.Assign):
-            top.update({target.id: node for target in node.targets if isinstance(target, ast.Name)})
-    used: set[str] = set()
-    pending = list(names)
+            own.update({target.id: node for target in node.targets if isinstance(target, ast.Name)})
+        elif isinstance(node, ast.ImportFrom) and node.level == 1 and node.module:
+            imported.update({alias.asname or alias.name: (node.module, alias.name) for alias in node.names})
+    return own, imported
+
+
+def definitions(path: Path, names: Iterable[str]) -> list[str]:
+    """The source of a module's top-level `names`, and of all that they use in turn from it and from its folder."""
+    found: dict[tuple[Path, int], str] = {}
+    pending = [(path, name) for name in names]
+    sources: dict[Path, str] = {}
     while pending:
-        name = pending.pop()
-        if name in top and name not in used:
-            used.add(name)
-            pending += [node.id for node in ast.walk(top[name]) if isinstance(node, ast.Name)]
-    nodes = [node for name, node in top.items() if name in used]
-    starts = [min(part.lineno for part in (node, *getattr(node, "decorator_list", ()))) for node in nodes]
-    return ["".join(lines[start - 1 : node.end_lineno]) for start, node in zip(starts, nodes, strict=True)]
+        file, name = pending.pop()
+        source = sources.get(file) or sources.setdefault(file, read_text(file))
+        own, imported = _top_level(source)
+        if name in imported:
+            module, original = imported[name]
+            pending.append((file.parent.joinpath(*module.split(".")).with_suffix(".py"), original))
+        elif (node := own.get(name)) and (file, node.lineno) not in found:
+            start = min(part.lineno for part in (node, *getattr(node, "decorator_list", ())))
+            found[file, node.lineno] = "".join(source.splitlines(keepends=True)[start - 1 : node.end_lineno])
+            pending += [(file, each.id) for each in ast.walk(node) if isinstance(each, ast.Name)]
+    return [found[place] for place in sorted(found)]

@@ -8,23 +8,12 @@ from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from .definition import Tensors
-from .plan import Tiles, View, aligned
+from .plan import Number, Product, Tiles, View, aligned, window
 from .trace import Trace
 from .triton_backend import TritonProgram
 
 
-def _materialise(value: Any, buffers: Sequence[Any]) -> Any:
-    if isinstance(value, View):
-        buffer = buffers[value.buffer].detach()
-        return buffer.as_strided(value.shape, value.stride, buffer.storage_offset() + value.offset)
-    if isinstance(value, Tiles):
-        return TensorDescriptor.from_tensor(_materialise(value.view, buffers), list(value.block))
-    if isinstance(value, tuple):
-        return tuple(_materialise(item, buffers) for item in value)
-    return value
-
-
-def interpret(trace: Trace, tensors: Tensors) -> tuple[Tensor | None, ...]:
+def interpret(trace: Trace, tensors: Tensors, numbers: Sequence[float] = ()) -> tuple[Tensor | None, ...]:
     plan = trace.outline()
     # The interpreter writes every argument back, which would count as a change to the caller's tensors.
     buffers: list[Any] = [None if tensor is None else aligned(tensor.data) for tensor in tensors]
@@ -33,7 +22,25 @@ def interpret(trace: Trace, tensors: Tensors) -> tuple[Tensor | None, ...]:
     for view in plan["buffers"]:
         fresh = None if view is None else torch.empty_strided(view.shape, view.stride, dtype=getattr(torch, view.dtype))
         buffers.append(None if fresh is None else fresh.fill_(torch.nan if fresh.is_floating_point() else -1))
-    for program in trace.programs:
-        assert isinstance(program, TritonProgram)
-        program.function[program.grid](**{name: _materialise(value, buffers) for name, value in program.args.items()})
+
+    def materialise(value: Any) -> Any:
+        if isinstance(value, View):
+            return window(buffers[value.buffer], value)
+        if isinstance(value, Tiles):
+            return TensorDescriptor.from_tensor(materialise(value.view), list(value.block))
+        if isinstance(value, tuple):
+            return tuple(map(materialise, value))
+        return numbers[value.index] if isinstance(value, Number) else value
+
+    for step in trace.steps:
+        if isinstance(step, Product):
+            a, b, out, accumulate = materialise(step)
+            product = torch.mm(a.float(), b.float(), out=torch.empty(out.shape))  # with `out`, autocast leaves it alone
+            out.copy_(out + product if accumulate else product)
+        else:
+            assert isinstance(step, TritonProgram)
+            step.function[step.grid](**{name: materialise(value) for name, value in step.args.items()})
+    for index in plan["updates"]:
+        if (tensor := tensors[index]) is not None:
+            tensor.data.copy_(buffers[index])
     return tuple(buffers[plan["inputs"] : plan["inputs"] + plan["outputs"]])

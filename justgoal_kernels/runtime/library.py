@@ -38,7 +38,7 @@ def define_autograd(op: Op, forward: Any, wiring: Wiring) -> None:
         ctx.strict = inputs[-1]
         ctx.needs = [tensor is not None and tensor.requires_grad for tensor in tensors]
         ctx.save_for_backward(*wiring.saved((*tensors, *output)))
-        ctx.mark_non_differentiable(*output[op.results :])
+        ctx.mark_non_differentiable(*(each for each in output[op.results :] if each is not None))
         ctx.set_materialize_grads(False)
 
     def backward(ctx: Any, *grads: Any) -> Any:

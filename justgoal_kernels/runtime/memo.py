@@ -12,6 +12,18 @@ MAX_RECENT = 8
 
 PLAIN = (torch.Tensor, torch.nn.Parameter)
 _TensorGuards: Any = torch._C._dynamo.guards.TensorGuards
+_tables: list[dict[Any, Any]] = []
+
+
+def table() -> dict[Any, Any]:
+    """A table that `forget` empties."""
+    _tables.append({})
+    return _tables[-1]
+
+
+def forget() -> None:
+    for each in _tables:
+        each.clear()
 
 
 def put(table: dict[Any, Any], key: Any, value: Any) -> Any:
@@ -22,12 +34,14 @@ def put(table: dict[Any, Any], key: Any, value: Any) -> Any:
 
 
 def signature(tensors: Sequence[Any]) -> tuple[Any, ...] | None:
-    """All that a plan depends on in these tensors, or None unless each is plain, strided and has storage."""
+    """All that a route depends on in these tensors, or None unless each is plain, strided and has storage."""
     if not all(t is None or type(t) in PLAIN for t in tensors):
         return None
     try:
         return tuple(
-            None if t is None else (t.shape, t.stride(), t.dtype, t.device, t.is_neg(), t.data_ptr() == 0)
+            None
+            if t is None
+            else (t.shape, t.stride(), t.dtype, t.device, t.requires_grad, t.is_neg(), t.data_ptr() == 0)
             for t in tensors
         )
     except RuntimeError:
@@ -49,13 +63,12 @@ class Memo:
     """Values by options and signature. The latest are also found through guards, which is faster."""
 
     def __init__(self) -> None:
-        self.values: dict[Any, Any] = {}
-        self._recent: dict[Any, list[tuple[Any, Any, Any]]] = {}
+        self.values, self._recent = table(), table()
 
     def recent(self, options: Any, tensors: Sequence[Any]) -> Any:
         try:
-            entries = self._recent[(options, tensors[0].shape, *map(type, tensors))]
-        except (KeyError, AttributeError, TypeError, RuntimeError):  # the last three: not a plain tensor
+            entries = self._recent[(options, getattr(tensors[0], "shape", None), *map(type, tensors))]
+        except (KeyError, TypeError, RuntimeError):  # the last two: not a plain tensor
             return None
         for check, present, value in entries:
             if check(*present(tensors)):
@@ -68,10 +81,6 @@ class Memo:
             return None
         if (value := self.values.get((options, layouts))) is None:
             value = put(self.values, (options, layouts), make())
-        key = (options, tensors[0].shape, *map(type, tensors))
+        key = (options, getattr(tensors[0], "shape", None), *map(type, tensors))
         put(self._recent, key, [(*guard(tensors), value), *self._recent.get(key, [])][:MAX_RECENT])
         return value
-
-    def clear(self) -> None:
-        self.values.clear()
-        self._recent.clear()

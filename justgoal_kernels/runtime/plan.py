@@ -5,6 +5,7 @@ Buffers are numbered: the spec's tensor inputs, then its outputs, then scratch.
 
 import operator
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol, TypedDict
 
 import torch
@@ -33,7 +34,15 @@ class Tiles(NamedTuple):
     block: Sequence[int]
 
 
-# One kernel parameter: ("pointer", buffer, bytes), ("map", view, box, swizzle), or a `struct` code and a number.
+@dataclass(frozen=True)
+class Number:
+    """Stands for one of a spec's `Varying` numbers."""
+
+    index: int
+
+
+# One kernel parameter: ("pointer", buffer, bytes), ("map", view, box, swizzle), ("number", index), or a `struct` code
+# and a value.
 Param = Sequence[Any]
 
 
@@ -47,12 +56,23 @@ class Step(TypedDict):
     params: list[Param]
 
 
+class Product(NamedTuple):
+    """A plain matrix product for cuBLAS: out = a @ b, or out += a @ b."""
+
+    a: View
+    b: View
+    out: View
+    accumulate: bool
+
+
 class Plan(TypedDict):
     inputs: int
     outputs: int
     copies: list[int]  # inputs that are first made contiguous
+    updates: list[int]  # inputs that are changed in place
+    numbers: int
     buffers: list[View | None]  # the outputs, then scratch
-    steps: list[Step]
+    steps: list[Step | Product]
 
 
 class Program(Protocol):
@@ -64,6 +84,14 @@ class Program(Protocol):
     def build(self) -> Binary: ...
 
     def step(self, binary: Binary) -> Step: ...
+
+
+def launches(plan: Plan) -> list[Step]:
+    return [step for step in plan["steps"] if isinstance(step, dict)]
+
+
+def window(buffer: torch.Tensor, view: View) -> torch.Tensor:
+    return buffer.as_strided(view.shape, view.stride, buffer.storage_offset() + view.offset)
 
 
 def pointer(view: View) -> Param:

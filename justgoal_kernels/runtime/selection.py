@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .definition import Op, Spec, Tensors
+from .definition import Op, Spec
 from .errors import FallbackError, UsageError
 from .files import cache_dir, parse_record, read_text
 from .target import INTERPRETER, Target, target_of
@@ -19,7 +19,7 @@ from .trace import Trace
 from .tree import Kernel, installed
 
 VERIFIED_FORMAT = 1
-Runner = Callable[[Tensors], tuple[Tensor | None, ...]]
+Runner = Callable[..., tuple[Tensor | None, ...]]  # (tensors, varying numbers if any) -> outputs
 
 _broken: dict[tuple[Kernel, str], str] = {}  # by shape class, with the cause
 
@@ -69,14 +69,16 @@ def _fault(kernel: Kernel, shape_class: str, target: Target) -> str | None:
 
 def torch_is_better(op: Op, forward: Kernel, shape_class: str, target: Target) -> str | None:
     """The never-slower rule, on forward + backward time: the reason to leave this class to torch, if there is one."""
-    usable = (k for k in _kernels(op, target) if not _fault(k, shape_class, target))
-    if (backward := next((k for k in usable if k.serves("backward", shape_class)), None)) is None:
-        return f"there is no backward kernel for the class {shape_class}"
-    first, second = _times(forward, target), _times(backward, target)
+    parts = [_times(forward, target)]
+    if op.backward:
+        usable = (k for k in _kernels(op, target) if not _fault(k, shape_class, target))
+        if (backward := next((k for k in usable if k.serves("backward", shape_class)), None)) is None:
+            return f"there is no backward kernel for the class {shape_class}"
+        parts.append(_times(backward, target))
     ratios = [
-        (first[case]["us"] + second[case]["us"]) / (first[case]["torch"] + second[case]["torch"])
-        for case in first.keys() & second.keys()
-        if first[case]["class"] == shape_class
+        sum(part[case]["us"] for part in parts) / sum(part[case]["torch"] for part in parts)
+        for case, times in parts[0].items()
+        if times["class"] == shape_class and case in parts[-1]
     ]
     if not ratios:
         untimed = f"the class {shape_class} has not been timed against torch on this card; run `jg verify`"
@@ -99,7 +101,7 @@ def choose(op: Op, spec: Spec, args: Any, device: torch.device, strict: bool) ->
     """The first kernel that accepts the call. `args` holds stand-ins. Nothing is compiled."""
     if (target := target_of(device)) is None:
         return Choice(None, f"kernels need an NVIDIA GPU of sm_80 or later, and the tensors are on {device}")
-    if target is INTERPRETER and any(getattr(value, "dtype", None) == torch.bfloat16 for value in args):
+    if target is INTERPRETER and any(t is not None and t.dtype == torch.bfloat16 for t in spec.split(args)[0]):
         return Choice(None, "Triton's interpreter computes bfloat16 wrongly")
     if (shape_class := op.classify(args)) not in op.classes:
         return Choice(None, shape_class)

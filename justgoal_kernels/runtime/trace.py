@@ -14,9 +14,9 @@ import torch
 from torch import Tensor
 
 from . import cache
-from .definition import Op, Spec, dense
+from .definition import Op, Spec, dense, map_tensors
 from .errors import KernelError
-from .plan import Plan, Program, View, dtype_name
+from .plan import Number, Plan, Product, Program, View, dtype_name
 from .target import Target
 
 _current: ContextVar["Trace"] = ContextVar("trace")
@@ -44,12 +44,7 @@ def stand_in(tensor: Tensor) -> Tensor:
 
 
 def stand_ins(args: Any) -> Any:
-    def convert(value: Any) -> Any:
-        if isinstance(value, Tensor):
-            return stand_in(value)
-        return _example_size(value) if isinstance(value, torch.SymInt) else value
-
-    return args._make(map(convert, args))
+    return map_tensors(stand_in, args._make(_example_size(a) if isinstance(a, torch.SymInt) else a for a in args))
 
 
 class Trace:
@@ -57,17 +52,29 @@ class Trace:
 
     def __init__(self, op: Op, spec: Spec, args: Any, target: Target) -> None:
         self.target = target
-        self.programs: list[Program] = []
+        self.steps: list[Program | Product] = []
         self.copies: list[int] = []
         self._op, self._spec = op, spec
-        self._buffers: list[Tensor | None] = []
-        self._values = args._asdict()
+        self._buffers: list[Any] = []
+        self._indices: dict[int, int] = {}  # of the buffers, by storage
+        self._names = spec.tensor_names(args)
+        self._values = args._asdict() | {name: Number(index) for index, name in enumerate(spec.varying)}
         for name in spec.tensors:
-            self._bind(name, self._values[name])
+            value = self._values[name]
+            self._values[name] = [self._bind(name, t) for t in value] if name in spec.lists else self._bind(name, value)
         for name, output in zip(spec.outputs, spec.allocate(args), strict=True):
-            self._bind(name, output)
+            self._values[name] = self._bind(name, output)
 
-    def _bind(self, name: str, tensor: Tensor | None) -> None:
+    @property
+    def programs(self) -> list[Program]:
+        return [step for step in self.steps if not isinstance(step, Product)]
+
+    def _add(self, tensor: Tensor | None) -> None:
+        if tensor is not None:
+            self._indices[tensor.untyped_storage()._cdata] = len(self._buffers)
+        self._buffers.append(tensor)
+
+    def _bind(self, name: str, tensor: Tensor | None) -> Tensor | None:
         view = None
         if tensor is not None:
             layout = self._op.layouts.get(name, dense)
@@ -75,8 +82,8 @@ class Trace:
                 self.copies.append(len(self._buffers))
                 tensor = torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
                 view = layout(tensor)
-        self._buffers.append(tensor)
-        self._values[name] = view
+        self._add(tensor)
+        return view
 
     def _call(self, function: Callable[..., Any]) -> Any:
         names = inspect.signature(function).parameters
@@ -97,27 +104,46 @@ class Trace:
 
     def scratch(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         tensor = torch.empty(shape, dtype=dtype, device="meta")
-        self._buffers.append(tensor)
+        self._add(tensor)
         return tensor
 
+    def product(self, a: Tensor, b: Tensor, out: Tensor, accumulate: bool) -> None:
+        if not self._spec.products:
+            raise KernelError(f"the kernels of {self._op.name} may not call matmul()")
+        if (a.ndim, b.ndim) != (2, 2) or a.shape[1] != b.shape[0] or out.shape != (a.shape[0], b.shape[1]):
+            raise KernelError(f"matmul() cannot multiply {list(a.shape)} by {list(b.shape)} into {list(out.shape)}")
+        if a.dtype != b.dtype or out.dtype not in (a.dtype, torch.float32):
+            raise KernelError(f"matmul() cannot multiply {a.dtype} by {b.dtype} into {out.dtype}")
+        views = [self.view(tensor) for tensor in (a, b, out)]
+        if any(view.dtype != dtype_name(self._buffers[view.buffer].dtype) for view in views):
+            raise KernelError("matmul() takes no view that changes the dtype")
+        self.steps.append(Product(views[0], views[1], views[2], accumulate))
+
     def view(self, tensor: Tensor) -> View:
-        storage = tensor.untyped_storage()._cdata
-        for index, buffer in enumerate(self._buffers):
-            if buffer is not None and buffer.untyped_storage()._cdata == storage:
-                offset = int(tensor.storage_offset())
-                return View(index, offset, tuple(tensor.shape), tensor.stride(), dtype_name(tensor.dtype))
-        raise KernelError("a kernel argument was made by torch; pass inputs, outputs, scratch() or views of them")
+        if (index := self._indices.get(tensor.untyped_storage()._cdata)) is None:
+            raise KernelError("a kernel argument was made by torch; pass inputs, outputs, scratch() or views of them")
+        return View(index, int(tensor.storage_offset()), tuple(tensor.shape), tensor.stride(), dtype_name(tensor.dtype))
 
     def outline(self) -> Plan:
         """The plan without its steps, which need the compiler."""
-        inputs = len(self._spec.tensors)
-        buffers = [None if tensor is None else self.view(tensor) for tensor in self._buffers[inputs:]]
-        return Plan(inputs=inputs, outputs=len(self._spec.outputs), copies=self.copies, buffers=buffers, steps=[])
+        return Plan(
+            inputs=len(self._names),
+            outputs=len(self._spec.outputs),
+            copies=self.copies,
+            updates=[index for index, name in enumerate(self._names) if name in self._spec.updates],
+            numbers=len(self._spec.varying),
+            buffers=[None if tensor is None else self.view(tensor) for tensor in self._buffers[len(self._names) :]],
+            steps=[],
+        )
 
     def compile(self) -> Plan:
         plan = self.outline()
-        for program in self.programs:
-            step = program.step(cache.fetch(program.key, program.build))
+        binaries = {key: cache.fetch(key, each.build) for key, each in {p.key: p for p in self.programs}.items()}
+        for program in self.steps:
+            if isinstance(program, Product):
+                plan["steps"].append(program)
+                continue
+            step = program.step(binaries[program.key])
             if step["shared"] > self.target.shared_memory:
                 raise KernelError(
                     f"{step['name']} needs {step['shared']} bytes of shared memory, "

@@ -16,7 +16,7 @@ from triton.compiler import ASTSource
 
 from .cache import Binary, key_of
 from .errors import KernelError
-from .plan import Param, Step, Tiles, View, pointer
+from .plan import Number, Param, Step, Tiles, View, pointer
 
 _ELEMENTS = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32", "float64": "fp64", "bool": "i1"}
 _ELEMENTS |= {"uint8": "u8", "int8": "i8", "int16": "i16", "int32": "i32", "int64": "i64"}
@@ -33,7 +33,7 @@ def _type_of(value: Any, declared: str = "") -> Any:
         return f"tensordesc<{_ELEMENTS[value.view.dtype]}{list(value.block)}>"
     if isinstance(value, tuple):
         return tuple(_type_of(item) for item in value)
-    if isinstance(value, float) or declared == "fp32":
+    if isinstance(value, float | Number) or declared == "fp32":
         return "fp32"
     return "i32" if -(2**31) <= value < 2**31 and declared != "i64" else "i64"
 
@@ -91,7 +91,8 @@ class TritonProgram:
         # Triton's own cache would hold a second copy, with no check for damage.
         with _compiling, tempfile.TemporaryDirectory() as folder, triton.knobs.cache.scope():
             triton.knobs.cache.dir = folder
-            compiled = triton.compile(source, GPUTarget("cuda", self.capability, 32), dict(self.options))
+            options = {**self.options, "sanitize_overflow": False}  # or `debug` would check every integer operation
+            compiled = triton.compile(source, GPUTarget("cuda", self.capability, 32), options)
             cubin, meta = compiled.asm["cubin"], compiled.metadata
         if meta.global_scratch_size:
             raise KernelError(f"{meta.name} makes tensor descriptors on the device; pass them with tiles() instead")
@@ -107,6 +108,8 @@ class TritonProgram:
                 continue
             if isinstance(value, View):
                 params.append(pointer(value))
+            elif isinstance(value, Number):
+                params.append(("number", value.index))
             elif isinstance(value, Tiles):
                 params.append(("map", value.view, *next(maps)))
                 params += [("i", size) for size in value.view.shape] + [("q", step) for step in value.view.stride]

@@ -1,7 +1,6 @@
 """Attention over padded batches and packed sequences. Both public functions run one op."""
 
 import math
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -9,7 +8,19 @@ from torch import Tensor
 
 from ...runtime.definition import Op, Spec, Tensors
 from ...runtime.dispatch import register
-from ..common import HALF, KERNEL_DTYPES, compute_dtype, integer, number, total_bytes
+from ..common import (
+    HALF,
+    KERNEL_DTYPES,
+    broadcasts,
+    compute_dtype,
+    empty,
+    empty_heads,
+    integer,
+    number,
+    positive,
+    total_bytes,
+    with_autocast,
+)
 from . import reference
 from .cases import cases, example
 from .fallback import fallback, is_plain, suits_cudnn
@@ -99,22 +110,13 @@ def _options(
     left, right = integer("window_size[0]", window_size[0]), integer("window_size[1]", window_size[1])
     if left < -1 or right < -1:
         raise ValueError(f"window_size takes counts of keys, or -1 for no limit, not {window_size!r}")
-    cap = 0.0 if softcap is None else number("softcap", softcap)
-    if softcap is not None and not 0 < cap < math.inf:
-        raise ValueError(f"softcap must be positive and finite, or None, not {softcap!r}")
+    cap = 0.0 if softcap is None else positive("softcap", softcap)
     scale = 1 / math.sqrt(query.size(-1) or 1) if scale is None else number("scale", scale)
     return scale, left, 0 if is_causal else right, bottom_right, cap
 
 
 def _call(tensors: tuple[Any, ...], scalars: tuple[Any, ...]) -> Any:
-    device = tensors[0].device.type if torch._C._is_any_autocast_enabled() else "meta"
-    if device != "meta" and torch.is_autocast_enabled(device):
-        dtype = torch.get_autocast_dtype(device)
-        cast = [t.to(dtype) if getattr(t, "dtype", None) in KERNEL_DTYPES else t for t in tensors[:4]]
-        with torch.autocast(device, enabled=False):
-            results = _run((*cast, *tensors[4:]), scalars)
-    else:
-        results = _run(tensors, scalars)
+    results = with_autocast(_run, tensors, scalars, 4)
     return (results[0], results[1]) if scalars[-1] else results[0]
 
 
@@ -134,14 +136,8 @@ def _check_operands(a: Forward) -> None:
         raise ValueError(f"key has head dimension {k.shape[-1]}, but query has {q.shape[-1]}")
     if v.shape[rows] != k.shape[rows]:
         raise ValueError(f"value has length {v.shape[rows]}, but key has {k.shape[rows]}")
-    if not _broadcasts(q.shape[:-3], k.shape[:-3], v.shape[:-3]):
+    if not broadcasts(q.shape[:-3], k.shape[:-3], v.shape[:-3]):
         raise ValueError(f"query, key and value differ in batch size: {[list(t.shape) for t in (q, k, v)]}")
-
-
-def _broadcasts(*shapes: Sequence[int]) -> bool:
-    axes = range(1, max(map(len, shapes)) + 1)
-    sizes = [[shape[-axis] for shape in shapes if len(shape) >= axis and shape[-axis] != 1] for axis in axes]
-    return all(size == each[0] for each in sizes for size in each)
 
 
 def _check(a: Forward) -> None:
@@ -152,7 +148,7 @@ def _check(a: Forward) -> None:
     if (mask := a.attn_mask) is not None:
         if mask.dtype not in (torch.bool, torch.float32, q.dtype):
             raise TypeError(f"attn_mask must be bool, float32 or {q.dtype}, not {mask.dtype}")
-        if not _broadcasts(mask.shape, scores := (*q.shape[:-1], k.shape[-2])):
+        if not broadcasts(mask.shape, scores := (*q.shape[:-1], k.shape[-2])):
             raise ValueError(f"attn_mask has shape {list(mask.shape)}, which does not fit scores of {list(scores)}")
     if a.sinks is not None:
         if q.ndim < 3 or a.sinks.shape != (q.shape[-3 if a.cu_seq_q is None else 1],):
@@ -215,25 +211,16 @@ def _per_row(tensor: Tensor) -> Tensor | None:
     return None if not tensor.is_contiguous() else tensor if tensor.ndim == 3 else tensor[None]
 
 
-def _like(tensor: Tensor, dim: int) -> Tensor:
-    """An empty tensor that keeps a [B, S, H, D] memory order, so that the caller's transpose back is free."""
-    if tensor.ndim == 4 and tensor.stride(1) < tensor.stride(2):
-        batch, heads, length, _ = tensor.shape
-        strides = (length * heads * dim, dim, heads * dim, 1)
-        return tensor.new_empty_strided((batch, heads, length, dim), strides)
-    return tensor.new_empty(*tensor.shape[:-1], dim)
-
-
 def _allocate_forward(a: Forward) -> Tensors:
     rows = a.query.shape[:-1] if a.cu_seq_q is None else (a.query.shape[1], a.query.shape[0])
-    return _like(a.query, a.value.shape[-1]), a.query.new_empty(rows, dtype=compute_dtype(a.query))
+    return empty_heads(a.query, a.value.shape[-1]), a.query.new_empty(rows, dtype=compute_dtype(a.query))
 
 
 def _allocate_backward(a: Backward) -> Tensors:
     keys = a.need_key or a.need_value
     wanted = ((a.query, a.need_query), (a.key, keys), (a.value, keys))
-    grad_sinks = a.sinks.new_empty(a.sinks.shape) if a.need_sinks and a.sinks is not None else None
-    return *[_like(tensor, tensor.shape[-1]) if need else None for tensor, need in wanted], grad_sinks
+    grad_sinks = empty(a.sinks, a.need_sinks)
+    return *[empty_heads(tensor, tensor.shape[-1]) if need else None for tensor, need in wanted], grad_sinks
 
 
 def _work(a: Forward | Backward) -> tuple[int, int]:

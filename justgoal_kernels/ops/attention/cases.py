@@ -1,5 +1,6 @@
 """The cases of attention."""
 
+import dataclasses
 import itertools
 from collections.abc import Sequence
 from typing import Any
@@ -104,7 +105,7 @@ def _parity(dim: int, odd_dim: int) -> list[Case]:
 
     def case(name: str, layout: str = "dense", frozen: tuple[str, ...] = (), **params: Any) -> Case:
         params = {"dim": dim, "length": size, "heads": 8, **params}
-        return Case(f"d{dim} {name}", "parity", params, layout, frozen, graded=1 + params.get("return_lse", False))
+        return Case(f"d{dim} {name}", "parity", params, layout, frozen)
 
     return [
         case("causal", length=range(1025, 1200)),
@@ -163,4 +164,5 @@ def cases() -> list[Case]:
         for group in (1, 2, 4, 8)
         for name, options in dict[str, dict[str, Any]](dense={}, documents={"documents": torch.int64}).items()
     ]
-    return timed + _parity(64, 31) + _parity(128, 80) + _parity(256, 136) + special + common
+    every = timed + _parity(64, 31) + _parity(128, 80) + _parity(256, 136) + special + common
+    return [case if case.params.get("return_lse") else dataclasses.replace(case, graded=(0,)) for case in every]

@@ -12,7 +12,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
 from ...runtime.autograd import torch_gradients
-from ...runtime.dispatch import transforming
+from ...runtime.routing import transforming
+from ..common import is_real
 from . import reference
 from .reference import Backward, Forward, Problem
 
@@ -44,13 +45,9 @@ def _needs_scores(a: Forward | Backward) -> bool:
     return a.sinks is not None or a.softcap != 0 or a.return_lse
 
 
-def _is_real(tensor: Tensor) -> bool:
-    return type(tensor) in (Tensor, torch.nn.Parameter) and not torch.compiler.is_compiling()
-
-
 def _aligned(tensor: Tensor) -> Tensor:
     """Torch's fused kernels fault on rows that do not start at a multiple of 16 bytes."""
-    if not (tensor.is_cuda and _is_real(tensor)) or tensor.size(-1) * tensor.itemsize % 16:
+    if not (tensor.is_cuda and is_real(tensor)) or tensor.size(-1) * tensor.itemsize % 16:
         return tensor
     starts = (tensor.storage_offset(), *tensor.stride()[:-1])
     fits = tensor.stride(-1) == 1 and not any(start * tensor.itemsize % 16 for start in starts)
@@ -127,7 +124,7 @@ def fallback(a: Forward) -> Sequence[Tensor]:
             raise ValueError("a nested query takes only the options of scaled_dot_product_attention")
         grouped = a.key.size(1) != a.query.size(1)
         return (F.scaled_dot_product_attention(*a[:4], a.dropout_p, a.right == 0, scale=a.scale, enable_gqa=grouped),)
-    eager = _is_real(a.query) and not transforming()
+    eager = is_real(a.query) and not transforming()
     if eager and a.cu_seq_q is not None and a.cu_seq_k is not None:
         _check_offsets("q", a.cu_seq_q, len(a.query), a.max_q)
         _check_offsets("k", a.cu_seq_k, len(a.key), a.max_k)

@@ -1,4 +1,4 @@
-"""Helpers that several Triton kernels share. A kernel's evidence covers the ones that it imports."""
+"""Tiles, schedules and masks for attention."""
 
 from typing import Any
 
@@ -9,16 +9,7 @@ from torch import Tensor
 
 from justgoal_kernels.launch import cdiv, next_power_of_2, run_triton, scratch, target, tiles
 
-LOG2E = tl.constexpr(1.4426950408889634)
-FAR = tl.constexpr(2**30)  # past any row
-
-
-@triton.jit
-def tanh(x):
-    """To a relative 1e-6, where the hardware's own gives 5e-4."""
-    square = x * x
-    series = x * (1.0 + square * (square * (2.0 / 15.0) - 1.0 / 3.0))
-    return tl.where(square < 0.01, series, 1.0 - 2.0 / (tl.exp2(x * (2.0 * LOG2E)) + 1.0))
+from .arithmetic import FAR
 
 
 def is_hopper() -> bool:

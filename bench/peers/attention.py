@@ -1,9 +1,5 @@
-"""The contenders of each op. Each takes a case's inputs and returns a function of them, or None if it has no such form.
+"""The peers of attention."""
 
-Peers are optional: one that is missing or fails is reported as failed.
-"""
-
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -12,29 +8,9 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import justgoal_kernels as jg
-from justgoal_kernels.gate.baselines import torch_functions
 from justgoal_kernels.ops.attention.fallback import is_plain
-from justgoal_kernels.runtime.definition import OPS
 
-Function = Callable[[Any], Tensor]
-Peer = Callable[[Any], Function | None]
-
-
-def _compiled_rms_norm(_: Any) -> Function:
-    compiled = torch_functions(OPS["rms_norm"])["compile"]
-    return lambda a: compiled(a)[0]
-
-
-def _liger_rms_norm(_: Any) -> Function:
-    from liger_kernel.transformers.functional import liger_rms_norm
-
-    return lambda a: liger_rms_norm(a.input, a.weight, a.eps)
-
-
-def _quack_rms_norm(_: Any) -> Function:
-    from quack.rmsnorm import rmsnorm
-
-    return lambda a: rmsnorm(a.input, a.weight, eps=a.eps)
+from .contest import Contest, Function, always
 
 
 def _jg_attention(a: Any) -> Tensor:
@@ -104,26 +80,17 @@ def _flash4(case: Any) -> Function:
     return run
 
 
-# "jg" runs under jg.strict(), so it is always our own kernels.
-PEERS: dict[str, dict[str, Peer]] = {
-    "rms_norm": {
-        "jg": lambda _: lambda a: jg.rms_norm(a.input, a.weight.shape, a.weight, a.eps),
-        "torch": lambda _: lambda a: F.rms_norm(a.input, a.weight.shape, a.weight, a.eps),
-        "compile": _compiled_rms_norm,
-        "liger": _liger_rms_norm,
-        "quack": _quack_rms_norm,
-    },
-    "attention": {
-        "jg": lambda _: _jg_attention,
-        "cudnn": lambda case: _backend(SDPBackend.CUDNN_ATTENTION) if is_plain(case) else None,
-        "fa2": _flash,
-        "flex": _flex,
-        "fa4": _flash4,
-    },
-}
-
-# For host cost: a call so small that the GPU is never the limit, and who is compared on it.
-HOST: dict[str, tuple[dict[str, Any], dict[str, Peer]]] = {
-    "rms_norm": ({"rows": 64, "width": 1024}, PEERS["rms_norm"]),
-    "attention": ({"batch": 1, "length": 128}, {"jg": PEERS["attention"]["jg"], "torch": lambda _: _sdpa}),
+CONTESTS = {
+    "attention": Contest(
+        {
+            "jg": always(_jg_attention),
+            "cudnn": lambda case: _backend(SDPBackend.CUDNN_ATTENTION) if is_plain(case) else None,
+            "fa2": _flash,
+            "flex": _flex,
+            "fa4": _flash4,
+        },
+        tiny={"batch": 1, "length": 128},
+        tokens="batch",
+        eager=always(_sdpa),
+    )
 }

@@ -1,0 +1,5 @@
+"""The contenders of each op. Peers are optional: one that is missing or fails is reported as failed."""
+
+from . import attention, layers, losses, optimizers
+
+CONTESTS = layers.CONTESTS | attention.CONTESTS | losses.CONTESTS | optimizers.CONTESTS

@@ -1,0 +1,94 @@
+"""The peers of the losses."""
+
+import functools
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+import justgoal_kernels as jg
+from justgoal_kernels.ops.losses.softmax import MEAN
+
+from .contest import Contest, Function, Peer, always, compiled, imported, liger
+
+
+def _reduction(a: Any) -> str:
+    return "mean" if a.reduction == MEAN else "none"
+
+
+def _for_a_mean(peer: Peer) -> Peer:
+    return lambda case: peer(case) if case.reduction == MEAN else None
+
+
+def _torch_head(a: Any) -> Tensor:
+    return F.cross_entropy(F.linear(a.input, a.linear_weight).float(), a.target, reduction=_reduction(a))
+
+
+def _quack_head(case: Any) -> Function:
+    from quack.gemm_runtime import identity
+    from quack.linear_cross_entropy import chunked_linear_cross_entropy
+
+    exact = identity.semantic_value_key
+
+    def lenient(value: Any, seen: Any) -> Any:
+        """QuACK 0.6.5 cannot make a cache key of some of CuTe DSL 4.7's objects."""
+        try:
+            return exact(value, seen)
+        except TypeError:
+            return type(value).__module__, type(value).__qualname__
+
+    identity.semantic_value_key = lenient
+    # Its default chunk, unless that equals the hidden size, which it cannot take.
+    chunk = 8192 if case.input.shape[-1] == 4096 else 4096
+    function = functools.partial(chunked_linear_cross_entropy, chunk_size=chunk, tuned=False)
+    return lambda a: function(a.input, a.linear_weight, a.target)
+
+
+def _torch_logprobs(a: Any) -> tuple[Tensor, Tensor, Tensor]:
+    log_p = F.linear(a.input, a.linear_weight).float().log_softmax(-1)
+    return log_p.gather(-1, a.target[:, None])[:, 0], -(log_p.exp() * log_p).sum(-1), log_p.argmax(-1)
+
+
+_HEAD = {"tokens": 64, "hidden": 64, "classes": 1024}
+CONTESTS = {
+    "cross_entropy": Contest(
+        {
+            "jg": always(lambda a: jg.cross_entropy(a.input, a.target)),
+            "torch": always(lambda a: F.cross_entropy(a.input.float(), a.target)),
+            "compile": compiled("cross_entropy"),
+            "liger": liger(lambda m, a: m.liger_cross_entropy(a.input, a.target, in_place=True)),
+            "quack": imported("quack.cross_entropy", lambda m, a: m.cross_entropy(a.input, a.target)),
+        },
+        {"tokens": 64, "classes": 1024},
+        "tokens",
+    ),
+    "linear_cross_entropy": Contest(
+        {
+            "jg": always(
+                lambda a: jg.linear_cross_entropy(a.input, a.linear_weight, a.target, reduction=_reduction(a))
+            ),
+            "torch": always(_torch_head),
+            "compile": compiled("linear_cross_entropy"),
+            "liger": _for_a_mean(
+                liger(
+                    lambda m, a: m.liger_fused_linear_cross_entropy(
+                        a.input, a.linear_weight, a.target, accum_dtype=torch.float32
+                    )
+                )
+            ),
+            "quack": _for_a_mean(_quack_head),
+        },
+        _HEAD,
+        "tokens",
+    ),
+    "token_logprobs": Contest(
+        {
+            "jg": always(lambda a: jg.token_logprobs(a.input, a.linear_weight, a.target)),
+            "torch": always(_torch_logprobs),
+            "compile": compiled("token_logprobs"),
+        },
+        _HEAD,
+        "tokens",
+    ),
+}

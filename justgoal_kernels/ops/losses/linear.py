@@ -1,0 +1,241 @@
+"""A model's head and its cross-entropy, without all the logits."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ...runtime.cases import Case, Draw
+from ...runtime.definition import Op, Spec, Tensors
+from ...runtime.dispatch import register
+from ..common import HALF, compute_dtype, total_bytes, with_autocast
+from . import head, options
+from .head import head_gradients, over_tokens, rounded_gradients
+from .softmax import NONE, logit_gradients, per_token, reduced, token_losses, token_statistics
+
+LIFT = 4096.0
+
+
+def linear_cross_entropy(
+    input: Tensor,
+    linear_weight: Tensor,
+    target: Tensor,
+    *,
+    linear_bias: Tensor | None = None,
+    weight: Tensor | None = None,
+    reduction: str = "mean",
+    ignore_index: int | None = None,
+    label_smoothing: float = 0.0,
+    options: Any = None,
+    softcap: float | None = None,
+    z_loss: float = 0.0,
+) -> Tensor:
+    """`cross_entropy(F.linear(input, linear_weight, linear_bias), target)` for input [..., H] and target [...].
+
+    An `ignore_index` of None means -100. `options` holds torch's chunking options, and is not used.
+    """
+    scalars = _scalars(-100 if ignore_index is None else ignore_index, reduction, label_smoothing, softcap, z_loss)
+    return with_autocast(_call, (input, linear_weight, linear_bias, target, weight), scalars, 2)
+
+
+_scalars = options.scalars
+
+
+def _call(tensors: tuple[Any, ...], scalars: tuple[Any, ...]) -> Tensor:
+    input, linear_weight, linear_bias, target, weight = tensors
+    tensors = (input, head.narrowed(input, linear_weight), linear_bias, options.labels(target), weight)
+    needs = [torch.is_grad_enabled() and getattr(tensor, "requires_grad", False) for tensor in tensors[:3]]
+    return _run(tensors, (*scalars, *_early(Forward(*tensors, *scalars), needs)))[0]
+
+
+class Forward(NamedTuple):
+    """input is [tokens, H] and linear_weight [V, H], of one dtype and with any row stride. target is [tokens] in int64.
+
+    Fills loss ([tokens] if reduction is NONE, or else [1]), statistics [tokens, 3], and for a mean total, all in
+    float32. A label that is neither a class nor ignore_index must fail an assertion, and must not be used as an index.
+
+    early_input, early_linear_weight and early_linear_bias, unless None, take the float32 gradients of `lift` times the
+    sum of the losses. That spares the backward a product. The lift keeps float16 gradients of logits from underflowing.
+    Scratch must not grow with the number of tokens times V.
+    """
+
+    input: Tensor
+    linear_weight: Tensor
+    linear_bias: Tensor | None
+    target: Tensor
+    weight: Tensor | None
+    ignore_index: int
+    reduction: int
+    label_smoothing: float
+    softcap: float
+    z_loss: float
+    make_input: bool = False
+    make_linear_weight: bool = False
+    make_linear_bias: bool = False
+    lift: float = LIFT
+
+
+class Backward(NamedTuple):
+    """grad_loss is shaped as the loss. The rest is the forward's: it may or may not have made the early gradients.
+
+    Fills grad_input, grad_linear_weight and grad_linear_bias, contiguous, except those that are None.
+    """
+
+    grad_loss: Tensor
+    input: Tensor
+    linear_weight: Tensor
+    linear_bias: Tensor | None
+    target: Tensor
+    weight: Tensor | None
+    statistics: Tensor
+    total: Tensor | None
+    early_input: Tensor | None
+    early_linear_weight: Tensor | None
+    early_linear_bias: Tensor | None
+    ignore_index: int
+    reduction: int
+    label_smoothing: float
+    softcap: float
+    z_loss: float
+    lift: float
+    need_input: bool
+    need_linear_weight: bool
+    need_linear_bias: bool
+
+
+def _early(a: Forward, needs: Sequence[bool]) -> tuple[Any, ...]:
+    """The last scalars. Gradients are made early unless they differ by token, or the lift might overflow float16."""
+    unbounded = getattr(a.input, "dtype", None) == torch.float16 and (a.weight is not None or a.z_loss != 0)
+    return *(bool(need and a.reduction != NONE and not unbounded) for need in needs), LIFT
+
+
+def _forward(a: Forward) -> Tensors:
+    def block(logits: Tensor, target: Tensor) -> Sequence[Tensor]:
+        return token_losses(logits, target, a), token_statistics(logits, target, a)
+
+    losses, statistics = over_tokens(block, a)
+    loss, total = reduced(losses.view(a.target.shape), a.target, a)
+    early: Tensors = (None, None, None)
+    if any(wanted := (a.make_input, a.make_linear_weight, a.make_linear_bias)):
+        lift = losses.new_full((), a.lift)
+        early = head_gradients(lambda logits, target, _: logit_gradients(logits, target, lift, a), a, wanted)
+    return loss, statistics, total, *early
+
+
+def _backward(a: Backward) -> Tensors:
+    grads = per_token(a.grad_loss, a.target, a).reshape(a.target.numel())
+    return rounded_gradients(lambda logits, target, block: logit_gradients(logits, target, grads[block], a), a)
+
+
+def _allocate_forward(a: Forward) -> Tensors:
+    pairs = zip(a[:3], (a.make_input, a.make_linear_weight, a.make_linear_bias), strict=True)
+    dtype = compute_dtype(a.input)
+    early = [t.new_empty(t.shape, dtype=dtype) if wanted and t is not None else None for t, wanted in pairs]
+    return *options.allocate(a), *early
+
+
+def _check(a: Forward) -> None:
+    head.check(a)
+    options.check(a, a.linear_weight.shape[0])
+
+
+def _fallback(a: Forward) -> Sequence[Tensor]:
+    (losses,) = over_tokens(lambda logits, target: [token_losses(logits, target, a)], a)
+    return reduced(losses.view(a.target.shape), a.target, a)[:1]
+
+
+def _expression(a: Forward) -> Sequence[Tensor]:
+    logits = F.linear(a.input, a.linear_weight, a.linear_bias)
+    return reduced(token_losses(logits, a.target, a), a.target, a)[:1]
+
+
+_CLASSES = {
+    "plain": "half precision, V up to 262,144, a mean or a sum, and no bias, class weights or smoothing",
+    "extras": "any other",
+}
+
+
+def _classify(a: Forward | Backward) -> str:
+    plain = a.input.dtype in HALF and a.linear_weight.shape[0] <= 2**18 and a.reduction != NONE
+    plain = plain and a.linear_bias is None and a.weight is None and not a.label_smoothing
+    return head.refusal(a, a.weight) or ("plain" if plain else "extras")
+
+
+def _example(
+    draw: Draw,
+    tokens: int,
+    hidden: int,
+    classes: int,
+    dtype: torch.dtype = torch.bfloat16,
+    bias: torch.dtype | None = None,
+    batch: int | None = None,
+    early: bool = True,
+    **settings: Any,
+) -> Forward:
+    shape = (tokens,) if batch is None else (batch, tokens)
+    operands = head.draw_head(draw, shape, hidden, classes, dtype, bias)
+    args = Forward(*operands, *options.draw_options(draw, shape, classes, **settings))
+    needs = [
+        early and t is not None and name not in draw.frozen for name, t in zip(args._fields, operands, strict=False)
+    ]
+    return Forward(*args[:-4], *_early(args, needs))
+
+
+def _cases() -> list[Case]:
+    timed = [(16384, 4096, 128256), (16384, 1024, 151936)]
+    some: dict[str, Any] = {"tokens": range(200, 900), "hidden": range(64, 600, 8), "classes": range(500, 20000)}
+    per_token = {"tokens": 8192, "hidden": 2048, "classes": 32000, "reduction": "none"}
+    return [
+        *(Case(f"t{t} h{h} v{v}", "timed", {"tokens": t, "hidden": h, "classes": v}) for t, h, v in timed),
+        Case("t8192 h2048 v32000, no reduction", "timed", per_token),
+        *(Case(name, "parity", some | each) for name, each in options.VARIATIONS.items()),
+        Case("no early gradients", "parity", some | {"early": False, "ignored": 0.3}),
+        Case("16k tokens, no reduction", "parity", per_token | {"tokens": 16385, "hidden": 32, "bias": torch.bfloat16}),
+        Case("float16 class weights", "parity", some | {"dtype": torch.float16, "weight": torch.float32}),
+        *head.cases({"reduction": "sum"}),
+    ]
+
+
+def _work(a: Forward | Backward) -> tuple[int, int]:
+    if isinstance(a, Forward):
+        return head.product_flops(a, 1 + a.make_input + a.make_linear_weight), total_bytes(a.input, a.linear_weight)
+    early = a.early_input is not None or a.early_linear_weight is not None
+    products = 0 if early else a.need_input + a.need_linear_weight
+    return head.product_flops(a, products), total_bytes(*head.allocate_gradients(a))
+
+
+_run = register(
+    Op(
+        name="linear_cross_entropy",
+        functions={"linear_cross_entropy": linear_cross_entropy},
+        forward=Spec(
+            "forward",
+            Forward,
+            ("loss", "statistics", "total", "early_input", "early_linear_weight", "early_linear_bias"),
+            _allocate_forward,
+            _forward,
+            _work,
+            products=True,
+        ),
+        backward=Spec(
+            "backward",
+            Backward,
+            ("grad_input", "grad_linear_weight", "grad_linear_bias"),
+            head.allocate_gradients,
+            _backward,
+            _work,
+            products=True,
+        ),
+        results=1,
+        check=_check,
+        fallback=_fallback,
+        expression=_expression,
+        classes=_CLASSES,
+        classify=_classify,
+        example=_example,
+        cases=_cases(),
+        layouts=head.LAYOUTS | dict.fromkeys(("loss", "grad_loss"), options.flat),
+    )
+)

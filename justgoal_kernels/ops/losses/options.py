@@ -1,0 +1,92 @@
+"""The arguments that the losses share: how they are read, checked and drawn for cases."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...runtime.cases import Draw
+from ..common import compute_dtype, integer, number, positive, require_floating
+from .softmax import MEAN, NONE, SUM
+
+_REDUCTIONS = {"none": NONE, "mean": MEAN, "sum": SUM}
+
+# Held-out settings, as arguments of `draw_options`.
+VARIATIONS: dict[str, dict[str, Any]] = {
+    "mean": {"ignored": 0.3},
+    "sum": {"reduction": "sum", "ignored": 0.3, "ignore_index": 1},
+    "none": {"reduction": "none", "ignored": 0.3},
+    "all ignored": {"reduction": "sum", "ignored": 1.0},
+    "class weights": {"weight": torch.float32, "ignored": 0.3},
+    "smoothing": {"label_smoothing": 0.2, "reduction": "none"},
+    "softcap": {"softcap": 3.0, "z_loss": 0.01},
+    "everything": {"weight": torch.bfloat16, "label_smoothing": 0.1, "softcap": 30.0, "z_loss": 0.01, "ignored": 0.3},
+}
+
+
+def cap(softcap: Any) -> float:
+    return 0.0 if softcap is None else positive("softcap", softcap)
+
+
+def scalars(
+    ignore_index: Any, reduction: Any, label_smoothing: Any, softcap: Any, z_loss: Any
+) -> tuple[int, int, float, float, float]:
+    if not isinstance(reduction, str) or reduction not in _REDUCTIONS:
+        raise ValueError(f'reduction must be "none", "mean" or "sum", not {reduction!r}')
+    smoothing, z_loss = number("label_smoothing", label_smoothing), number("z_loss", z_loss)
+    return integer("ignore_index", ignore_index), _REDUCTIONS[reduction], smoothing, cap(softcap), z_loss
+
+
+def labels(target: Any) -> Any:
+    return target.long() if getattr(target, "dtype", None) in (torch.uint8, torch.int32) else target
+
+
+def check_labels(target: Tensor, input: Tensor) -> None:
+    if target.dtype != torch.int64:
+        raise TypeError(f"target must hold class indices as int64, not {target.dtype}")
+    if target.shape != input.shape[:-1]:
+        raise ValueError(f"target has shape {list(target.shape)}, but input's tokens are {list(input.shape[:-1])}")
+
+
+def check(a: Any, classes: int) -> None:
+    require_floating(a, "weight")
+    if a.weight is not None and a.weight.shape != (classes,):
+        raise ValueError(f"weight has shape {list(a.weight.shape)}, but there are {classes} classes")
+    if not 0 <= a.label_smoothing <= 1:
+        raise ValueError(f"label_smoothing must lie in [0, 1], not {a.label_smoothing}")
+    if not 0 <= a.z_loss < math.inf:
+        raise ValueError(f"z_loss must be finite and not negative, not {a.z_loss}")
+
+
+def allocate(a: Any) -> tuple[Tensor, Tensor, Tensor | None]:
+    """The loss, the statistics and the total."""
+    dtype = compute_dtype(a.input)
+    return (
+        a.input.new_empty(a.target.shape if a.reduction == NONE else (), dtype=dtype),
+        a.input.new_empty((a.target.numel(), 3), dtype=dtype),
+        a.input.new_empty((), dtype=dtype) if a.reduction == MEAN else None,
+    )
+
+
+def flat(tensor: Tensor) -> Tensor | None:
+    """The layout [tokens]."""
+    return tensor.view(-1) if tensor.is_contiguous() else None
+
+
+def draw_options(
+    draw: Draw,
+    tokens: tuple[int, ...],
+    classes: int,
+    weight: torch.dtype | None = None,
+    ignored: float = 0.0,
+    ignore_index: int = -100,
+    reduction: str = "mean",
+    label_smoothing: float = 0.0,
+    softcap: float | None = None,
+    z_loss: float = 0.0,
+) -> tuple[Any, ...]:
+    """The target, the class weights and the scalars."""
+    weights = None if weight is None else draw.normal((classes,), weight, 1.0, 0.5).abs()
+    target = draw.labels(tokens, classes, ignored, ignore_index)
+    return target, weights, *scalars(ignore_index, reduction, label_smoothing, softcap, z_loss)

@@ -1,0 +1,135 @@
+"""Optimizers with the arguments and the state_dict of `torch.optim`."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .ops.adamw import Step, adamw, step_in_torch
+from .ops.common import positive
+from .runtime.modes import state
+from .runtime.routing import refuse
+
+__all__ = ["AdamW"]
+
+TENSORS_PER_CALL = 1024  # bounds the time that it takes to plan a call
+
+
+class AdamW(torch.optim.AdamW):
+    """`torch.optim.AdamW`, in a few launches for all parameters. `fused`, `foreach` and `capturable` change nothing.
+
+    `max_grad_norm` clips the norm of all gradients together, inside the step, and leaves the gradients as they are.
+    The norm before clipping is then in `grad_norm`. With `stochastic_rounding`, bfloat16 parameters and second moments
+    round up or down at random, so that updates below one ulp add up.
+    """
+
+    _step_supports_amp_scaling = True  # GradScaler then sets `grad_scale` and `found_inf`, and does not synchronise
+
+    def __init__(
+        self, *args: Any, max_grad_norm: float | None = None, stochastic_rounding: bool = False, **kwargs: Any
+    ) -> None:
+        super().__init__(*args, **kwargs)
+        self.max_grad_norm = None if max_grad_norm is None else positive("max_grad_norm", max_grad_norm)
+        self.stochastic_rounding = bool(stochastic_rounding)
+        self.grad_norm: Tensor | None = None
+        if self.defaults["differentiable"] and (self.max_grad_norm or self.stochastic_rounding):
+            raise ValueError("differentiable=True goes with neither max_grad_norm nor stochastic_rounding")
+        self._step_supports_amp_scaling = not self.defaults["differentiable"]
+
+    def __getstate__(self) -> dict[str, Any]:
+        names = ("max_grad_norm", "stochastic_rounding", "grad_norm", "_step_supports_amp_scaling")
+        return super().__getstate__() | {name: getattr(self, name) for name in names}
+
+    def __setstate__(self, saved: dict[str, Any]) -> None:
+        """Also the last part of `load_state_dict`. Step counts live beside their parameters."""
+        super().__setstate__(saved)
+        for param, each in self.state.items():
+            if isinstance(param, Tensor) and "step" in each and not self.defaults["differentiable"]:
+                each["step"] = each["step"].to(param.device, torch.float32, copy=True)
+
+    def state_dict(self) -> dict[str, Any]:
+        """As torch's for the same arguments, which has the step counts on the CPU unless fused or capturable."""
+        saved = super().state_dict()
+        for group in saved["param_groups"]:
+            for index in group["params"] if not (group["fused"] or group["capturable"]) else ():
+                if "step" in (each := saved["state"].get(index, {})):
+                    saved["state"][index] = each | {"step": each["step"].cpu()}
+        return saved
+
+    def _state_of(self, param: Tensor, amsgrad: bool) -> dict[str, Any]:
+        each = self.state[param]
+        if not each:
+            each["step"] = torch.zeros((), dtype=torch.float32, device=param.device)
+            for name in ("exp_avg", "exp_avg_sq", *["max_exp_avg_sq"] * amsgrad):
+                each[name] = torch.zeros_like(param)
+        return each
+
+    def _batches(self) -> Iterator[tuple[dict[str, Any], list[Any]]]:
+        """The parameters that have gradients, in lists of one group, device and dtype."""
+        for group in self.param_groups:
+            kinds: dict[Any, list[Tensor]] = {}
+            for param in group["params"]:
+                if (grad := param.grad) is not None:
+                    if grad.is_sparse:
+                        raise TypeError("AdamW takes no sparse gradients; use torch.optim.SparseAdam for those")
+                    kinds.setdefault((param.device, param.dtype, grad.dtype, param.numel() == 0), []).append(param)
+            for params in kinds.values():
+                for start in range(0, len(params), TENSORS_PER_CALL):
+                    yield group, params[start : start + TENSORS_PER_CALL]
+
+    def _divisor(self, grads: list[list[Tensor]]) -> Tensor | None:
+        """What the gradients are divided by: the loss scale, times the factor by which their norm is too large."""
+        scale = getattr(self, "grad_scale", None)
+        if self.max_grad_norm is None:
+            return scale
+        norms = [
+            torch.stack(torch._foreach_norm(each, 2, dtype=torch.promote_types(each[0].dtype, torch.float32)))
+            for each in grads
+        ]
+        norm = torch.linalg.vector_norm(torch.cat([each.to(norms[0].device) for each in norms])).float()
+        self.grad_norm = norm if scale is None else norm / scale.to(norm.device)
+        excess = ((self.grad_norm + 1e-6) / self.max_grad_norm).clamp(min=1.0)
+        return excess if scale is None else excess * scale.to(norm.device)
+
+    @torch._disable_dynamo
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        if self.defaults["differentiable"]:
+            refuse("adamw", "no kernel is differentiable", state.strict)
+            plain_step: Any = torch.optim.Adam.step  # torch may have wrapped it to run the hooks, which have run
+            return (plain_step.__wrapped__ if getattr(plain_step, "hooked", False) else plain_step)(self, closure)
+        loss = None
+        if closure is not None:
+            with torch.enable_grad():
+                loss = closure()
+        with torch.no_grad():
+            if batches := list(self._batches()):
+                grads = [[param.grad for param in params] for _, params in batches]
+                shared, salt = (self._divisor(grads), getattr(self, "found_inf", None)), 0
+                for (group, params), each in zip(batches, grads, strict=True):
+                    self._update(group, params, each, shared, salt)
+                    salt += len(params)
+        return loss
+
+    def _update(
+        self, group: dict[str, Any], params: list[Tensor], grads: list[Tensor], shared: tuple[Any, ...], salt: int
+    ) -> None:
+        device, lr, (beta1, beta2) = params[0].device, group["lr"], group["betas"]
+        states = [self._state_of(param, group["amsgrad"]) for param in params]
+        on_gpu = isinstance(lr, Tensor) and lr.device.type != "cpu"
+        scalars = [
+            t if t is None else t.to(device, torch.float32).reshape(()) for t in (lr if on_gpu else None, *shared)
+        ]
+        step = Step._make(
+            [
+                *(params, grads, *([each[name] for each in states] for name in ("exp_avg", "exp_avg_sq", "step"))),
+                *(*scalars, bool(group["maximize"]), self.stochastic_rounding, salt * self.stochastic_rounding),
+                *(0.0 if on_gpu else float(lr), 1 - float(beta1), 1 - float(beta2)),
+                *(float(group["eps"]), float(group["weight_decay"])),
+            ]
+        )
+        if group["amsgrad"]:
+            refuse("adamw", "no kernel takes amsgrad", state.strict)
+            step_in_torch(step, [each["max_exp_avg_sq"] for each in states])
+        else:
+            adamw(step)

@@ -1,0 +1,98 @@
+"""Whether a call is valid, and whether it goes to a kernel or to torch. Nothing here is remembered."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.functional_tensor import FunctionalTensor
+from torch.autograd import forward_ad
+from torch.utils._python_dispatch import _disable_current_modes
+
+from . import selection
+from .definition import Op, Tensors, first_tensor
+from .errors import FallbackError
+from .memo import PLAIN
+from .modes import disabled_ops
+from .selection import Choice, Runner
+from .target import target_of
+from .trace import stand_ins
+
+EMPTY = "an input is empty, so there is no kernel to run"
+_TRACEABLE = (*PLAIN, FakeTensor, FunctionalTensor)
+_functorch_active = torch._C._are_functorch_transforms_active
+
+
+def transforming() -> bool:
+    """Whether torch.func or forward-mode AD is at work. Those need plain torch ops."""
+    return _functorch_active() or forward_ad._current_level >= 0
+
+
+def unusual(tensors: Tensors) -> str | None:
+    for tensor in tensors:
+        if tensor is None:
+            continue
+        if type(tensor) not in _TRACEABLE:
+            return f"kernels do not take a {type(tensor).__name__}"
+        if tensor.is_nested or tensor.layout != torch.strided or not torch._C._has_storage(tensor):
+            return "kernels do not take nested, sparse or batched tensors"
+    return None
+
+
+def is_empty(tensors: Tensors) -> bool:
+    return any(tensor is not None and tensor.numel() == 0 for tensor in tensors)
+
+
+def refuse(what: str, reason: str, strict: bool) -> None:
+    if strict and reason != EMPTY:
+        raise FallbackError(f"{what} would fall back to torch: {reason}")
+
+
+def validate(op: Op, args: Any) -> None:
+    spec, first = op.forward, first_tensor(args)
+    for name, tensor in zip(spec.tensor_names(args), spec.split(args)[0], strict=True):
+        if tensor is None and spec.types[name] == Tensor | None:
+            continue
+        if not isinstance(tensor, Tensor):
+            raise TypeError(f"{name} must be a tensor, not {type(tensor).__name__}")
+        if tensor.device != first.device:
+            raise ValueError(f"{name} is on {tensor.device}, but {spec.tensors[0]} is on {first.device}")
+    if not first.is_nested:
+        op.check(args)
+
+
+def _unserved_gradient(op: Op, tensors: Tensors) -> str | None:
+    for name, tensor in zip(op.forward.tensors, tensors, strict=True) if op.backward else ():
+        if tensor is not None and tensor.requires_grad and name not in op.differentiable:
+            return f"no kernel gives the gradient of {name}"
+    return None
+
+
+def choose(op: Op, args: Any, strict: bool, device: torch.device | None = None) -> Choice:
+    """The forward kernel for valid arguments, or why the call goes to torch."""
+    tensors = op.forward.split(args)[0]
+    if op.name in disabled_ops():
+        return Choice(None, "JG_DISABLE is set")
+    if reason := "torch.func or forward-mode AD is at work" if transforming() else unusual(tensors):
+        return Choice(None, reason)
+    if reason := EMPTY if is_empty(tensors) else _unserved_gradient(op, tensors):
+        return Choice(None, reason)
+    device = device or tensors[0].device
+    with _disable_current_modes():
+        meta = stand_ins(args)
+        choice = selection.choose(op, op.forward, meta, device, strict)
+        if choice.kernel and not strict and (target := target_of(device)):
+            if reason := selection.torch_is_better(op, choice.kernel, op.classify(meta), target):
+                return Choice(None, reason)
+    return choice
+
+
+def load_forward(op: Op, args: Any, strict: bool) -> Runner | None:
+    """The loaded forward kernel of a plain eager call, or None for torch."""
+    validate(op, args)
+    kernel, reason = choose(op, args, strict)
+    runner = selection.load(op, op.forward, stand_ins(args), first_tensor(args).device, strict) if kernel else reason
+    if not isinstance(runner, str):
+        return runner
+    refuse(op.name, runner, strict)
+    return None

@@ -1,0 +1,88 @@
+"""A model's head, a block of tokens at a time: the logits, and the products that carry their gradients back."""
+
+from collections.abc import Iterator, Sequence
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from justgoal_kernels.launch import cdiv, matmul, run_triton, scratch
+
+from .losses import token_gradient
+
+BLOCK_BYTES = 5 * 2**28
+BLOCK_TOKENS = 4096  # with fewer, the weight's gradient, which each block reads and writes, would set the pace
+MOST_TOKENS = 16384  # for a small vocabulary; tensor cores truncate, so a longer sum would drift
+
+
+@triton.jit(do_not_specialize=["count", "accumulate"])
+def _column_sums(logits, sums, count, classes, stride: tl.int64, accumulate, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
+    columns = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
+    total = tl.zeros((ROWS, COLUMNS), tl.float32)
+    for first in range(0, count, ROWS):
+        rows = first + tl.arange(0, ROWS)[:, None]
+        total += tl.load(logits + rows * stride + columns[None, :], (rows < count) & (columns[None, :] < stride), 0.0)
+    before = tl.load(sums + columns, (columns < classes) & (accumulate != 0), 0.0)
+    tl.store(sums + columns, before + tl.sum(total, 0), columns < classes)
+
+
+def head_blocks(
+    input: Tensor, linear_weight: Tensor, gradients: Sequence[Tensor | None] = (None, None, None)
+) -> Iterator[tuple[int, Tensor]]:
+    """Yields each block's first token and its logits without the bias, whose rows start on 16-byte boundaries.
+
+    If any of `gradients` is given, the caller overwrites the logits with their gradients. These are then carried into
+    the gradient of the input, and into the float32 ones of the weight and the bias.
+    """
+    tokens, classes = len(input), len(linear_weight)
+    for_input, for_weight, for_bias = gradients
+    stride = 64 * cdiv(classes, 64)
+    most = min(BLOCK_BYTES // (stride * input.itemsize), max(BLOCK_TOKENS, 2**26 // stride), MOST_TOKENS)
+    most = max(most // 8 * 8, 8)
+    size = min(8 * cdiv(cdiv(tokens, cdiv(tokens, most)), 8), tokens)
+    buffer = scratch(size, stride, dtype=input.dtype)
+    for first in range(0, tokens, size):
+        x = input[first : first + size]
+        logits = buffer[: len(x), :classes]
+        matmul(x, linear_weight.T, logits)
+        yield first, logits
+        if for_input is not None:
+            matmul(logits, linear_weight, for_input[first : first + size])
+        if for_weight is not None:
+            matmul(logits.T, x, for_weight, accumulate=first > 0)
+        if for_bias is not None:
+            sizes = (len(x), classes, stride, int(first > 0))
+            run_triton(_column_sums, cdiv(classes, 64), logits, for_bias, *sizes, ROWS=64, COLUMNS=64)
+
+
+@triton.jit
+def _rescale(source, destination, grad_loss, total, factor, count: tl.int64, BLOCK: tl.constexpr):
+    index = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    values = tl.load(source + index, index < count) * factor
+    if grad_loss is not None:
+        values *= token_gradient(grad_loss, total, 0, False)
+    tl.store(destination + index, values, index < count)
+
+
+def rescale(
+    source: Tensor,
+    destination: Tensor,
+    grad_loss: Tensor | None = None,
+    total: Tensor | None = None,
+    factor: float = 1.0,
+) -> None:
+    """destination = source * factor * grad_loss / total, on contiguous tensors."""
+    arguments = (source, destination, grad_loss, total, factor, source.numel())
+    run_triton(_rescale, cdiv(source.numel(), 2048), *arguments, BLOCK=2048, num_warps=8)
+
+
+def head_gradients(
+    input: Tensor, linear_weight: Tensor, gradients: Sequence[Tensor | None]
+) -> Iterator[tuple[int, Tensor]]:
+    """`head_blocks` for gradients of any dtype. They are summed in float32, and rounded once."""
+    sums = [t if t is None or t.dtype == torch.float32 else scratch(*t.shape) for t in gradients]
+    yield from head_blocks(input, linear_weight, sums)
+    for total, gradient in zip(sums, gradients, strict=True):
+        if total is not None and gradient is not None and total is not gradient:
+            rescale(total, gradient)
