@@ -59,5 +59,5 @@ $(UV):
 # Triton 3.6's interpreter fails on loops with a run-time bound under NumPy 2.4.
 .venv-oldest/ready: pyproject.toml | $(UV)
 	$(UV) venv --quiet --allow-existing --python .venv-uv/bin/python .venv-oldest
-	$(UV) pip install --python .venv-oldest "torch==2.11.*" "numpy<2.4" pytest pytest-xdist --editable ".[agent]"
+	$(UV) pip install --python .venv-oldest "torch==2.11.*" "numpy<2.4" ninja pytest pytest-xdist --editable .
 	touch $@

@@ -28,7 +28,9 @@ def _row(child: Child, sample: Sample, function: Any, *args: Any) -> dict[str, A
         row = child.call(function, *args, timeout=TIMEOUT)
     except Rejection as error:
         row = {"results": {}, "failed": {"jg": str(error)}}
-    print(f"measured {sample.op} {sample.case.name}", file=sys.stderr, flush=True)
+    times = [f"{name} {result['us']:g}" for name, result in row["results"].items()]
+    times += [f"{name} failed ({why})" for name, why in row["failed"].items()]
+    print(f"{sample.op} {sample.case.name}: {', '.join(times)}", file=sys.stderr, flush=True)
     return {"op": sample.op, "case": sample.case.name, **row}
 
 

@@ -35,7 +35,9 @@ def _results(function: Function, args: Any) -> Sequence[Tensor]:
 class Row:
     def __init__(self, sample: Sample, peers: Mapping[str, Peer]) -> None:
         self.sample = sample
-        self.args, self.grads = sample.draw("cuda")
+        self.args, grads = sample.draw("cuda")
+        # As from `loss.backward()`: Liger skips a pass when that gradient is one.
+        self.grads = [torch.ones_like(grad) if grad is not None and grad.ndim == 0 else grad for grad in grads]
         self.functions: dict[str, Function] = {}
         self.failed: dict[str, str] = {}
         ours: list[Tensor] = []

@@ -27,3 +27,19 @@ DEVICE float group_sum(float value, float* slots) {
   }
   return value;
 }
+
+// Two such sums behind one barrier. `slots` holds a pair per warp.
+template <int THREADS>
+DEVICE float2 group_sums(float first, float second, float2* slots) {
+  constexpr int LANES = THREADS < 32 ? THREADS : 32;
+  float2 sums = make_float2(lane_sum<LANES>(first), lane_sum<LANES>(second));
+  if constexpr (THREADS > 32) {
+    if (threadIdx.x % 32 == 0) slots[threadIdx.x / 32] = sums;
+    __syncthreads();
+    const float2* mine = slots + threadIdx.x / THREADS * (THREADS / 32);
+    sums = make_float2(0.0f, 0.0f);
+#pragma unroll
+    for (int warp = 0; warp < THREADS / 32; ++warp) sums.x += mine[warp].x, sums.y += mine[warp].y;
+  }
+  return sums;
+}

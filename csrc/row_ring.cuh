@@ -6,19 +6,21 @@
 struct Matrix {
   const INPUT* data;  // if null, it reads as zeros
   i64 stride;
+  DEVICE const INPUT* at(i64 row) const { return data + row * stride; }
 };
 
 // Streams rows through shared memory while persistent blocks stride over them, from the last to the first: whatever
 // wrote the matrices has left their ends in L2. A thread reads only what it copied itself, so there is no barrier.
-template <int MATRICES, int STATISTICS, int DEPTH>
+template <int MATRICES, int STATISTICS, int DEPTH, typename Source = Matrix>
 struct Ring {
+  static constexpr int SLOTS = STATISTICS > 0 ? STATISTICS : 1;
   struct Stage {
     Data packs[MATRICES][PACKS][THREADS];
-    float statistics[STATISTICS][THREADS];
+    float statistics[SLOTS][THREADS];
   };
 
-  Matrix matrices[MATRICES];
-  const float* statistics[STATISTICS];  // one value per row
+  Source matrices[MATRICES];
+  const float* statistics[SLOTS];  // one value per row
   i64 count;
   i64 done = i64(blockIdx.x) * ROWS;
   int slot = 0;
@@ -30,15 +32,14 @@ struct Ring {
 
   // This thread's row, some steps ahead. It is negative past the end.
   DEVICE i64 row(int ahead = 0) const {
-    const i64 index = done + i64(ahead) * gridDim.x * ROWS + threadIdx.x / GROUP;
-    return REVERSE ? count - 1 - index : index < count ? index : -1;
+    return count - 1 - (done + i64(ahead) * gridDim.x * ROWS + threadIdx.x / GROUP);
   }
 
   DEVICE void fetch(Stage& stage, i64 from) const {
     if (from >= 0) {
 #pragma unroll
       for (int m = 0; m < MATRICES; ++m) {
-        const INPUT* start = matrices[m].data + from * matrices[m].stride;
+        const INPUT* start = matrices[m].at(from);
         EACH_PACK if (matrices[m].data && mine(p)) copy_16_bytes(&stage.packs[m][p][threadIdx.x], start + place(p) * N);
       }
 #pragma unroll
@@ -55,7 +56,7 @@ struct Ring {
   DEVICE bool more() const { return done < count; }
 
   // Waits for this thread's row, which is zeros past the end.
-  DEVICE void read(Data (&packs)[MATRICES][PACKS], float (&values)[STATISTICS]) const {
+  DEVICE void read(Data (&packs)[MATRICES][PACKS], float (&values)[SLOTS]) const {
     const bool real = ROWS == 1 || row() >= 0;
     const Stage& stage = stages()[slot];
     wait_for_copies<DEPTH - 1>();

@@ -20,7 +20,13 @@ def _add_then_norm(a: Any) -> tuple[Tensor, Tensor]:
 def _rotate(a: Any, *tensors: Tensor) -> list[Tensor]:
     """As transformers writes it."""
     cos, sin, half = a.cos.unsqueeze(1), a.sin.unsqueeze(1), a.rotary_dim // 2
-    return [x * cos + torch.cat([-x[..., half:], x[..., :half]], -1) * sin for x in tensors]
+
+    def turn(x: Tensor) -> Tensor:
+        if x.shape[-1] > a.rotary_dim:
+            return torch.cat([turn(x[..., : a.rotary_dim]), x[..., a.rotary_dim :]], -1)
+        return x * cos + torch.cat([-x[..., half:], x[..., :half]], -1) * sin
+
+    return list(map(turn, tensors))
 
 
 def _norm_then_rotate(a: Any) -> list[Tensor]:

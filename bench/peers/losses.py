@@ -3,7 +3,6 @@
 import functools
 from typing import Any
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -27,7 +26,6 @@ def _torch_head(a: Any) -> Tensor:
 
 def _quack_head(case: Any) -> Function:
     from quack.gemm_runtime import identity
-    from quack.linear_cross_entropy import chunked_linear_cross_entropy
 
     exact = identity.semantic_value_key
 
@@ -39,6 +37,8 @@ def _quack_head(case: Any) -> Function:
             return type(value).__module__, type(value).__qualname__
 
     identity.semantic_value_key = lenient
+    from quack.linear_cross_entropy import chunked_linear_cross_entropy
+
     # Its default chunk, unless that equals the hidden size, which it cannot take.
     chunk = 8192 if case.input.shape[-1] == 4096 else 4096
     function = functools.partial(chunked_linear_cross_entropy, chunk_size=chunk, tuned=False)
@@ -57,7 +57,7 @@ CONTESTS = {
             "jg": always(lambda a: jg.cross_entropy(a.input, a.target)),
             "torch": always(lambda a: F.cross_entropy(a.input.float(), a.target)),
             "compile": compiled("cross_entropy"),
-            "liger": liger(lambda m, a: m.liger_cross_entropy(a.input, a.target, in_place=True)),
+            "liger": liger(lambda m, a: m.liger_cross_entropy(a.input, a.target)),
             "quack": imported("quack.cross_entropy", lambda m, a: m.cross_entropy(a.input, a.target)),
         },
         {"tokens": 64, "classes": 1024},
@@ -71,11 +71,7 @@ CONTESTS = {
             "torch": always(_torch_head),
             "compile": compiled("linear_cross_entropy"),
             "liger": _for_a_mean(
-                liger(
-                    lambda m, a: m.liger_fused_linear_cross_entropy(
-                        a.input, a.linear_weight, a.target, accum_dtype=torch.float32
-                    )
-                )
+                liger(lambda m, a: m.liger_fused_linear_cross_entropy(a.input, a.linear_weight, a.target))
             ),
             "quack": _for_a_mean(_quack_head),
         },

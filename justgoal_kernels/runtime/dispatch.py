@@ -26,10 +26,6 @@ _graph_task_id = torch._C._current_graph_task_id
 _grad_enabled = torch.is_grad_enabled
 
 
-class Explaining(BaseException):
-    """Carries a call's op and arguments out of its public function, to `explain`."""
-
-
 class SpecRunner:
     """Runs one spec: with a kernel if there is one, or else with the reference."""
 
@@ -94,12 +90,10 @@ class Dispatcher:
             return self._composite(*tensors, *scalars, strict)
         if strict or self._ran_strictly:
             strict = self._strictness(tensors[0], scalars, strict)
-        route = (
-            None
-            if state.explaining or forward_ad._current_level >= 0
-            else self._routes.recent((strict, scalars), tensors)
-        )
-        if route is None and not (state.explaining or _modes_active() or transforming() or _jit_tracing()):
+        if state.observer:
+            state.observer(self.op, self.op.forward.inputs(*tensors, *scalars))
+        route = None if forward_ad._current_level >= 0 else self._routes.recent((strict, scalars), tensors)
+        if route is None and not (_modes_active() or transforming() or _jit_tracing()):
             route = self._routes.get(
                 (strict, scalars), tensors, functools.partial(self._route, tensors, scalars, strict)
             )
@@ -134,8 +128,6 @@ class Dispatcher:
         return self.op.fallback(args)
 
     def _call_indirectly(self, args: Any, strict: bool) -> Sequence[Tensor]:
-        if state.explaining:
-            raise Explaining(self.op, args)
         if _jit_tracing():
             return self._fall_back(args, "torch.jit is tracing", strict)
         return self._decide(args, strict)
@@ -156,8 +148,8 @@ class Updater:
 
     def __call__(self, args: Any) -> None:
         op, strict = self.op, state.strict
-        if state.explaining:
-            raise Explaining(op, args)
+        if state.observer:
+            state.observer(op, args)
         tensors, scalars = op.forward.split(args)
         runner = self._runners.recent((strict, scalars), tensors)
         if runner is None and not _modes_active():

@@ -8,8 +8,8 @@ import torch
 
 from . import routing, selection
 from .definition import Op, find_op, first_tensor
-from .dispatch import DISPATCHERS, Explaining
-from .modes import state
+from .dispatch import DISPATCHERS
+from .modes import observed, state
 from .trace import stand_ins
 
 
@@ -46,18 +46,24 @@ def explain_inputs(op: Op, args: Any, device: torch.device | None = None) -> Exp
     return Explanation(op.name, forward.kernel.label, label, backward.reason or None)
 
 
+class _Call(BaseException):
+    """Carries a call's op and inputs out of its public function."""
+
+
+def _intercept(op: Op, args: Any) -> None:
+    raise _Call(op, args)
+
+
 def explain(op: str | Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation:
     """Says which kernels `op(*args, **kwargs)` would run, forward and backward, or why it would fall back to torch."""
     function = find_op(op).functions.get(op) if isinstance(op, str) else op
     if function is None:
         raise ValueError(f"name one of the functions of {op}: {', '.join(find_op(str(op)).functions)}")
-    before, state.explaining = state.explaining, True
     try:
-        function(*args, **kwargs)
-    except Explaining as call:
+        with observed(_intercept):
+            function(*args, **kwargs)
+    except _Call as call:
         found, inputs = call.args
     else:
         raise TypeError(f"op must be one of this library's ops, such as jg.rms_norm, not {op!r}")
-    finally:
-        state.explaining = before
     return explain_inputs(found, inputs)

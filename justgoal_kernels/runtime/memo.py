@@ -55,8 +55,15 @@ def guard(tensors: Sequence[Any]) -> tuple[Any, Any]:
     kernel launch. They cover the thread's dispatch state too, so a guard from plain eager mode fails under a dispatch
     mode, torch.func or a tracer.
     """
-    present = picker([index for index, tensor in enumerate(tensors) if tensor is not None])
-    return _TensorGuards(*present(tensors), dynamic_dims_sizes=None, dynamic_dims_strides=None).check, present
+    places = [index for index, tensor in enumerate(tensors) if tensor is not None]
+    firsts = sorted({id(tensors[index]): index for index in reversed(places)}.values())
+    present = picker(firsts)
+    check = _TensorGuards(*present(tensors), dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+    if len(firsts) == len(places):
+        return check, present
+    # One guard refuses to see a tensor twice, so the repeats get another.
+    check_rest, rest = guard([None if index in firsts else tensor for index, tensor in enumerate(tensors)])
+    return lambda *others: check(*present(others)) and check_rest(*rest(others)), tuple
 
 
 class Memo:

@@ -3,16 +3,17 @@
 import contextlib
 import os
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import Any
 
-from .definition import OPS, find_op
+from .definition import OPS, Op, find_op
 from .errors import UsageError
 
 
 class _State(threading.local):
     def __init__(self) -> None:
         self.strict = False
-        self.explaining = False
+        self.observer: Callable[[Op, Any], None] | None = None
 
 
 state = _State()
@@ -29,6 +30,16 @@ def strict() -> Iterator[None]:
         yield
     finally:
         state.strict = before
+
+
+@contextlib.contextmanager
+def observed(observer: Callable[[Op, Any], None]) -> Iterator[None]:
+    """Shows each eager call on this thread to `observer(op, the forward's inputs)` before it runs."""
+    before, state.observer = state.observer, observer
+    try:
+        yield
+    finally:
+        state.observer = before
 
 
 def disabled_ops() -> set[str]:

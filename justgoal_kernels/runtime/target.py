@@ -19,6 +19,10 @@ class Target(NamedTuple):
     def arch(self) -> str:
         return f"sm{self.capability}"
 
+    @property
+    def interpreted(self) -> bool:
+        return self == INTERPRETER
+
 
 # One representative card per architecture, for compiling with no GPU.
 TARGETS = {

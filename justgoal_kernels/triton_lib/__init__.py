@@ -31,6 +31,7 @@ from .losses import (
     through_cap,
     token_gradient,
 )
+from .overlap import overlap, wait_for_previous_kernel
 from .rotary import head_rows, head_start, head_tile, load_partners, rotary_options, turn, turn_factors, turn_heads
 from .rows import (
     add_shares,
@@ -76,6 +77,7 @@ __all__ = [
     "loss_options",
     "mask_edges",
     "matrices",
+    "overlap",
     "overwrite_with_gradient",
     "padded",
     "persistent",
@@ -102,4 +104,5 @@ __all__ = [
     "turn",
     "turn_factors",
     "turn_heads",
+    "wait_for_previous_kernel",
 ]

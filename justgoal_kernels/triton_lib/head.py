@@ -11,9 +11,10 @@ from justgoal_kernels.launch import cdiv, matmul, run_triton, scratch
 
 from .losses import token_gradient
 
-BLOCK_BYTES = 5 * 2**28
-BLOCK_TOKENS = 4096  # with fewer, the weight's gradient, which each block reads and writes, would set the pace
-MOST_TOKENS = 16384  # for a small vocabulary; tensor cores truncate, so a longer sum would drift
+ROW_BYTES = 320 * 1024  # blocks of longer rows have fewer tokens
+# Tensor cores truncate as they add, so a product that sums over more than these would drift.
+MOST_TOKENS = 16384
+MOST_CLASSES = 65536
 
 
 @triton.jit(do_not_specialize=["count", "accumulate"])
@@ -28,19 +29,21 @@ def _column_sums(logits, sums, count, classes, stride: tl.int64, accumulate, ROW
 
 
 def head_blocks(
-    input: Tensor, linear_weight: Tensor, gradients: Sequence[Tensor | None] = (None, None, None)
+    input: Tensor, linear_weight: Tensor, block: int, gradients: Sequence[Tensor | None] = (None, None, None)
 ) -> Iterator[tuple[int, Tensor]]:
     """Yields each block's first token and its logits without the bias, whose rows start on 16-byte boundaries.
 
-    If any of `gradients` is given, the caller overwrites the logits with their gradients. These are then carried into
-    the gradient of the input, and into the float32 ones of the weight and the bias.
+    A block has about `block` tokens, or more if the vocabulary is small. If any of `gradients` is given, the caller
+    overwrites the logits with their gradients, which are then carried into these float32 ones of the input, the weight
+    and the bias.
     """
     tokens, classes = len(input), len(linear_weight)
     for_input, for_weight, for_bias = gradients
     stride = 64 * cdiv(classes, 64)
-    most = min(BLOCK_BYTES // (stride * input.itemsize), max(BLOCK_TOKENS, 2**26 // stride), MOST_TOKENS)
+    most = min(max(min(block, block * ROW_BYTES // (stride * input.itemsize)), 2**26 // stride), MOST_TOKENS)
     most = max(most // 8 * 8, 8)
     size = min(8 * cdiv(cdiv(tokens, cdiv(tokens, most)), 8), tokens)
+    span = 64 * cdiv(classes, 64 * cdiv(classes, MOST_CLASSES))
     buffer = scratch(size, stride, dtype=input.dtype)
     for first in range(0, tokens, size):
         x = input[first : first + size]
@@ -48,7 +51,9 @@ def head_blocks(
         matmul(x, linear_weight.T, logits)
         yield first, logits
         if for_input is not None:
-            matmul(logits, linear_weight, for_input[first : first + size])
+            for start in range(0, classes, span):
+                part = slice(start, start + span)
+                matmul(logits[:, part], linear_weight[part], for_input[first : first + size], accumulate=start > 0)
         if for_weight is not None:
             matmul(logits.T, x, for_weight, accumulate=first > 0)
         if for_bias is not None:
@@ -78,11 +83,11 @@ def rescale(
 
 
 def head_gradients(
-    input: Tensor, linear_weight: Tensor, gradients: Sequence[Tensor | None]
+    input: Tensor, linear_weight: Tensor, block: int, gradients: Sequence[Tensor | None]
 ) -> Iterator[tuple[int, Tensor]]:
     """`head_blocks` for gradients of any dtype. They are summed in float32, and rounded once."""
     sums = [t if t is None or t.dtype == torch.float32 else scratch(*t.shape) for t in gradients]
-    yield from head_blocks(input, linear_weight, sums)
+    yield from head_blocks(input, linear_weight, block, sums)
     for total, gradient in zip(sums, gradients, strict=True):
         if total is not None and gradient is not None and total is not gradient:
             rescale(total, gradient)

@@ -13,6 +13,7 @@ from torch import Tensor
 from justgoal_kernels.launch import next_power_of_2, run_triton
 
 from .arithmetic import exp, log1p, tanh
+from .overlap import overlap, wait_for_previous_kernel
 
 LOWEST = tl.constexpr(-3.4028234663852886e38)
 
@@ -221,7 +222,10 @@ def overwrite_with_gradient(
 
 
 @triton.jit(do_not_specialize=["tokens", "ignore_index"])
-def _reduce_losses(losses, target, class_weight, loss, total, tokens, classes, ignore_index, BLOCK: tl.constexpr):
+def _reduce_losses(
+    losses, target, class_weight, loss, total, tokens, classes, ignore_index, BLOCK: tl.constexpr, OVERLAP: tl.constexpr
+):
+    wait_for_previous_kernel(OVERLAP)
     sums, weights = tl.zeros((BLOCK,), tl.float32), tl.zeros((BLOCK,), tl.float32)
     for first in range(0, tokens, BLOCK):
         index = first + tl.arange(0, BLOCK)
@@ -247,4 +251,4 @@ def reduce_losses(
     """The sum of the tokens' losses, or with `total` their mean, in a fixed order. Nothing if `loss` is `losses`."""
     if loss is not losses:
         arguments = (losses, target, weight, loss, total, len(target), classes, ignore_index)
-        run_triton(_reduce_losses, 1, *arguments, BLOCK=4096, num_warps=32, debug=True)
+        run_triton(_reduce_losses, 1, *arguments, BLOCK=4096, num_warps=32, debug=True, **overlap())

@@ -9,14 +9,14 @@ from torch import Tensor
 
 from justgoal_kernels.launch import cdiv, next_power_of_2, run_triton
 
+from .overlap import overlap, wait_for_previous_kernel
+
 
 def head_rows(tensor: Tensor | None) -> tuple[Any, ...] | None:
-    """A [B, H, S, D] tensor for `head_tile`."""
-    return None if tensor is None else (tensor, *(step * (size > 1) for size, step in _axes(tensor, 3)))
-
-
-def _axes(tensor: Tensor, count: int) -> list[tuple[int, int]]:
-    return list(zip(tensor.shape, tensor.stride(), strict=True))[:count]
+    """The tensor and the strides of all its axes but the last. An axis of size one broadcasts."""
+    if tensor is None:
+        return None
+    return tensor, *(step * (size > 1) for size, step in zip(tensor.shape[:-1], tensor.stride(), strict=False))
 
 
 def rotary_options(
@@ -24,26 +24,26 @@ def rotary_options(
 ) -> tuple[int, dict[str, Any]]:
     """The number of tiles of about `tile` elements, and the arguments that the rotary kernels share.
 
-    A tile is ROWS heads, counted through the heads of one token and then through the tokens. q's tiles come first.
+    A tile is ROWS heads, counted through the heads, then the samples, then the positions: a position's angles are
+    then read from memory once for all samples. q's tiles come first.
     """
     batch, _, length, dim = next(tensor for tensor in (q, k) if tensor is not None).shape
     columns = next_power_of_2(dim)
     rows = max(tile // columns, 1)
     q_heads, k_heads = (0 if tensor is None else tensor.shape[1] for tensor in (q, k))
-    tables = [(table, *(step * (size > 1) for size, step in _axes(table, 2))) for table in (cos, sin)]
     return cdiv(batch * length * q_heads, rows) + cdiv(batch * length * k_heads, rows), {
-        "cos": tables[0], "sin": tables[1], "tokens": batch * length, "length": length,
+        "cos": head_rows(cos), "sin": head_rows(sin), "tokens": batch * length, "batch": batch,
         "Q_HEADS": q_heads, "K_HEADS": k_heads, "DIM": dim, "ROTARY": rotary_dim, "INTERLEAVED": interleaved,
         "PER_PAIR": cos.shape[2] != rotary_dim, "ROWS": rows, "COLUMNS": columns,
     }  # fmt: skip
 
 
 @triton.jit
-def head_tile(tile, tokens, length, HEADS: tl.constexpr, ROWS: tl.constexpr):
+def head_tile(tile, tokens, batch, HEADS: tl.constexpr, ROWS: tl.constexpr):
     """Each row's batch, head and position, and whether it exists, as [ROWS, 1]."""
     rows = tile * ROWS + tl.arange(0, ROWS)[:, None]
     token = tile * ROWS // HEADS + tl.zeros_like(rows) if HEADS % ROWS == 0 else rows // HEADS
-    where = ((token // length).to(tl.int64), (rows - token * HEADS).to(tl.int64), (token % length).to(tl.int64))
+    where = ((token % batch).to(tl.int64), (rows - token * HEADS).to(tl.int64), (token // batch).to(tl.int64))
     return where, token < tokens
 
 
@@ -121,22 +121,23 @@ def turn(
     return own * x + other * partners
 
 
-@triton.jit(do_not_specialize=["tokens", "length"])
+@triton.jit(do_not_specialize=["tokens", "batch"])
 def _rope(
-    q, k, q_out, k_out, cos, sin, tokens, length, Q_HEADS: tl.constexpr, K_HEADS: tl.constexpr, DIM: tl.constexpr,
+    q, k, q_out, k_out, cos, sin, tokens, batch, Q_HEADS: tl.constexpr, K_HEADS: tl.constexpr, DIM: tl.constexpr,
     ROTARY: tl.constexpr, INTERLEAVED: tl.constexpr, PER_PAIR: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
-    TRANSPOSED: tl.constexpr,
+    TRANSPOSED: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
+    wait_for_previous_kernel(OVERLAP)
     tile, q_tiles = tl.program_id(0), tl.cdiv(tokens * Q_HEADS, ROWS)
     columns = tl.arange(0, COLUMNS)[None, :]
     if q is not None:
         if tile < q_tiles:
-            where, mask = head_tile(tile, tokens, length, Q_HEADS, ROWS)
+            where, mask = head_tile(tile, tokens, batch, Q_HEADS, ROWS)
             turned = turn(q, cos, sin, where, mask, DIM, ROTARY, INTERLEAVED, PER_PAIR, COLUMNS, TRANSPOSED)
             tl.store(head_start(q_out, where) + columns, turned, mask & (columns < DIM))
     if k is not None:
         if tile >= q_tiles:
-            where, mask = head_tile(tile - q_tiles, tokens, length, K_HEADS, ROWS)
+            where, mask = head_tile(tile - q_tiles, tokens, batch, K_HEADS, ROWS)
             turned = turn(k, cos, sin, where, mask, DIM, ROTARY, INTERLEAVED, PER_PAIR, COLUMNS, TRANSPOSED)
             tl.store(head_start(k_out, where) + columns, turned, mask & (columns < DIM))
 
@@ -148,4 +149,12 @@ def turn_heads(
     q, k = (None if output is None else source for source, output in zip(sources, outputs, strict=True))
     if q is not None or k is not None:
         tiles, shared = rotary_options(q, k, *options)
-        run_triton(_rope, tiles, *map(head_rows, (q, k, *outputs)), **shared, TRANSPOSED=transposed, num_warps=warps)
+        run_triton(
+            _rope,
+            tiles,
+            *map(head_rows, (q, k, *outputs)),
+            **shared,
+            TRANSPOSED=transposed,
+            num_warps=warps,
+            **overlap(),
+        )

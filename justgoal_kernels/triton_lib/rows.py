@@ -8,6 +8,8 @@ from torch import Tensor
 
 from justgoal_kernels.launch import cdiv, next_power_of_2, run_triton, target
 
+from .overlap import overlap, wait_for_previous_kernel
+
 
 def row_stride(matrix: Tensor | None) -> int:
     return 0 if matrix is None else matrix.stride(0)
@@ -81,7 +83,10 @@ def store_share(shares, share, WIDTH: tl.constexpr):
 
 
 @triton.jit(do_not_specialize=["count"])
-def _add_shares(shares, totals, count, WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
+def _add_shares(
+    shares, totals, count, WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, OVERLAP: tl.constexpr
+):
+    wait_for_previous_kernel(OVERLAP)
     columns = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
     for index in tl.static_range(len(totals)):
         if index == tl.program_id(1):
@@ -101,7 +106,7 @@ def add_shares(*pairs: tuple[Tensor | None, Tensor | None]) -> None:
         rows, columns = (256, 16) if width > 512 else (1024, 8)
         run_triton(
             _add_shares, (cdiv(width, columns), len(wanted)), *zip(*wanted, strict=True), count,
-            WIDTH=width, ROWS=rows, COLUMNS=columns, num_warps=8,
+            WIDTH=width, ROWS=rows, COLUMNS=columns, num_warps=8, **overlap(),
         )  # fmt: skip
 
 
@@ -117,6 +122,6 @@ def row_group(matrix: Tensor, packs_each: int, block: int, most: int) -> dict[st
 def ring_options(matrix: Tensor, layout: dict[str, Any], matrices: int, statistics: int, stages: int) -> dict[str, Any]:
     """`layout` from `row_group`, with `shared` and the macro STAGES for a `Ring` of rows.cuh."""
     packs = cdiv(matrix.shape[1] * matrix.itemsize // 16, layout["GROUP"])
-    stage = layout["threads"] * (16 * packs * matrices + 4 * statistics)
+    stage = layout["threads"] * (16 * packs * matrices + 4 * max(statistics, 1))
     stages = min(stages, (target().shared_memory - 1024) // stage)
     return layout | {"shared": stages * stage, "STAGES": stages}

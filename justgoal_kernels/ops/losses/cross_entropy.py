@@ -99,11 +99,12 @@ def _check(a: Forward) -> None:
     options.check(a, a.input.shape[-1])
 
 
-def _expression(a: Forward) -> Sequence[Tensor]:
-    z = capped(a.input, a.softcap)
+def torch_loss(input: Tensor, a: Any) -> Sequence[Tensor]:
+    """Through torch's own kernels where they have the options."""
+    z = capped(input, a.softcap)
     soft = a.target.is_floating_point()
     if not soft and (a.z_loss or (a.weight is not None and a.weight.requires_grad)):
-        return reduced(token_losses(a.input, a.target, a), a.target, a)[:1]
+        return reduced(token_losses(input, a.target, a), a.target, a)[:1]
     reduction = "none" if a.reduction == NONE else "mean" if a.reduction == MEAN else "sum"
     target = a.target.to(z.dtype).reshape(-1, z.shape[-1]) if soft else a.target.flatten()
     weight, logits = None if a.weight is None else a.weight.to(z.dtype), z.reshape(target.shape[0], z.shape[-1])
@@ -201,8 +202,8 @@ _run = register(
         ),
         results=1,
         check=_check,
-        fallback=_expression,
-        expression=_expression,
+        fallback=lambda a: torch_loss(a.input, a),
+        expression=lambda a: torch_loss(a.input, a),
         classes=_CLASSES,
         classify=_classify,
         example=_example,

@@ -12,6 +12,7 @@ from ...runtime.definition import Op, Spec, Tensors
 from ...runtime.dispatch import register
 from ..common import HALF, compute_dtype, total_bytes, with_autocast
 from . import head, options
+from .cross_entropy import torch_loss
 from .head import head_gradients, over_tokens, rounded_gradients
 from .softmax import NONE, logit_gradients, per_token, reduced, token_losses, token_statistics
 
@@ -146,11 +147,6 @@ def _fallback(a: Forward) -> Sequence[Tensor]:
     return reduced(losses.view(a.target.shape), a.target, a)[:1]
 
 
-def _expression(a: Forward) -> Sequence[Tensor]:
-    logits = F.linear(a.input, a.linear_weight, a.linear_bias)
-    return reduced(token_losses(logits, a.target, a), a.target, a)[:1]
-
-
 _CLASSES = {
     "plain": "half precision, V up to 262,144, a mean or a sum, and no bias, class weights or smoothing",
     "extras": "any other",
@@ -231,7 +227,7 @@ _run = register(
         results=1,
         check=_check,
         fallback=_fallback,
-        expression=_expression,
+        expression=lambda a: torch_loss(F.linear(a.input, a.linear_weight, a.linear_bias), a),
         classes=_CLASSES,
         classify=_classify,
         example=_example,

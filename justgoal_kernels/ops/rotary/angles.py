@@ -72,12 +72,14 @@ def classify(q: Tensor, k: Tensor, a: Any, *others: Tensor | None) -> str:
 
 
 def _heads(tensor: Tensor) -> Tensor | None:
-    return tensor if tensor.stride(3) == 1 else None
+    """Adjacent channels. Rows are 16-byte aligned whenever their width allows it."""
+    steps = [step for size, step in zip(tensor.shape[:-1], tensor.stride(), strict=False) if size > 1]
+    aligned = tensor.shape[-1] * tensor.itemsize % 16 != 0 or all(step * tensor.itemsize % 16 == 0 for step in steps)
+    return tensor if aligned and (tensor.stride(-1) == 1 or tensor.shape[-1] == 1) else None
 
 
 def _table(tensor: Tensor) -> Tensor | None:
-    view = tensor if tensor.ndim == 3 else tensor[None]
-    return view if view.stride(2) == 1 or view.shape[2] == 1 else None
+    return _heads(tensor if tensor.ndim == 3 else tensor[None])
 
 
 LAYOUTS = {"cos": _table, "sin": _table}

@@ -9,7 +9,7 @@ from torch import Tensor
 from ...runtime.cases import Case, Draw
 from ...runtime.definition import Op, Spec, Tensors
 from ...runtime.dispatch import register
-from ..common import empty, empty_heads, total_bytes
+from ..common import HALF, empty, empty_heads, total_bytes
 from ..norms.rms import rms, rms_gradients, torch_rms
 from ..norms.shapes import parameter, rms_options
 from . import angles
@@ -36,8 +36,9 @@ def qk_norm_rope(
 
 
 class Forward(NamedTuple):
-    """q and k are [B, H, S, D] with adjacent channels and any other strides. They differ in H, and maybe in dtype.
+    """q and k are [B, H, S, D] with adjacent channels. They differ in H, and maybe in dtype.
 
+    Other strides are free, but a multiple of 16 bytes if D is.
     The weights are [D]. cos and sin are [B or 1, S or 1, rotary_dim or half of it], with adjacent channels.
     Fills q_out and k_out.
     """
@@ -119,6 +120,19 @@ def _fallback(a: Forward) -> Sequence[Tensor]:
     return [rotate(torch_rms(x, weight, a.eps, a.weight_offset), a).to(x.dtype) for x, weight in sides]
 
 
+_CLASSES = {
+    "whole": "q and k of one half dtype; heads of 64, 128 or 256 channels, which all turn, as two halves",
+    "other": "any other heads of up to 1,024 channels",
+}
+
+
+def _classify(a: Forward | Backward) -> str:
+    if (found := angles.classify(a.q, a.k, a, a.q_weight, a.k_weight)) not in angles.CLASSES:
+        return found
+    whole = a.rotary_dim == a.q.shape[3] and a.rotary_dim in (64, 128, 256) and not a.interleaved
+    return "whole" if whole and a.q.dtype == a.k.dtype and a.q.dtype in HALF else "other"
+
+
 def _example(
     draw: Draw, weight: torch.dtype | str | None = "same", eps: float = 1e-6, weight_offset: float = 0.0, **params: Any
 ) -> Forward:
@@ -129,8 +143,11 @@ def _example(
 
 def _cases() -> list[Case]:
     some: dict[str, Any] = {"batch": 3, "length": range(500, 3000), "heads": 4, "key_heads": 1}
+    partial: dict[str, Any] = {"heads": 16, "key_heads": 2, "dim": 256, "rotary_dim": 64}
     return [
         *angles.cases(),
+        Case("b4 s4096 h16/2 d256, 64 turn", "timed", partial | {"batch": 4, "length": 4096}, "swapped"),
+        Case("d256 expanded", "parity", some | {"dim": 256}, "expanded"),
         Case("float32 weights, offset", "parity", some | {"weight": torch.float32, "weight_offset": 1.0, "eps": 1e-3}),
         Case("no weights", "parity", some | {"weight": None}),
         Case("frozen weights", "parity", some, frozen=("q_weight", "k_weight")),
@@ -162,8 +179,8 @@ _run = register(
         check=_check,
         fallback=_fallback,
         expression=_forward,
-        classes=angles.CLASSES,
-        classify=lambda a: angles.classify(a.q, a.k, a, a.q_weight, a.k_weight),
+        classes=_CLASSES,
+        classify=_classify,
         example=_example,
         cases=_cases(),
         layouts=angles.LAYOUTS,
