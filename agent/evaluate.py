@@ -1,9 +1,10 @@
 """`jg-agent evaluate`: screens every candidate, and takes the fastest of each class through the whole gate."""
 
 import contextlib
+import functools
 import math
 import statistics
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,11 +19,17 @@ from .workspace import Variant
 
 MIN_GAIN = 0.01
 ATTEMPTS = 3  # finalists per class, each tried when the one before it is rejected
+Rivals = Callable[[Candidate, str], Candidate | None]  # the kernel that a candidate must beat in a shape class
 
 
 def incumbent_of(tree: Path, candidate: Candidate, shape_class: str) -> Kernel | None:
     kernels = read_tree(tree, candidate.op)
     return next((k for k in kernels if k.arch == candidate.arch and k.serves(candidate.spec, shape_class)), None)
+
+
+def _holder(tree: Path, candidate: Candidate, shape_class: str) -> Candidate | None:
+    kernel = incumbent_of(tree, candidate, shape_class)
+    return Candidate.of(kernel) if kernel else None
 
 
 def beats_incumbent(times: Sequence[Mapping[str, float]]) -> bool:
@@ -49,15 +56,15 @@ def _finalists(trials: Sequence[Trial]) -> list[Trial]:
     return list({trial: None for _, trial in best.values() if "times" not in trial.findings})
 
 
-def _admit_fastest(gate: Gate, trials: Sequence[Trial], tree: Path) -> None:
-    rivals: dict[Path, Trial] = {}
+def _admit_fastest(gate: Gate, trials: Sequence[Trial], rival_of: Rivals) -> None:
+    rivals: dict[str, Trial] = {}
     for _ in range(ATTEMPTS):
         if not (finalists := _finalists(trials)):
             return
         for trial in finalists:
             for name in trial.candidate.classes:
-                if kernel := incumbent_of(tree, trial.candidate, name):
-                    trial.incumbents[name] = rivals.setdefault(kernel.path, Trial(Candidate.of(kernel)))
+                if rival := rival_of(trial.candidate, name):
+                    trial.incumbents[name] = rivals.setdefault(rival.name, Trial(rival))
         gate.admit(finalists)
 
 
@@ -85,11 +92,11 @@ def _verdict(variant: Variant, trial: Trial, machine: dict[str, Any] | None, fin
 
 
 def evaluate(
-    variants: Sequence[Variant], tree: Path, path: Path, depth: str, jobs: int | None, timeout: float
+    variants: Sequence[Variant], tree: Path | Rivals, path: Path, depth: str, jobs: int | None, timeout: float
 ) -> list[ledger.Record]:
     """Appends a verdict for each variant to the ledger at `path`, also when interrupted, and returns the verdicts.
 
-    `depth` is "compile", "screen" or "admit".
+    `tree` holds the kernels to beat, or is a function that names them. `depth` is "compile", "screen" or "admit".
     """
     card = None if depth == "compile" else require_gpu()
     ledger.append(path, [])  # a ledger that cannot be written should fail before the work, not after it
@@ -103,7 +110,7 @@ def evaluate(
             if card:
                 gate.screen(trials)
             if depth == "admit":
-                _admit_fastest(gate, trials, tree)
+                _admit_fastest(gate, trials, functools.partial(_holder, tree) if isinstance(tree, Path) else tree)
         finished = True
     finally:
         pairs = [_verdict(variant, trial, machine, finished) for variant, trial in zip(variants, trials, strict=True)]

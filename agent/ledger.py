@@ -1,6 +1,7 @@
 """The ledger: every verdict, losers too, as JSON lines that are only ever appended.
 
 A `source` line holds a file's text once. A `verdict` line names its source and the constants that were put into it.
+A `comparison` line holds a result of `jg-agent compare`.
 """
 
 import json
@@ -22,6 +23,7 @@ Record = dict[str, Any]
 _KEYS = {
     "source": ("python", "cuda"),
     "verdict": ("name", "op", "spec", "arch", "classes", "source", "constants", "origin", "status"),
+    "comparison": ("date", "model", "answered", "variant", "ratio", "interval"),
 }
 
 
@@ -35,6 +37,10 @@ def source_record(python: str, cuda: str | None) -> Record:
 
 def verdict_record(content: Record) -> Record:
     return _record("verdict", content)
+
+
+def comparison_record(content: Record) -> Record:
+    return _record("comparison", content)
 
 
 def read(path: Path) -> list[Record]:

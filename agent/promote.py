@@ -8,10 +8,10 @@ from justgoal_kernels.gate.candidate import Candidate
 from justgoal_kernels.gate.evidence import evidence_of, staleness
 from justgoal_kernels.runtime.definition import find_op
 from justgoal_kernels.runtime.errors import UsageError
-from justgoal_kernels.runtime.files import locked, write_atomically, write_record
+from justgoal_kernels.runtime.files import GENERATED, locked, write_atomically, write_record
 from justgoal_kernels.runtime.tree import read_tree
 
-from . import ledger
+from . import ledger, swap
 from .evaluate import incumbent_of
 from .workspace import ARCHS
 
@@ -20,39 +20,39 @@ def _time(verdict: ledger.Record, shape_class: str) -> float:
     return float(math.prod(case["us"] for case in verdict["times"].values() if case["class"] == shape_class))
 
 
-def _retire(tree: Path, candidate: Candidate, classes: Sequence[str]) -> None:
-    """Takes these classes from the kernels that had them. One that is left with none is deleted."""
-    for kernel in read_tree(tree, candidate.op):
-        if kernel.arch == candidate.arch and any(kernel.serves(candidate.spec, name) for name in classes):
-            if left := [name for name in kernel.evidence["classes"] if name not in classes]:
-                write_record(kernel.path.with_suffix(".json"), kernel.evidence | {"classes": left})
-            else:
-                for suffix in (".py", ".cu", ".json"):
-                    kernel.path.with_suffix(suffix).unlink(missing_ok=True)
-
-
 def _install(tree: Path, candidate: Candidate, verdict: ledger.Record, classes: Sequence[str]) -> Path:
-    evidence = evidence_of(candidate, classes, verdict["machine"], verdict)
-    _retire(tree, candidate, classes)
-    folder, spec = tree / candidate.op / candidate.arch, candidate.spec
-    names = (spec, f"{spec}_{classes[0].replace('-', '_')}", f"{spec}_{verdict['id'][:8]}")
-    path = next(folder / f"{name}.py" for name in names if not (folder / f"{name}.py").exists())
-    # A kernel exists once its .py does, so that file comes last.
-    write_record(path.with_suffix(".json"), evidence)
-    if candidate.cuda is not None:
-        write_atomically(path.with_suffix(".cu"), candidate.cuda.encode())
-    write_atomically(path, candidate.python.encode())
-    return path
+    """Takes these classes from the kernels that had them. One that is left with none is deleted."""
+    spec = candidate.spec
+    with swap.drafting(tree, candidate.op, candidate.arch) as draft:
+        for kernel in read_tree(tree, candidate.op):
+            if kernel.arch == candidate.arch and any(kernel.serves(spec, name) for name in classes):
+                path = draft / kernel.path.name
+                if left := [name for name in kernel.evidence["classes"] if name not in classes]:
+                    write_record(path.with_suffix(".json"), kernel.evidence | {"classes": left})
+                else:
+                    for suffix in (".py", ".cu", ".json"):
+                        path.with_suffix(suffix).unlink(missing_ok=True)
+        names = (spec, f"{spec}_{classes[0].replace('-', '_')}", f"{spec}_{verdict['id'][:8]}")
+        path = next(draft / f"{name}.py" for name in names if not (draft / f"{name}.py").exists())
+        write_record(path.with_suffix(".json"), evidence_of(candidate, classes, verdict["machine"], verdict))
+        if candidate.cuda is not None:
+            write_atomically(path.with_suffix(".cu"), candidate.cuda.encode())
+        write_atomically(path, candidate.python.encode())
+    return tree / candidate.op / candidate.arch / path.name
 
 
-def _open_classes(tree: Path, candidate: Candidate, verdict: ledger.Record) -> list[str]:
-    """The classes that it won from a kernel that still holds them, or that nothing holds."""
-    holders = {name: incumbent_of(tree, candidate, name) for name in candidate.classes}
-    return [
-        name
-        for name, holder in holders.items()
-        if holder is None or (name in verdict["wins"] and holder.hash == verdict["incumbents"].get(name))
-    ]
+def _is_open(tree: Path, candidate: Candidate, verdict: ledger.Record, shape_class: str) -> bool:
+    """Whether it won the class from a kernel that still holds it, or nothing holds it.
+
+    A verdict's `rivals` are kernels of other folders that it would hide. It must have beaten those too.
+    """
+    won = shape_class in verdict["wins"]
+    if rival := verdict.get("rivals", {}).get(shape_class):
+        kernels = [kernel for each in (tree, GENERATED) for kernel in read_tree(each, candidate.op)]
+        if not (won and any(k.hash == rival and k.serves(candidate.spec, shape_class) for k in kernels)):
+            return False
+    holder = incumbent_of(tree, candidate, shape_class)
+    return holder is None or (won and holder.hash == verdict["incumbents"].get(shape_class))
 
 
 def promote(tree: Path, files: Sequence[Path]) -> Iterator[str]:
@@ -61,6 +61,7 @@ def promote(tree: Path, files: Sequence[Path]) -> Iterator[str]:
     given = [record for file in files or [path] for record in ledger.read(file)]
     ledger.append(path, given)
     with locked(path):
+        swap.recover(tree)
         records = ledger.read(path)
         contenders: dict[tuple[str, ...], list[tuple[Candidate, ledger.Record]]] = {}
         for verdict in given:
@@ -69,7 +70,8 @@ def promote(tree: Path, files: Sequence[Path]) -> Iterator[str]:
             if verdict["arch"] not in ARCHS or verdict["spec"] not in find_op(verdict["op"]).specs:
                 raise UsageError(f"the verdict on {verdict['name']} names an unknown architecture or direction")
             candidate = ledger.candidate_of(verdict, records)
-            if (classes := _open_classes(tree, candidate, verdict)) and (reason := staleness(candidate, verdict)):
+            classes = [name for name in candidate.classes if _is_open(tree, candidate, verdict, name)]
+            if classes and (reason := staleness(candidate, verdict)):
                 yield f"skipped {candidate.op}/{candidate.arch}/{candidate.name}: {reason}"
                 continue
             for name in classes:

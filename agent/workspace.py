@@ -55,13 +55,17 @@ def read_goal(folder: Path) -> Goal:
         raise UsageError(f"{path}: {error}") from None
 
 
+def write_goal(folder: Path, goal: Goal) -> None:
+    record = {"format": GOAL_FORMAT, "op": goal.op.name, "arch": goal.arch, "classes": goal.classes}
+    write_record(folder / "goal.json", record)
+
+
 def create(folder: Path, goal: Goal) -> None:
     """Writes the workspace, or brings its brief up to date. Candidates are left as they are."""
     if (folder / "goal.json").exists() and read_goal(folder)[:2] != goal[:2]:
         raise UsageError(f"{folder} is the workspace of another goal; choose another folder with --out")
     (folder / "candidates").mkdir(parents=True, exist_ok=True)
-    record = {"format": GOAL_FORMAT, "op": goal.op.name, "arch": goal.arch, "classes": goal.classes}
-    write_record(folder / "goal.json", record)
+    write_goal(folder, goal)
     write_atomically(folder / "BRIEF.md", brief.brief(*goal).encode())
     for name, text in brief.includes().items():
         write_atomically(folder / "include" / name, text.encode())

@@ -35,7 +35,8 @@ def test_a_brief_shows_the_goal_and_no_held_out_case_or_shipped_kernel(op, tmp_p
     assert main(["goal", op.name, "--out", str(tmp_path)]) == 0
     brief = (tmp_path / "BRIEF.md").read_text()
     assert all((f"- {case.name} (" in brief) == (case.kind == "timed") for case in op.cases)
-    assert all(words in brief for words in ("class Backward", "def scratch(", "def run_triton(", "ncu"))
+    assert all(words in brief for words in ("def scratch(", "def run_triton(", "ncu"))
+    assert all(f"class {spec.inputs.__name__}(" in brief for spec in op.specs.values())
     assert "@triton.jit\n" not in brief
     assert (tmp_path / "include" / "prelude.cuh").exists()
 
@@ -164,6 +165,14 @@ def test_promotion_installs_replaces_and_retires(verdict_file, tmp_path):
     assert (tree / "rms_norm/sm90/forward.py").read_text().endswith("A = 4\n")
     assert problems(tree) == []
     assert len(ledger.read(tree / ledger.NAME)) == 10
+
+
+@pytest.mark.parametrize(("still_there", "wins"), [(True, ["wide"]), (True, []), (False, ["wide"])])
+def test_a_kernel_that_would_hide_another_must_have_beaten_that_very_one(verdict_file, tmp_path, still_there, wins):
+    rival = read_kernel(SHIPPED).hash if still_there else "replaced since"
+    verdict = verdict_file("A = 1\n", classes=["wide"], wins=wins, rivals={"wide": rival})
+    assert main(["promote", verdict, "--tree", str(tmp_path / "tree")]) == 0
+    assert holders(tmp_path / "tree") == ({"forward": ["wide"]} if still_there and wins else {})
 
 
 @pytest.mark.parametrize(
