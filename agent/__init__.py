@@ -1,1 +1,1 @@
-"""The offline side: briefs, workspaces, evaluation, the ledger and promotion."""
+"""The offline side: briefs, workspaces, the model loop, evaluation, the ledger, promotion and regeneration."""

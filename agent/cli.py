@@ -7,7 +7,7 @@ from pathlib import Path
 from justgoal_kernels.cli import positive, run_command
 from justgoal_kernels.runtime.files import GENERATED
 
-from . import evaluate, ledger, promote, sweep, workspace
+from . import evaluate, ledger, promote, run_options, sweep, workspace
 
 
 def _goal(options: argparse.Namespace) -> None:
@@ -34,7 +34,7 @@ def _promote(options: argparse.Namespace) -> None:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(prog="jg-agent", description="Brings new kernels through the gate.")
+    parser = argparse.ArgumentParser(prog="jg-agent", description="Has a model write kernels, and gates them.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
     goal = commands.add_parser("goal", help="write a workspace with the brief for an op")
@@ -62,6 +62,6 @@ def main(argv: Sequence[str] | None = None) -> int:
     admit.add_argument("ledgers", nargs="*", type=Path, metavar="FILE", help="default: the tree's own ledger")
     admit.set_defaults(run=_promote)
 
-    for command in (judge, admit):
+    for command in (judge, admit, *run_options.add_commands(commands)):
         command.add_argument("--tree", type=Path, default=GENERATED, metavar="DIR", help="default: the shipped kernels")
     return run_command(parser, argv)

@@ -1,0 +1,150 @@
+"""One goal from start to end: a workspace, an author in a sandbox, and the gate. It changes no kernel tree."""
+
+import contextlib
+import dataclasses
+import functools
+import shlex
+import sys
+from pathlib import Path
+from typing import Any
+
+from justgoal_kernels.runtime.errors import UsageError
+from justgoal_kernels.runtime.files import PACKAGE, locked, read_text, write_atomically
+
+from . import progress, public, runs, workspace
+from .author import Author, Command
+from .budget import Budget, Limits
+from .judge import Judge
+from .loop import Loop
+from .model import Client, Model
+from .plan import Task
+from .sandbox import Sandbox
+from .submissions import Submissions
+from .tools import Tools
+from .transcript import Transcript
+
+_MAX_LOG = 2**22
+
+
+def _addendum(task: Task, author: Author, limits: Limits) -> str:
+    """Facts about this run. Like the brief, it gives no advice."""
+    lines = [
+        "You work alone, in this workspace. Here `jg-agent evaluate` knows only the timed cases. What is in "
+        "`candidates/` at the end goes through the whole gate, and each direction is judged on its own.",
+        f"The work stops after {limits.goal.seconds / 60:g} minutes"
+        + f", {limits.goal.turns:.0f} turns or {limits.goal.tokens:,.0f} tokens" * isinstance(author.driver, Model)
+        + ".",
+    ]
+    for spec, slot in task.slots.items():
+        if slot.times:
+            times = ", ".join(f"{each['us']:.1f} us on {case}" for case, each in slot.times.items())
+            lines.append(f"The {spec} to beat takes {times}." + f" Its source is `start/{spec}.py`." * slot.start)
+    if author.tools:
+        lines.append(f"These programs are on your PATH: {', '.join(f'`{name}`' for name in author.tools)}.")
+    return "\n## This run\n\n" + "\n\n".join(lines) + "\n" + f"\n## Notes\n\n{author.notes}\n" * bool(author.notes)
+
+
+@dataclasses.dataclass(frozen=True)
+class Attempt:
+    task: Task
+    run: Path
+    author: Author
+    judge: Judge
+    limits: Limits
+    tree: Path  # only to hide it
+
+    @property
+    def folder(self) -> Path:
+        return self.run / "goals" / self.task.name
+
+    def _prepare(self) -> str:
+        """Returns the brief. Once a model has been in the workspace, links may lie there, and nothing is written."""
+        folder, space = self.folder, self.folder / "workspace"
+        if not (folder / "BRIEF.md").exists():
+            workspace.create(space, self.task.goal)
+            for spec, slot in self.task.slots.items():
+                if slot.start and slot.rival:
+                    write_atomically(space / "start" / f"{spec}.py", slot.rival.python.encode())
+                    if slot.rival.cuda:
+                        write_atomically(space / "start" / f"{spec}.cu", slot.rival.cuda.encode())
+            public.write_library(folder / "library")
+            launcher = f'#!/bin/sh\nexec {shlex.quote(sys.executable)} -m {__package__} "$@"\n'
+            for name, data in {"jg-agent": launcher.encode(), **self.author.tools}.items():
+                write_atomically(folder / "bin" / name, data)
+                (folder / "bin" / name).chmod(0o755)
+            (folder / "home").mkdir(exist_ok=True)
+            text = read_text(space / "BRIEF.md") + _addendum(self.task, self.author, self.limits)
+            for path in (space, folder):
+                write_atomically(path / "BRIEF.md", text.encode())
+        return read_text(folder / "BRIEF.md")
+
+    def _sandbox(self) -> Sandbox:
+        folder, library = self.folder, self.folder / "library"
+        return Sandbox(
+            self.judge.sandboxed,
+            folder / "home",
+            library,
+            writable=[folder / "workspace", library / PACKAGE.name / "generated"],
+            readable=[library, folder / "bin", *self.author.mounts],
+            hidden=[self.tree, self.run.parent],
+            programs=[folder / "bin"],
+        )
+
+    def _origin(self, transcript: Transcript) -> dict[str, Any]:
+        parents = [slot.rival.name for slot in self.task.slots.values() if slot.start and slot.rival]
+        return {
+            "driver": "loop" if isinstance(self.author.driver, Model) else "command",
+            "model": ", ".join(transcript.models) or self.author.model,
+            "parent": ", ".join(parents) or None,
+            "given": ", ".join(self.author.machinery) or None,
+        }
+
+    def _hand_to(self, command: Command, brief: str, budget: Budget) -> str:
+        sandbox = dataclasses.replace(self._sandbox(), network=command.network, variables=command.variables)
+        echo = progress.Echo(self.task.name)
+        with (self.folder / "command.log").open("ab", buffering=0) as log:
+
+            def watch(chunk: bytes) -> None:
+                log.write(chunk[: max(_MAX_LOG - log.tell(), 0)])
+                echo(chunk)
+                budget.tick()
+
+            line, seconds = ["bash", "-c", command.line], budget.left().seconds
+            code, output = sandbox.run(line, self.folder / "workspace", seconds, brief.encode(), watch=watch)
+        if code in (126, 127):
+            cause = output.strip().rpartition("\n")[2]
+            raise UsageError(
+                f"--command could not start ({cause}); a program outside the system's folders needs --mount"
+            )
+        return f"reached {budget.reached()}" if code is None else f"the command ended with exit code {code}"
+
+    def __call__(self) -> str | None:
+        """Does what is left of the goal. Returns why it ended, or None if the run's limits leave no room to begin."""
+        if not (self.run / runs.NAME).exists():
+            raise UsageError(f"a worker cannot see {self.run}; put --work on a file system that all nodes share")
+        log = functools.partial(progress.show, self.task.name)
+        with locked(self.folder / "lock"):  # a worker that Ray gave up on may still be alive
+            transcript, budget = Transcript.open(self.folder), Budget(self.folder, self.limits)
+            if not (self.folder / "BRIEF.md").exists() and budget.reached():
+                return None
+            brief, space, driver = self._prepare(), self.folder / "workspace", self.author.driver
+            submissions = Submissions(self.task, self.folder, self.judge)
+
+            def submit() -> str:
+                return submissions.submit(space, self._origin(transcript))
+
+            if transcript.ending is None:
+                try:
+                    if isinstance(driver, Command):
+                        transcript.ending = self._hand_to(driver, brief, budget)
+                    else:
+                        tools = Tools(self._sandbox(), space, budget, submit)
+                        with contextlib.closing(Client(driver, budget, log)) as client:
+                            loop = Loop(brief, client, tools, transcript, budget, submissions.has_won, log)
+                            transcript.ending = loop.run()
+                    transcript.save()
+                finally:
+                    budget.charge()
+            log(transcript.ending, None)
+            submit()
+            return transcript.ending

@@ -1,0 +1,143 @@
+"""`jg-agent regenerate`: verifies what is there, works through the plan, promotes each goal's winners, and reports."""
+
+import contextlib
+import dataclasses
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
+from justgoal_kernels.gate.evidence import problems
+from justgoal_kernels.runtime.definition import Op
+from justgoal_kernels.runtime.errors import UsageError
+from justgoal_kernels.runtime.files import locked, write_atomically
+from justgoal_kernels.runtime.target import TARGETS, Target, current_target
+from justgoal_kernels.runtime.tree import Kernel, read_sources
+
+from . import ledger, plan, progress, promote, report, runs, submissions, survey, swap
+from .attempt import Attempt
+from .author import Author
+from .budget import Limits
+from .executors import Executor
+from .judge import Judge
+
+
+@dataclasses.dataclass(frozen=True)
+class Scope:
+    """What a run is about."""
+
+    chosen: Sequence[tuple[Op, str]]  # ops with shape classes
+    arch: str | None  # None for the card's
+    tree: Path
+
+    def arch_on(self, card: Target | None) -> str:
+        return self.arch or (card.arch if card and card.arch in TARGETS else "portable")
+
+    @property
+    def identity(self) -> dict[str, object]:
+        return {"goals": [f"{op.name} {name}" for op, name in self.chosen], "tree": str(self.tree)}
+
+
+@dataclasses.dataclass(frozen=True)
+class Site:
+    """Where it runs."""
+
+    executor: Executor
+    judge: Judge
+    work: Path
+
+    def card(self, scope: Scope) -> Target:
+        card: Target = self.executor.probe(self.judge.card)
+        if scope.arch_on(card) not in ("portable", card.arch):
+            raise UsageError(f"--arch is {scope.arch}, but the GPU is {card.name} ({card.arch})")
+        return card
+
+
+def dry_run(scope: Scope) -> None:
+    arch = scope.arch_on(card := current_target())
+    standings = survey.on_record(scope.tree, arch, card.arch if card and arch == "portable" else arch, scope.chosen)
+    print(f"The plan for {arch}, from the evidence on record. A run verifies the kernels first.\n")
+    progress.emit(report.plan_table(plan.tasks(scope.tree, arch, scope.chosen, standings)))
+
+
+def _verify(scope: Scope, site: Site, card: Target, refresh: bool) -> dict[Kernel, plan.Standing]:
+    standings = survey.on_record(scope.tree, scope.arch_on(card), card.arch, scope.chosen)
+    site.work.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=".verify-", dir=site.work) as home:
+        return survey.verified(
+            standings, scope.chosen, site.judge, site.executor, Path(home), scope.tree if refresh else None
+        )
+
+
+def _uncovered(tasks: Sequence[plan.Task]) -> list[str]:
+    return [f"{t.name} has no working {spec} kernel" for t in tasks for spec, s in t.slots.items() if not s.rival]
+
+
+def check(scope: Scope, site: Site) -> bool:
+    """Whether every kernel passes with fresh evidence, and every class has one. It changes nothing."""
+    if not scope.tree.is_dir():
+        raise UsageError(f"--tree names {scope.tree}, which is not a folder")
+    card = site.card(scope)
+    standings = _verify(scope, site, card, refresh=False)
+    progress.emit(report.kernel_table([(kernel.label, each.state, each.reason) for kernel, each in standings.items()]))
+    for line in (gaps := _uncovered(plan.tasks(scope.tree, scope.arch_on(card), scope.chosen, standings))):
+        print(line)
+    return not gaps and all(each.state == "ok" for each in standings.values())
+
+
+def _make_plan(scope: Scope, site: Site, card: Target, run: runs.Run) -> None:
+    standings = _verify(scope, site, card, refresh=True)
+    for kernel, standing in standings.items():
+        if not standing.runs:  # it may be replaced, and an edit of it is on no record yet
+            with contextlib.suppress(UsageError):
+                ledger.append(scope.tree / ledger.NAME, [ledger.source_record(*read_sources(kernel.path))])
+    tasks = plan.tasks(scope.tree, scope.arch_on(card), scope.chosen, standings)
+    run.save(
+        kernels={kernel.label: [each.state, each.reason, kernel.hash] for kernel, each in standings.items()},
+        tasks={task.name: dataclasses.asdict(task) for task in tasks},
+    )
+
+
+def _unmended(scope: Scope, card: Target, run: runs.Run) -> list[str]:
+    """What is still wrong with the tree."""
+    arch, found = scope.arch_on(card), []
+    standings = survey.on_record(scope.tree, arch, card.arch, scope.chosen)
+    for kernel, standing in standings.items():
+        state, reason, source = run.record["kernels"].get(kernel.label, ("ok", "", None))
+        if standing.runs and state == "broken" and source == kernel.hash:
+            standings[kernel] = standing = plan.Standing(state, reason, {}, runs=False)
+        if standing.state != "ok" and kernel.path.parents[2] == scope.tree:
+            found.append(f"{kernel.label} is {standing.state}: {standing.reason}")
+    ops = tuple(f"{op.name}/{arch}/" for op, _ in scope.chosen)
+    known = tuple(f"{k.path.relative_to(k.path.parents[2])}:" for k in standings if k.path.parents[2] == scope.tree)
+    found += [line for line in problems(scope.tree) if line.startswith(ops) and not line.startswith(known)]
+    return found + _uncovered(plan.tasks(scope.tree, arch, scope.chosen, standings))
+
+
+def regenerate(scope: Scope, site: Site, author: Author, limits: Limits, restart: bool) -> bool:
+    """Whether every goal was worked on, and the tree is now sound."""
+    card, tree = site.card(scope), scope.tree
+    ledger.append(tree / ledger.NAME, [])  # a tree that cannot be written should fail before the work
+    with locked(tree / ledger.NAME):
+        swap.recover(tree)
+    identity = scope.identity | author.identity | {"arch": scope.arch_on(card), "gpu": card.name}
+    with runs.opened(site.work, "regenerate", identity, restart) as run:
+        if "tasks" not in run.record:
+            _make_plan(scope, site, card, run)
+        tasks = list(map(plan.Task.parse, run.record["tasks"].values()))
+        progress.emit(report.plan_table(tasks))
+        attempts = [Attempt(task, run.folder, author, site.judge, limits, tree) for task in tasks]
+        left = len(attempts)
+        with contextlib.closing(site.executor.map(attempts)) as results:
+            for index, ending in results:
+                left -= ending is not None
+                if (path := attempts[index].folder / submissions.NAME).exists():
+                    for line in promote.promote(tree, [path]):
+                        progress.show(tasks[index].name, line, None)
+        faults = _unmended(scope, card, run)
+        text = report.release(run, tasks, tree, author, faults)
+        write_atomically(run.folder / "report.md", text.encode())
+        progress.emit(f"\n{text}\nThis report is {run.folder / 'report.md'}")
+        if left:
+            print(f"{left} goals were not begun, since the run reached a limit")
+        run.save(finished=not left)
+    return not (left or faults)
