@@ -1,0 +1,81 @@
+"""The gate with its GPU taken out. A kernel's source says how it fares: `SPEED = 2.0` or `WRONG = True`.
+
+As a program, this is what the judge starts in its sandbox.
+"""
+
+import re
+import shutil
+import sys
+from pathlib import Path
+from unittest import mock
+
+from justgoal_kernels.agent import evaluate, examine
+from justgoal_kernels.agent.judge import Judge
+
+from justgoal_kernels.gate.stages import Gate, alive
+from justgoal_kernels.runtime.target import TARGETS
+
+CARD = TARGETS["sm90"]._replace(name="Pretend H100")
+TORCH_US = 200.0
+
+
+def _microseconds(trial):
+    found = re.search(r"^SPEED = (.+)", trial.candidate.python, re.MULTILINE)
+    return 100 / float(found[1]) if found else 100.0
+
+
+class PretendGate(Gate):
+    def __init__(self, card, *args, **options):
+        super().__init__(None, *args, **options)
+
+    def machine(self):
+        return {"gpu": CARD.name, "capability": CARD.capability}
+
+    def compile(self, trials, *args, **options):
+        for trial in trials:
+            trial.findings["compiled"] = {}
+
+    def screen(self, trials):
+        for trial in alive(trials):
+            trial.findings["screen"] = {case.name: _microseconds(trial) for case, _ in self._cases(trial, "timed")}
+
+    def admit(self, trials):
+        for trial in alive(trials):
+            if "WRONG = True" in trial.candidate.python:
+                trial.failure = "parity", f"{self._cases(trial, 'parity')[1][0].name}: output has an error of 0.5"
+                continue
+            trial.findings |= {"compiled": {}, "errors": {}, "sanitizer": {}}
+            for case, name in self._cases(trial, "timed"):
+                times = {"class": name, "us": _microseconds(trial), "torch": TORCH_US, "noise": 0.01}
+                rival = {"incumbent": _microseconds(trial.incumbents[name])} if name in trial.incumbents else {}
+                trial.note("times", case.name, times | rival)
+
+
+def examine_without_gpu(folder):
+    fakes = {"Gate": PretendGate, "require_gpu": lambda: CARD}
+    with mock.patch.multiple(examine, **fakes), mock.patch.multiple(evaluate, **fakes):
+        examine.main(folder)
+
+
+class PretendJudge(Judge):
+    """Examines in this process, which saves importing torch again."""
+
+    def card(self):
+        return CARD
+
+    def _start(self, folder, home, label):
+        examine_without_gpu(folder)
+
+
+class SandboxedJudge(PretendJudge):
+    """Examines submissions in the real sandbox."""
+
+    def _command(self, folder):
+        return [sys.executable, shutil.copy(__file__, folder), str(folder)]
+
+    def _start(self, folder, home, label):
+        (Judge if (folder / "candidates").exists() else PretendJudge)._start(self, folder, home, label)
+
+
+if __name__ == "__main__":
+    examine_without_gpu(Path(sys.argv[1]))
