@@ -7,7 +7,10 @@ import sys
 from pathlib import Path
 
 import torch
+import torch.nn.functional as F
 
+import justgoal_kernels as jg
+from justgoal_kernels.runtime.dispatch import DISPATCHERS
 from justgoal_kernels.runtime.files import GENERATED, write_record
 from justgoal_kernels.runtime.fingerprint import source_hash
 from justgoal_kernels.runtime.target import INTERPRETING, current_target
@@ -20,6 +23,19 @@ HALF = torch.float16 if INTERPRETING else torch.bfloat16
 
 def leaf(*shape, dtype=HALF, device=DEVICE):
     return torch.randn(shape, device=device).to(dtype).requires_grad_()
+
+
+def labels(count, classes, device=DEVICE):
+    """Every third is ignored."""
+    return torch.randint(classes, (count,), device=device).index_fill_(0, torch.arange(0, count, 3).to(device), -100)
+
+
+def strictly(function):
+    def run(*args, **kwargs):
+        with jg.strict():
+            return function(*args, **kwargs)
+
+    return run
 
 
 def wide(*tensors):
@@ -44,12 +60,63 @@ def assert_same_function(function, oracle, *inputs, ulps=1.5):
     outputs += torch.autograd.grad(outputs, [inputs[index] for index in wanted], grads)
     truths += torch.autograd.grad(truths, [exact[index] for index in wanted], [grad.double() for grad in grads])
     for value, truth in zip(outputs, truths, strict=True):
-        assert_near(value, truth, ulps, inputs[0].dtype if inputs[0].itemsize == 2 else None)
+        assert_near(value, truth, ulps, next((t.dtype for t in inputs if t is not None and t.itemsize == 2), None))
+
+
+def needed_gradients(sample, args, outputs):
+    """A backward's outputs, for each input that needs a gradient. One that is left out is zero."""
+    by_input = DISPATCHERS[sample.op].wiring.by_input((*outputs, None))
+    found = zip(by_input, args, sample.needs(args), strict=False)
+    return [torch.zeros_like(tensor) if grad is None else grad for grad, tensor, need in found if need]
 
 
 def naive_rms_norm(x, weight=None, eps=1e-6, weight_offset=0.0):
     normed = x / (x.square().mean(-1, keepdim=True) + eps).sqrt()
     return normed if weight is None else normed * (weight + weight_offset)
+
+
+def naive_layer_norm(x, weight=None, bias=None, eps=1e-5):
+    return naive_rms_norm(x - x.mean(-1, keepdim=True), weight, eps) + (0 if bias is None else bias)
+
+
+def naive_add_rms_norm(x, residual, weight=None, **options):
+    return naive_rms_norm(x + residual, weight, **options), x + residual
+
+
+def naive_rope(q, k, cos, sin, rotary_dim=None, interleaved=False):
+    """Channel by channel."""
+    size = rotary_dim or cos.shape[-1]
+
+    def channel(x, c):
+        if c >= size:
+            return x[..., c]
+        pair, leads = (c // 2, c % 2 == 0) if interleaved else (c % (size // 2), c < size // 2)
+        partner = c ^ 1 if interleaved else (c + size // 2) % size
+        own, other = (table[..., c if cos.shape[-1] == size else pair].unsqueeze(-2) for table in (cos, sin))
+        return x[..., c] * own + x[..., partner] * (-other if leads else other)
+
+    return tuple(torch.stack([channel(x, c) for c in range(x.shape[-1])], -1) for x in (q, k))
+
+
+def naive_qk_norm_rope(q, k, q_weight, k_weight, cos, sin, eps=1e-6, weight_offset=0.0, **options):
+    normed = (naive_rms_norm(x, weight, eps, weight_offset) for x, weight in ((q, q_weight), (k, k_weight)))
+    return naive_rope(*normed, cos, sin, **options)
+
+
+def naive_loss(logits, target, weight=None, softcap=None, z_loss=0.0, reduction="mean", **options):
+    """For logits [tokens, classes]."""
+    z = softcap * (logits / softcap).tanh() if softcap else logits
+    weight = weight if weight is None else weight.to(z.dtype)
+    counts = target != options.get("ignore_index", -100)
+    losses = F.cross_entropy(z, target, weight, reduction="none", **options) + z_loss * (counts * z.logsumexp(-1) ** 2)
+    total = counts.sum() if weight is None else weight[target[counts]].sum()
+    return losses if reduction == "none" else losses.sum() / (total if reduction == "mean" else 1)
+
+
+def naive_logprobs(x, weight, target, linear_bias=None, temperature=1.0, softcap=None):
+    z = F.linear(x, weight, linear_bias)
+    z = (softcap * (z / softcap).tanh() if softcap else z) / temperature
+    return -F.cross_entropy(z, target, reduction="none"), -(z.softmax(-1) * z.log_softmax(-1)).sum(-1)
 
 
 def naive_attention(

@@ -5,7 +5,24 @@ import threading
 
 import pytest
 import torch
-from support import DEVICE, HALF, assert_near, assert_same_function, leaf, naive_attention, naive_rms_norm, wide
+import torch.nn.functional as F
+from support import (
+    DEVICE,
+    HALF,
+    assert_near,
+    assert_same_function,
+    leaf,
+    naive_add_rms_norm,
+    naive_attention,
+    naive_layer_norm,
+    naive_logprobs,
+    naive_loss,
+    naive_qk_norm_rope,
+    naive_rms_norm,
+    naive_rope,
+    strictly,
+    wide,
+)
 from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
@@ -22,11 +39,52 @@ def attention_call(**options):
     return *functions, lambda length=24: [leaf(2, 2, length, 16) for _ in "qkv"]
 
 
+def rows(*shapes, twice=False):
+    return lambda length=24: [leaf(*shape) for shape in [(2, length, 32)] * (1 + twice) + list(shapes)]
+
+
+def summed(function, **options):
+    return lambda *inputs: torch.add(*function(*inputs, **options), alpha=0.5)
+
+
+def rotary(function, **options):
+    def run(q, *rest):
+        angles = torch.arange(q.shape[2], device=q.device)[:, None] * torch.arange(8, device=q.device) / 4
+        return summed(function, **options)(q, *rest, angles.cos(), angles.sin())
+
+    return run
+
+
+def scaled_by(loss):
+    """The tests want a result that is shaped as the first input."""
+    return lambda x, *rest: (x * (loss(x, *rest, torch.arange(x.shape[0], device=x.device)) / 4)).to(x.dtype)
+
+
+def head_call(*functions):
+    return *map(scaled_by, functions), lambda length=24: [
+        leaf(length // 8, 8),
+        (leaf(16, 8) / 3).detach().requires_grad_(),
+    ]
+
+
 CALLS = {
     "rms_norm": (
         lambda x, w: jg.rms_norm(x, w.shape, w, 1e-6),
         naive_rms_norm,
         lambda length=24: [leaf(2, length, 32), leaf(32)],
+    ),
+    "add_rms_norm": (*(summed(f, eps=1e-6) for f in (jg.add_rms_norm, naive_add_rms_norm)), rows((32,), twice=True)),
+    "layer_norm": (lambda x, w, b: jg.layer_norm(x, w.shape, w, b), naive_layer_norm, rows((32,), (32,))),
+    "swiglu": (jg.swiglu, lambda gate, up: F.silu(gate) * up, rows(twice=True)),
+    "rope": (*map(rotary, (jg.rope, naive_rope)), lambda length=24: [leaf(2, 2, length, 8) for _ in "qk"]),
+    "qk_norm_rope": (
+        *(rotary(f, eps=1e-6) for f in (jg.qk_norm_rope, naive_qk_norm_rope)),
+        lambda length=24: [leaf(2, 2, length, 8), leaf(2, 2, length, 8), leaf(8), leaf(8)],
+    ),
+    "cross_entropy": (*map(scaled_by, (jg.cross_entropy, naive_loss)), lambda length=24: [leaf(length // 8, 32)]),
+    "linear_cross_entropy": head_call(jg.linear_cross_entropy, lambda x, w, t: naive_loss(F.linear(x, w), t)),
+    "token_logprobs": head_call(
+        *(lambda *a, f=f: torch.sub(*f(*a)[:2])[:, None] for f in (jg.token_logprobs, naive_logprobs))
     ),
     "attention": attention_call(),
     "attention with extras": attention_call(window_size=(9, 0), softcap=4.0),
@@ -37,14 +95,6 @@ CALLS = {
 def call(request):
     torch._dynamo.reset()
     return CALLS[request.param]
-
-
-def strictly(function):
-    def run(*args):
-        with jg.strict():
-            return function(*args)
-
-    return run
 
 
 @pytest.fixture(params=["strict", "default"])
@@ -193,12 +243,21 @@ def test_export_keeps_the_op_and_its_gradients(call, dynamo):
     [
         ("rms_norm", {"rows": 5, "width": 64}),
         ("rms_norm", {"rows": 5, "width": 64, "weight": None}),
+        ("add_rms_norm", {"rows": 5, "width": 64}),
+        ("layer_norm", {"rows": 5, "width": 64}),
+        ("glu", {"rows": 5, "width": 64, "halves": True}),
+        ("rope", {"batch": 2, "length": 3, "heads": 2, "key_heads": 1, "dim": 16}),
+        ("qk_norm_rope", {"batch": 2, "length": 3, "heads": 2, "key_heads": 1, "dim": 16}),
+        ("cross_entropy", {"tokens": 3, "classes": 20}),
+        ("linear_cross_entropy", {"tokens": 3, "hidden": 8, "classes": 20}),
+        ("token_logprobs", {"tokens": 3, "hidden": 8, "classes": 20}),
         ("attention", {"length": 20, "dim": 16, "heads": 2, "sinks": torch.float32}),
         ("attention", {"sequences": (3, 9), "dim": 16, "heads": 2}),
     ],
 )
 def test_opcheck(op, params):
-    sample = Sample(op, "forward", Case("opcheck", "parity", params | {"dtype": HALF}, "swapped"), 0)
+    case = Case("opcheck", "parity", params | {"dtype": HALF}, "swapped", graded=(0,))
+    sample = Sample(op, "forward", case, 0)
     dispatcher = DISPATCHERS[op]
     forward, backward = sample.trainable(sample.inputs(DEVICE))[0], sample._replace(spec="backward").inputs(DEVICE)
     for overload, args in ((dispatcher.forward.overload, forward), (dispatcher.backward.overload, backward)):

@@ -7,7 +7,7 @@ import threading
 
 import pytest
 import torch
-from support import assert_near, assert_same_function, leaf, naive_attention, naive_rms_norm, python
+from support import assert_near, assert_same_function, leaf, naive_attention, naive_rms_norm, needed_gradients, python
 
 import justgoal_kernels as jg
 from justgoal_kernels.gate.baselines import gradients
@@ -22,7 +22,7 @@ CASES = [
     pytest.param(op, case, id=f"{op.name} {case.name}", marks=[pytest.mark.large] * (case.pieces > 1))
     for op in OPS.values()
     for case in op.cases
-    if case.kind == "parity"
+    if case.kind == "parity" and op.backward
 ]
 
 
@@ -41,19 +41,20 @@ def test_every_case_from_forward_to_backward(op, case, mode):
     poison_free_memory()
     with mode():
         results = DISPATCHERS[op.name](*op.forward.split(trainable))
-    values = [result.detach() for result in results[: case.graded]] + list(gradients(results, leaves, grads))
+    graded = [index for index, grad in enumerate(grads) if grad is not None]
+    values = [results[index].detach() for index in graded] + list(gradients(results, leaves, grads))
     del results
 
-    exact = reference(op.forward, args, case.pieces, torch.float32)
+    precision = torch.float64 if args[0].dtype == torch.float32 else torch.float32
+    exact = reference(op.forward, args, case.pieces, precision)
     later = DISPATCHERS[op.name].wiring.inputs(args, exact, grads, sample.needs(args))
-    by_name = dict(zip(op.backward.outputs, reference(op.backward, later, case.pieces, torch.float32), strict=True))
-    needed = [name for name, need in zip(op.forward.tensors, sample.needs(args), strict=True) if need]
-    truths = [*exact[: case.graded], *(by_name[f"grad_{name}"] for name in needed)]
+    truths = [exact[index] for index in graded]
+    truths += needed_gradients(sample, args, reference(op.backward, later, case.pieces, precision))
     # With scores near -120 the query's gradient is a small difference of large terms, for torch's kernels as well.
     ulps = 12 if "score_shift" in case.params else 2
     for value, truth in zip(values, truths, strict=True):
         coarsest = max(value.dtype, args[0].dtype, key=lambda dtype: torch.finfo(dtype).eps)
-        for piece, true_piece in zip(value.chunk(case.pieces**2), truth.chunk(case.pieces**2), strict=True):
+        for piece, true_piece in zip(*(torch.atleast_1d(t).chunk(case.pieces**2) for t in (value, truth)), strict=True):
             assert_near(piece, true_piece, ulps, coarsest)
 
 
@@ -163,7 +164,7 @@ def test_kernels_built_ahead_by_nvcc_run(tmp_path):
         pytest.skip("needs ninja, nvcc and an sm90 card")
     python("-m", "justgoal_kernels", "precompile", "rms_norm", "--shape", "width=4096", JG_CACHE_DIR=tmp_path)
     built = set(os.listdir(tmp_path / "binaries"))
-    program = "from support import *; from test_rms_norm import strict_norm as f; "
+    program = "from support import *; from test_norms import strict_norm as f; "
     program += "assert_same_function(f, naive_rms_norm, leaf(999, 4096), leaf(4096))"
     python("-c", program, cwd=os.path.dirname(__file__), JG_CACHE_DIR=tmp_path)
     assert set(os.listdir(tmp_path / "binaries")) == built

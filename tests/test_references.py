@@ -4,41 +4,42 @@ import dataclasses
 
 import pytest
 import torch
-from support import assert_near
+from support import assert_near, needed_gradients
 
 from justgoal_kernels.gate.baselines import gradients
 from justgoal_kernels.gate.samples import Sample, cases_of, reference
 from justgoal_kernels.ops.attention import reference as attention
+from justgoal_kernels.ops.losses import head
 from justgoal_kernels.runtime.definition import OPS
 
-SMALL = {"rms_norm": {"rows": 7}, "attention": {"length": 37, "batch": 2, "heads": 4, "key_heads": 2}}
+HEADS = {"length": 37, "batch": 2, "heads": 4, "key_heads": 2}
+SMALL = HEADS | {"rows": 7, "tokens": 9, "classes": 45, "hidden": 12}
 CASES = [
     pytest.param(op, case, id=f"{op.name} {case.name}")
     for op in OPS.values()
-    for case, _ in cases_of(op, "parity", ("narrow", "other", "d64", "d64-extras"))
-    if case.pieces == 1 and "80,000" not in case.name
+    for case, name in cases_of(op, "parity", op.classes)
+    if op.backward and case.pieces == 1 and "80,000" not in case.name
+    if name not in ("medium", "wide", "aligned", "ragged") and not name.startswith(("d128", "d256"))
 ]
 
 
 @pytest.mark.parametrize(("op", "case"), CASES)
 def test_references_agree_with_torch_and_autograd(op, case, monkeypatch):
     monkeypatch.setattr(attention, "SCORES_PER_BLOCK", 3000)
-    params = {
-        name: torch.float64 if name in ("weight", "sinks") and value else value for name, value in case.params.items()
-    }
-    params |= SMALL[op.name] | {"dtype": torch.float64}
-    sample = Sample(op.name, "backward", dataclasses.replace(case, params=params), 0)
+    monkeypatch.setattr(head, "LOGITS_PER_BLOCK", 200)
+    params = {name: torch.float64 if getattr(v, "is_floating_point", False) else v for name, v in case.params.items()}
+    params |= HEADS if op.name == "attention" else {name: SMALL[name] for name in SMALL.keys() & params.keys()}
+    sample = Sample(op.name, "backward", dataclasses.replace(case, params=params | {"dtype": torch.float64}), 0)
     args, grads = sample.draw("cpu")
     trainable, leaves = sample.trainable(args)
     results = op.fallback(trainable)
     for value, truth in zip(op.forward.reference(args), results, strict=False):
-        assert_near(value, truth)
+        torch.testing.assert_close(value, truth)
 
     later = sample.inputs("cpu")
-    by_name = dict(zip(op.backward.outputs, op.backward.reference(later), strict=True))
-    needed = [name for name, need in zip(op.forward.tensors, sample.needs(args), strict=True) if need]
-    for name, truth in zip(needed, gradients(results, leaves, grads), strict=True):
-        assert_near(by_name[f"grad_{name}"], truth)
+    expected = needed_gradients(sample, args, op.backward.reference(later))
+    for value, truth in zip(expected, gradients(results, leaves, grads), strict=True):
+        assert_near(value, truth)
     for spec, inputs in ((op.forward, args), (op.backward, later)):
         described = [
             [t if t is None else (t.shape, t.dtype) for t in f(inputs)] for f in (spec.allocate, spec.reference)

@@ -24,7 +24,7 @@ def torch_functions(op: Op) -> dict[str, Function]:
 
 
 def gradients(results: Sequence[Tensor], leaves: Sequence[Tensor], grads: Sequence[Any]) -> Sequence[Tensor]:
-    graded = [index for index, grad in enumerate(grads) if grad is not None]
+    graded = [index for index, grad in enumerate(grads) if grad is not None and results[index].requires_grad]
     if not graded:
         return ()
     return torch.autograd.grad([results[i] for i in graded], leaves, [grads[i] for i in graded], materialize_grads=True)

@@ -1,11 +1,21 @@
-"""The meaning of rms_norm: on the fallback, and on the kernels."""
+"""The meaning of the norms: on the fallback, and on the kernels."""
 
 import functools
 
 import pytest
 import torch
 import torch.nn.functional as F
-from support import DEVICE, HALF, assert_near, assert_same_function, leaf, naive_rms_norm
+from support import (
+    DEVICE,
+    HALF,
+    assert_near,
+    assert_same_function,
+    leaf,
+    naive_add_rms_norm,
+    naive_layer_norm,
+    naive_rms_norm,
+    strictly,
+)
 
 import justgoal_kernels as jg
 
@@ -54,7 +64,7 @@ def strict_norm(x, weight=None, **options):
 
 
 @pytest.mark.kernels
-class TestKernels:
+class TestRmsKernels:
     @pytest.mark.parametrize("shape", [(3, 4096), (70, 128), (2, 5, 769), (1000,), (9, 1024)])
     @pytest.mark.parametrize("dtypes", [(HALF, HALF), (HALF, torch.float32), (torch.float32, torch.float32)])
     def test_values_and_gradients(self, shape, dtypes):
@@ -128,3 +138,70 @@ class TestKernels:
     def test_the_result_may_be_changed_in_place(self):
         functions = (lambda x, w, f=f: f(x, w).mul_(2) for f in (strict_norm, naive_rms_norm))
         assert_same_function(*functions, leaf(2, 3, 16), leaf(16))
+
+
+@pytest.mark.parametrize("shape", [(8,), (4, 8)])
+def test_layer_norm_equals_torch(shape):
+    x, weight, bias = torch.randn(3, 4, 8).half(), torch.randn(shape), torch.randn(shape)
+    expected = F.layer_norm(x.float(), shape, weight, bias)
+    torch.testing.assert_close(jg.layer_norm(x.float(), shape, weight, bias), expected)
+    torch.testing.assert_close(jg.layer_norm(x, shape, weight, bias), expected.half())
+
+
+def test_a_residual_broadcasts_on_the_fallback():
+    x, residual = leaf(3, 4, 8, dtype=torch.float32, device="cpu"), leaf(4, 8, dtype=torch.float32, device="cpu")
+    assert_same_function(functools.partial(jg.add_rms_norm, eps=1e-6), naive_add_rms_norm, x, residual)
+
+
+@pytest.mark.parametrize(
+    ("function", "args", "error", "words"),
+    [
+        (jg.layer_norm, (None, None, torch.ones(5)), ValueError, "bias has shape"),
+        (jg.layer_norm, ((2, 4), None, torch.ones(8)), ValueError, "bias has shape"),
+        (jg.layer_norm, (None, None, None, None), TypeError, "eps must be a number"),
+        (jg.add_rms_norm, (torch.ones(3, 4),), ValueError, "residual has shape"),
+        (jg.add_rms_norm, (None,), TypeError, "residual must be a tensor"),
+        (jg.add_rms_norm, (torch.ones(2, 4).long(),), TypeError, "residual must be a floating"),
+        (jg.add_rms_norm, (torch.ones(2, 4), torch.ones(3)), ValueError, "weight has shape"),
+    ],
+)
+def test_the_other_norms_name_the_argument(function, args, error, words):
+    with pytest.raises(error, match=words):
+        function(torch.ones(2, 4), *args)
+
+
+@pytest.mark.kernels
+class TestOtherKernels:
+    @pytest.mark.parametrize("name", ["RMSNorm", "LayerNorm"])
+    @pytest.mark.parametrize("options", [{}, {"elementwise_affine": False, "eps": 0.1}])
+    def test_modules_stand_in_for_torchs(self, name, options):
+        theirs, ours = (getattr(nn, name)((4, 8), device=DEVICE, **options) for nn in (torch.nn, jg.nn))
+        for parameter in theirs.parameters():
+            parameter.data.normal_()
+        ours.load_state_dict(theirs.state_dict())
+        x = leaf(5, 4, 8, dtype=torch.float32)
+        outputs = [strictly(module)(x) for module in (ours, theirs)]
+        grads = [torch.autograd.grad(y, [x, *m.parameters()], x) for y, m in zip(outputs, (ours, theirs), strict=True)]
+        torch.testing.assert_close((outputs[0], grads[0]), (outputs[1], grads[1]))
+
+    def test_layer_norm_with_a_large_mean(self):
+        x = (1000 + torch.randn(3, 769, device=DEVICE)).requires_grad_()
+        function = strictly(lambda x, w, b: jg.layer_norm(x, None, w, b))
+        assert_same_function(function, naive_layer_norm, x, *(leaf(769, dtype=torch.float32) for _ in "wb"))
+
+    @pytest.mark.parametrize("dtypes", [(HALF, HALF), (HALF, torch.float32), (torch.float32, HALF)])
+    @pytest.mark.parametrize("used", [slice(2), slice(1), slice(1, 2)])
+    @pytest.mark.parametrize("frozen", [None, 0, 1])
+    def test_add_rms_norm(self, dtypes, used, frozen):
+        inputs = [leaf(5, 64, dtype=dtype).requires_grad_(index != frozen) for index, dtype in enumerate(dtypes)]
+        function = strictly(functools.partial(jg.add_rms_norm, eps=1e-6))
+        assert [result.dtype for result in function(*inputs)] == [dtypes[0], torch.promote_types(*dtypes)]
+        weight = leaf(64).requires_grad_(used == slice(2))
+        assert_same_function(*(lambda *a, f=f: f(*a)[used] for f in (function, naive_add_rms_norm)), *inputs, weight)
+
+    def test_the_two_summands_get_gradients_of_their_own(self):
+        x, residual = leaf(5, 64), leaf(5, 64)
+        strictly(jg.add_rms_norm)(x, residual)[0].backward(torch.randn_like(x))
+        expected = x.grad.clone()
+        x.grad.zero_()
+        assert torch.equal(residual.grad, expected)
