@@ -3,7 +3,8 @@
 #include "rows.cuh"
 
 // Adds the row to the weight's gradient. Returns this thread's part of sum(grad * scale * x).
-DEVICE float rms_gather(const Data (&grad)[PACKS], const Data (&x)[PACKS], const Columns& scale, float r, Columns& share) {
+DEVICE float rms_gather(const Data (&grad)[PACKS], const Data (&x)[PACKS], const Columns& scale, float r,
+                        Columns& share) {
   float even = 0.0f, odd = 0.0f;
   EACH_PACK EACH_PAIR {
     const float2 g = get_pair(grad[p], i), v = get_pair(x[p], i), product = make_float2(g.x * v.x, g.y * v.y);

@@ -188,7 +188,7 @@ def drift(request):
         with jg.strict() if request.param == "cuda" else contextlib.nullcontext():
             for _ in range(steps):
                 optimizer.step()
-        return torch.stack(params).double()
+        return torch.stack(params).double().cpu()
 
     return run
 

@@ -208,7 +208,8 @@ def test_strict_is_not_seen_by_other_threads():
 
 def test_compiles_to_one_graph_for_all_lengths(call, mode):
     function, oracle, make = call
-    backend = "inductor" if mode is strictly or DEVICE == "cuda" else "aot_eager"
+    # Inductor needs seconds to build the code around an op for a CPU.
+    backend = "inductor" if DEVICE == "cuda" or (mode is strictly and oracle is naive_rms_norm) else "aot_eager"
     compiled = mode(torch.compile(function, backend=backend, fullgraph=True, dynamic=True))
     assert_same_function(compiled, oracle, *make(24))
     with torch.compiler.set_stance("fail_on_recompile"):

@@ -67,12 +67,12 @@ def test_legacy_arguments_and_narrow_labels():
 
 @pytest.mark.parametrize("options", OPTIONS)
 def test_the_fused_fallback_in_blocks(options, monkeypatch):
-    monkeypatch.setattr(head, "LOGITS_PER_BLOCK", 300)
+    monkeypatch.setattr(head, "BLOCK_BYTES", 1200)
     check_fused(jg.linear_cross_entropy, options, "cpu", F32)
 
 
 def test_the_fused_fallback_keeps_no_logits_and_adds_in_float32(monkeypatch):
-    monkeypatch.setattr(head, "LOGITS_PER_BLOCK", 4 * 64)
+    monkeypatch.setattr(head, "BLOCK_BYTES", 8 * 64)
     x, weight = torch.ones(1200, 1, dtype=torch.bfloat16), torch.zeros(64, 1, dtype=torch.bfloat16, requires_grad=True)
     saved = []
     with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t.numel()) or t, lambda t: t):

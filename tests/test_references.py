@@ -26,7 +26,7 @@ CASES = [
 @pytest.mark.parametrize(("op", "case"), CASES)
 def test_references_agree_with_torch_and_autograd(op, case, monkeypatch):
     monkeypatch.setattr(attention, "SCORES_PER_BLOCK", 3000)
-    monkeypatch.setattr(head, "LOGITS_PER_BLOCK", 200)
+    monkeypatch.setattr(head, "BLOCK_BYTES", 1600)
     params = {name: torch.float64 if getattr(v, "is_floating_point", False) else v for name, v in case.params.items()}
     params |= HEADS if op.name == "attention" else {name: SMALL[name] for name in SMALL.keys() & params.keys()}
     sample = Sample(op.name, "backward", dataclasses.replace(case, params=params | {"dtype": torch.float64}), 0)

@@ -4,14 +4,16 @@ import math
 import statistics
 import sys
 import time
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .. import attention, explain, rms_norm
+from ..runtime.explain import explain_inputs
 from ..runtime.files import write_record
+from ..runtime.modes import observed
 from ..runtime.target import current_target
 from . import data
 from .model import JG, TORCH, Model, Ops, Size
@@ -26,13 +28,22 @@ def _progress(name: str, step: int, steps: int, loss: float) -> None:
         print(f"{name:5} [{bar}] {step}/{steps}  loss {loss:.3f}", end=end, file=sys.stderr, flush=True)
 
 
+def _step(model: Model, optimizer: torch.optim.Optimizer, batch: Sequence[Tensor], dtype: torch.dtype) -> Tensor:
+    with torch.autocast(batch[0].device.type, dtype, enabled=batch[0].is_cuda):
+        loss = model(*batch, dtype)
+    loss.backward()
+    optimizer.step()
+    optimizer.zero_grad()
+    return loss
+
+
 def _train(name: str, ops: Ops, size: Size, batches: list[Tensor], dtype: torch.dtype) -> dict[str, Any]:
     device, steps = batches[0].device, len(batches[0])
     on_gpu = device.type == "cuda"
     torch.manual_seed(0)
     with device:
         model = Model(size, ops)
-    optimizer = torch.optim.AdamW(model.parameters(), 5e-4 if on_gpu else 5e-3, betas=(0.9, 0.95), fused=on_gpu)
+    optimizer = ops.optimizer(list(model.parameters()), lr=5e-4 if on_gpu else 5e-3, betas=(0.9, 0.95))
     schedule = torch.optim.lr_scheduler.LambdaLR(
         optimizer, lambda step: min((step + 1) / (0.2 * steps), 1.0) * (0.55 + 0.45 * math.cos(math.pi * step / steps))
     )
@@ -40,13 +51,8 @@ def _train(name: str, ops: Ops, size: Size, batches: list[Tensor], dtype: torch.
         torch.cuda.reset_peak_memory_stats()
     losses: list[float] = []
     ends = [time.perf_counter()]
-    for tokens, targets, ids in zip(*batches, strict=True):
-        with torch.autocast(device.type, dtype, enabled=on_gpu):
-            loss = model(tokens, targets, ids, dtype)
-        loss.backward()
-        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-        optimizer.step()
-        optimizer.zero_grad()
+    for batch in zip(*batches, strict=True):
+        loss = _step(model, optimizer, batch, dtype)
         schedule.step()
         losses.append(loss.item())
         ends.append(time.perf_counter())
@@ -61,14 +67,14 @@ def _train(name: str, ops: Ops, size: Size, batches: list[Tensor], dtype: torch.
     }
 
 
-def _kernels(size: Size, ids: Tensor, dtype: torch.dtype) -> list[str]:
-    x = torch.empty(*ids.shape, size.width, device=ids.device)
-    q = x.to(dtype).unflatten(-1, (size.heads, -1)).transpose(1, 2)
-    k = q[:, : size.key_heads]
-    return [
-        str(explain(rms_norm, x, weight=x[0, 0])),
-        str(explain(attention, q, k, k, is_causal=True, enable_gqa=True, document_ids=ids)),
-    ]
+def _kernels(size: Size, batches: list[Tensor], dtype: torch.dtype) -> list[str]:
+    """What each op of one layer's training step runs."""
+    found: dict[str, str] = {}
+    with batches[0].device:
+        model = Model(size._replace(layers=1), JG)
+    with observed(lambda op, args: found.update({op.name: str(explain_inputs(op, args))})):
+        _step(model, JG.optimizer(model.parameters()), [batch[0] for batch in batches], dtype)
+    return list(found.values())
 
 
 def _report(result: dict[str, Any]) -> str:
@@ -107,7 +113,7 @@ def demo(steps: int | None = None, json_path: str | None = None) -> None:
     batches = [tensor.to(device) for tensor in data.batches(*shape)]
     result: dict[str, Any] = {"format": 1, "device": card.name if card else "cpu"}
     result |= {name: _train(name, ops, size, batches, dtype) for name, ops in (("torch", TORCH), ("jg", JG))}
-    result["kernels"] = _kernels(size, batches[2][0], dtype)
+    result["kernels"] = _kernels(size, batches, dtype)
     print(_report(result))
     if json_path:
         write_record(Path(json_path), result)

@@ -78,6 +78,8 @@ def parity(plan: Plan, sample: Sample) -> Errors | None:
         except Rejection as rejection:
             raise Rejection(f"{rejection} (scale and offset {distribution})") from None
         worst = errors if index == 0 else {name: list(map(max, errors[name], worst[name])) for name in errors}
+    if torch.cuda.memory_reserved() > 2**32:  # other workers may share the card
+        torch.cuda.empty_cache()
     return worst
 
 
@@ -88,9 +90,11 @@ def warm_up(sample: Sample) -> None:
     torch.cuda.empty_cache()
 
 
-def release_memory() -> None:
+def release_memory() -> int:
+    """Returns the bytes that are then free."""
     _screened.clear()
     torch.cuda.empty_cache()
+    return torch.cuda.mem_get_info()[0]
 
 
 def streams(plan: Plan, sample: Sample) -> None:

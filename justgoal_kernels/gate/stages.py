@@ -5,7 +5,7 @@ import random
 import secrets
 import tempfile
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -22,6 +22,7 @@ from .processes import Child, cpu_count, in_parallel
 from .samples import Sample, cases_of
 
 COMPILE_SECONDS = 300
+WORKER_BYTES = 12 * 2**30  # of GPU memory, for any parity case that is not in pieces
 BASELINE_SECONDS = 300  # on top of the timeout, where torch.compile may have to run
 
 
@@ -78,11 +79,12 @@ class Gate:
             self._log(f"[{time.monotonic() - self._began:5.0f} s] {stage}: {len(remaining)} kernels")
         return remaining
 
-    def _on_gpu(self, function: str, *args: Any, extra_seconds: float = 0) -> Any:
+    def _on_gpu(self, function: str, *args: Any, extra_seconds: float = 0, worker: Child | None = None) -> Any:
         from . import device  # loads the CUDA bindings
 
-        assert self._worker is not None
-        return self._worker.call(getattr(device, function), *args, timeout=self._timeout + extra_seconds)
+        worker = worker or self._worker
+        assert worker is not None
+        return worker.call(getattr(device, function), *args, timeout=self._timeout + extra_seconds)
 
     def machine(self) -> dict[str, Any] | None:
         return dict(self._on_gpu("machine", extra_seconds=60)) | {"seed": self.seed} if self.card else None
@@ -140,12 +142,29 @@ class Gate:
                     trial.note("screen", case.name, us)
 
     def parity(self, trials: Sequence[Trial]) -> None:
-        for trial in self._announce("parity", trials):
-            for case, _ in self._cases(trial, "parity"):
-                if trial.failure is None:
-                    with trial.stage("parity", case.name):
-                        errors = self._on_gpu("parity", trial.plans[case.name], self._sample(trial, case))
-                        trial.note("errors", case.name, errors or "skipped: it needs a card of 80 GB")
+        """Many kernels share the card, since the host sets the pace. Large cases then have it to themselves."""
+
+        def check(some: Iterable[Trial], alone: bool, worker: Child | None = None) -> None:
+            for trial in some:
+                for case, _ in self._cases(trial, "parity"):
+                    done = case.name in trial.findings.get("errors", {})
+                    if trial.failure is None and not done and (alone or case.pieces == 1):
+                        with trial.stage("parity", case.name):
+                            sample = self._sample(trial, case)
+                            errors = self._on_gpu("parity", trial.plans[case.name], sample, worker=worker)
+                            trial.note("errors", case.name, errors or "skipped: it needs a card of 80 GB")
+                if not alone and trial.failure and "out of memory" in trial.failure[1]:
+                    trial.failure = None  # the others held it
+
+        remaining = self._announce("parity", trials)
+        count = min(self._jobs, len(remaining) // 4)
+        if count > 1:
+            count = min(count, self._on_gpu("release_memory") // WORKER_BYTES)
+        with contextlib.ExitStack() as stack, ThreadPoolExecutor(max(count, 1)) as pool:
+            workers = [None, *(stack.enter_context(contextlib.closing(Child(gpu=True))) for _ in range(count - 1))]
+            queue = iter(remaining)
+            list(pool.map(lambda worker: check(queue, False, worker), workers))
+        check(remaining, True)
 
     def streams(self, trials: Sequence[Trial]) -> None:
         for trial in self._announce("streams", trials):

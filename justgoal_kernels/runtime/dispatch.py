@@ -36,14 +36,14 @@ class SpecRunner:
 
     def __call__(self, tensors: Tensors, scalars: tuple[Any, ...], strict: bool) -> Tensors:
         if is_dynamo_compiling():
-            return self.overload(*tensors, *scalars, strict)
+            return library.as_tuple(self.overload(*tensors, *scalars, strict))
         if runner := self.loaded(tensors, scalars, strict):
             return runner(tensors)
         if reason := "torch.func is at work" if _functorch_active() else unusual(tensors):
             refuse(self._title, reason, strict)
             return self._spec.reference(self._spec.inputs(*tensors, *scalars))
         if _modes_active() or signature(tensors) is None:
-            return self.overload(*tensors, *scalars, strict)
+            return library.as_tuple(self.overload(*tensors, *scalars, strict))
         return self._run_plain(tensors, scalars, strict)
 
     def loaded(self, tensors: Tensors, scalars: tuple[Any, ...], strict: bool) -> Any:
@@ -103,7 +103,7 @@ class Dispatcher:
             return self.op.fallback(self.op.forward.inputs(*tensors, *scalars))
         if _grad_enabled():
             return apply_direct(route, *tensors)
-        return route.forward(tensors)
+        return route.forward(tensors)[: self.op.results]
 
     def _strictness(self, first: Any, scalars: tuple[Any, ...], strict: bool) -> bool:
         """Checkpointing repeats a forward during the backward pass, where it must take the route it took before."""
@@ -137,7 +137,7 @@ class Dispatcher:
         kernel, reason = choose(self.op, args, strict)
         if kernel is None:
             return self._fall_back(args, reason, strict)
-        return self.forward.overload(*args, strict)[: self.op.results]
+        return library.as_tuple(self.forward.overload(*args, strict))[: self.op.results]
 
 
 class Updater:

@@ -24,16 +24,28 @@ def _define(name: str, spec: Spec, returns: str) -> Any:
     return getattr(torch.ops.justgoal, name).default
 
 
+def as_tuple(outputs: Any) -> tuple[Any, ...]:
+    """A library op with one output returns it bare."""
+    return tuple(outputs) if isinstance(outputs, (tuple, list)) else (outputs,)
+
+
+def _as_returned(outputs: Sequence[Any]) -> Any:
+    return tuple(outputs) if len(outputs) > 1 else outputs[0]
+
+
 def define_spec(op: Op, spec: Spec, run: Run) -> Any:
     name = f"{op.name}_{spec.name}"
     overload = _define(name, spec, "(" + ", ".join(f"Tensor {output}" for output in spec.outputs) + ")")
-    _library.impl(name, lambda *args: tuple(run(*spec.split(args[:-1]), args[-1])), "CompositeExplicitAutograd")
-    torch.library.register_fake(overload, lambda *args: tuple(spec.allocate(spec.inputs(*args[:-1]))), lib=_library)
+    _library.impl(name, lambda *args: _as_returned(run(*spec.split(args[:-1]), args[-1])), "CompositeExplicitAutograd")
+    torch.library.register_fake(
+        overload, lambda *args: _as_returned(spec.allocate(spec.inputs(*args[:-1]))), lib=_library
+    )
     return overload
 
 
 def define_autograd(op: Op, forward: Any, wiring: Wiring) -> None:
-    def setup_context(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
+    def setup_context(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
+        output = as_tuple(output)
         tensors, ctx.scalars = op.forward.split(inputs[:-1])
         ctx.strict = inputs[-1]
         ctx.needs = [tensor is not None and tensor.requires_grad for tensor in tensors]

@@ -8,7 +8,17 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from justgoal_kernels.launch import cdiv, next_power_of_2, run_triton, scratch, target
+from justgoal_kernels.launch import run_triton, scratch
+from justgoal_kernels.triton_lib import (
+    add_shares,
+    load_scale,
+    overlap,
+    persistent,
+    row_tile,
+    row_tiling,
+    store_share,
+    wait_for_previous_kernel,
+)
 
 TILE = 2048  # elements per step, unless one row has more
 PER_THREAD = 16
@@ -19,16 +29,14 @@ STAGES = 3
 @triton.jit(do_not_specialize=["count"])
 def rms_norm_backward(
     grad_output, input, weight, rstd, grad_input, shares, count, grad_stride: tl.int64, stride: tl.int64, offset,
-    WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, STAGES: tl.constexpr,
+    WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, STAGES: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
-    columns = tl.arange(0, COLUMNS)[None, :]
-    scale = 1.0
-    if weight is not None:
-        scale = tl.load(weight + columns, columns < WIDTH, 0.0).to(tl.float32) + offset
+    wait_for_previous_kernel(OVERLAP, LET_NEXT_START=True)
+    scale = load_scale(weight, tl.arange(0, COLUMNS)[None, :], offset, WIDTH)
     share = tl.zeros((ROWS, COLUMNS), tl.float32)
-    for tile in tl.range(tl.program_id(0), tl.cdiv(count, ROWS), tl.num_programs(0), num_stages=STAGES):
-        rows = tl.cast(tile, tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
-        inside = (rows < count) & (columns < WIDTH)
+    tiles = tl.cdiv(count, ROWS)
+    for step in tl.range(tl.program_id(0), tiles, tl.num_programs(0), num_stages=STAGES):
+        rows, columns, inside = row_tile(tiles - 1 - step, count, WIDTH, ROWS, COLUMNS)  # the last are still in L2
         grad = tl.load(grad_output + rows * grad_stride + columns, inside, 0.0).to(tl.float32)
         x = tl.load(input + rows * stride + columns, inside, 0.0).to(tl.float32)
         r = tl.load(rstd + rows, rows < count, 0.0)
@@ -38,18 +46,7 @@ def rms_norm_backward(
             scaled = grad * scale
             mean = tl.sum(scaled * normed, 1, keep_dims=True) / WIDTH
             tl.store(grad_input + rows * WIDTH + columns, (scaled - normed * mean) * r, inside)
-    if shares is not None:
-        tl.store(shares + tl.program_id(0) * WIDTH + columns, tl.sum(share, 0, keep_dims=True), columns < WIDTH)
-
-
-@triton.jit(do_not_specialize=["count"])
-def rms_norm_add_shares(shares, grad_weight, count, WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
-    columns = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
-    total = tl.zeros((ROWS, COLUMNS), tl.float32)
-    for first in range(0, count, ROWS):
-        rows = first + tl.arange(0, ROWS)[:, None]
-        total += tl.load(shares + rows * WIDTH + columns[None, :], (rows < count) & (columns[None, :] < WIDTH), 0.0)
-    tl.store(grad_weight + columns, tl.sum(total, 0), columns < WIDTH)
+    store_share(shares, share, WIDTH)
 
 
 def supports() -> str | None:
@@ -66,20 +63,11 @@ def launch(
     grad_weight: Tensor | None,
 ) -> None:
     count, width = input.shape
-    columns = next_power_of_2(width)
-    rows = max(TILE // columns, 1)
-    warps = min(rows * columns // (32 * PER_THREAD), 16)
-    per_sm = max(WARPS_PER_SM // warps, 1)
-    programs = min(cdiv(count, rows), per_sm * target().sm_count)
-    stages = min(STAGES, 1 + (target().shared_memory // per_sm - 8192) // (2 * rows * columns * input.itemsize))
+    tiling = row_tiling(width, TILE, PER_THREAD)
+    programs, stages = persistent(tiling, count, 2 * input.itemsize, WARPS_PER_SM, STAGES)
     shares = None if grad_weight is None else scratch(programs, width)
     run_triton(
         rms_norm_backward, programs, grad_output, input, weight, rstd, grad_input, shares,
-        count, grad_output.stride(0), input.stride(0), weight_offset,
-        WIDTH=width, ROWS=rows, COLUMNS=columns, STAGES=stages, num_warps=warps,
+        count, grad_output.stride(0), input.stride(0), weight_offset, STAGES=stages, **tiling, **overlap(),
     )  # fmt: skip
-    if grad_weight is not None:
-        run_triton(
-            rms_norm_add_shares, cdiv(width, 16), shares, grad_weight, programs,
-            WIDTH=width, ROWS=256, COLUMNS=16, num_warps=8,
-        )  # fmt: skip
+    add_shares((shares, grad_weight))

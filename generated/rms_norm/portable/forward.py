@@ -4,7 +4,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from justgoal_kernels.launch import cdiv, next_power_of_2, run_triton
+from justgoal_kernels.launch import cdiv, run_triton
+from justgoal_kernels.triton_lib import load_scale, overlap, row_tile, row_tiling, wait_for_previous_kernel
 
 TILE = 4096  # elements per program, unless one row has more
 PER_THREAD = 32
@@ -13,18 +14,14 @@ PER_THREAD = 32
 @triton.jit(do_not_specialize=["count"])
 def rms_norm_forward(
     input, weight, output, rstd, count, stride: tl.int64, eps, offset,
-    WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
-    rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
-    columns = tl.arange(0, COLUMNS)[None, :]
-    inside = (rows[:, None] < count) & (columns < WIDTH)
-    x = tl.load(input + rows[:, None] * stride + columns, inside, 0.0).to(tl.float32)
-    scale = tl.rsqrt(tl.sum(x * x, 1) / WIDTH + eps)
-    y = x * scale[:, None]
-    if weight is not None:
-        y *= tl.load(weight + columns, columns < WIDTH).to(tl.float32) + offset
-    tl.store(output + rows[:, None] * WIDTH + columns, y, inside)
-    tl.store(rstd + rows, scale, rows < count)
+    wait_for_previous_kernel(OVERLAP)
+    rows, columns, inside = row_tile(tl.program_id(0), count, WIDTH, ROWS, COLUMNS)
+    x = tl.load(input + rows * stride + columns, inside, 0.0).to(tl.float32)
+    r = tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) / WIDTH + eps)
+    tl.store(output + rows * WIDTH + columns, x * r * load_scale(weight, columns, offset, WIDTH), inside)
+    tl.store(rstd + rows, r, rows < count)
 
 
 def supports() -> str | None:
@@ -35,9 +32,6 @@ def launch(
     input: Tensor, weight: Tensor | None, eps: float, weight_offset: float, output: Tensor, rstd: Tensor
 ) -> None:
     count, width = input.shape
-    columns = next_power_of_2(width)
-    rows = max(TILE // columns, 1)
-    run_triton(
-        rms_norm_forward, cdiv(count, rows), input, weight, output, rstd, count, input.stride(0), eps, weight_offset,
-        WIDTH=width, ROWS=rows, COLUMNS=columns, num_warps=min(rows * columns // (32 * PER_THREAD), 16),
-    )  # fmt: skip
+    tiling = row_tiling(width, TILE, PER_THREAD)
+    arguments = (input, weight, output, rstd, count, input.stride(0), eps, weight_offset)
+    run_triton(rms_norm_forward, cdiv(count, tiling["ROWS"]), *arguments, **tiling, **overlap())

@@ -17,7 +17,7 @@ from ...runtime.routing import transforming
 from ..common import HALF, compute_dtype, empty, is_real, require_floating, rows, unsupported_dtype
 from . import options
 
-LOGITS_PER_BLOCK = 2**28
+BLOCK_BYTES = 2**29  # of logits, in the input's dtype
 
 
 def _logits(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -28,7 +28,7 @@ def _logits(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 def _blocks(a: Any) -> list[slice]:
     if not is_real(a.input):
         return [slice(None)]
-    size = max(LOGITS_PER_BLOCK // max(a.linear_weight.shape[0], 1), 1)
+    size = max(BLOCK_BYTES // max(a.linear_weight.shape[0] * a.input.itemsize, 1), 1)
     return [slice(start, start + size) for start in range(0, max(a.target.numel(), 1), size)]
 
 

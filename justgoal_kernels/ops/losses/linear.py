@@ -189,7 +189,11 @@ def _cases() -> list[Case]:
         *(Case(name, "parity", some | each) for name, each in options.VARIATIONS.items()),
         Case("no early gradients", "parity", some | {"early": False, "ignored": 0.3}),
         Case("16k tokens, no reduction", "parity", per_token | {"tokens": 16385, "hidden": 32, "bias": torch.bfloat16}),
-        Case("float16 class weights", "parity", some | {"dtype": torch.float16, "weight": torch.float32}),
+        Case(
+            "float16 class weights",
+            "parity",
+            some | {"dtype": torch.float16, "weight": torch.float32, "reduction": "sum"},
+        ),
         *head.cases({"reduction": "sum"}),
     ]
 

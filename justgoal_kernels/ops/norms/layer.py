@@ -63,13 +63,13 @@ class Backward(NamedTuple):
 def _centre(tensor: Tensor) -> tuple[Tensor, Tensor]:
     x = tensor.to(compute_dtype(tensor))
     mean = x.mean(-1, keepdim=True)
-    return x - mean, mean.flatten()
+    return x - mean, mean
 
 
 def _forward(a: Forward) -> tuple[Tensor, Tensor, Tensor]:
     centred, mean = _centre(a.input)
     output, rstd = rms(centred, a.weight, a.eps, 0.0)
-    return (output if a.bias is None else output + a.bias).to(a.input.dtype), mean, rstd
+    return (output if a.bias is None else output + a.bias).to(a.input.dtype), mean.flatten(), rstd
 
 
 def _backward(a: Backward) -> Tensors:
