@@ -136,7 +136,7 @@ def test_a_users_tree_comes_first_where_it_accepts_the_call(settings, tmp_path):
     def edit(text):
         text = text.replace("def supports() ->", "def supports(input) ->")
         text = text.replace("    return None\n", '    return None if input.shape[1] == 64 else "only 64"\n')
-        return text.replace("y = x * scale", "y = 2 * x * scale")
+        return text.replace("x * r *", "2 * x * r *")
 
     path = user_kernel(tmp_path, FORWARD, edit)
     settings(JG_KERNEL_PATH=tmp_path)

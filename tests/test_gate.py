@@ -61,11 +61,11 @@ def test_cuda_is_for_one_architecture_and_its_own_headers():
     with pytest.raises(Rejection, match="Triton alone"):
         static.check(dataclasses.replace(edited("sm90"), arch="portable"))
     with pytest.raises(Rejection, match=r"includes cublas\.h"):
-        static.check(edited("sm90", cuda=('"reduce.cuh"', "<cublas.h>")))
+        static.check(edited("sm90", cuda=('"rows.cuh"', "<cublas.h>")))
 
 
 def test_compile_rejections_leave_the_other_candidates_alone():
-    shape, state = "    count, width = input.shape\n", "__device__ float kept[4096];\nusing Data"
+    shape, state = "    layout = row_group(input, PACKS, BLOCK, 1024)\n", '__device__ float kept[4096];\nextern "C"'
     reasons = {
         None: edited("sm90"),
         "calls torch": edited("sm90", shape, shape + "    output.copy_(input * weight)\n"),
@@ -73,11 +73,11 @@ def test_compile_rejections_leave_the_other_candidates_alone():
         "launches nothing": edited("sm90", shape, "    return\n"),
         "takes 'x', which is none of": edited("sm90", "supports()", "supports(x)"),
         "ZeroDivisionError": edited("sm90", shape, "    1 / 0\n"),
-        "outside CUDA's limits": edited("sm90", "cdiv(count, rows)", "(1, 70000)"),
-        "bytes of shared memory": edited("sm90", "threads=", "shared=300000, threads="),
+        "outside CUDA's limits": edited("sm90", 'cdiv(len(input), layout["ROWS"])', "(1, 70000)"),
+        "bytes of shared memory": edited("sm90", "overlap=", "shared=300000, overlap="),
         'no extern "C" kernel named other': edited("sm90", '"rms_norm_forward"', '"other"'),
         '"undefined_name" is undefined': edited("sm90", cuda=("+ eps", "+ undefined_name")),
-        "global variables": edited("sm90", cuda=("using Data", state)),
+        "global variables": edited("sm90", cuda=('extern "C"', state)),
     }
     trials = {reason: Trial(candidate) for reason, candidate in reasons.items()}
     with contextlib.closing(Gate(None)) as gate:

@@ -20,16 +20,16 @@ from justgoal_kernels.runtime.tree import installed
 pytestmark = [pytest.mark.gpu, pytest.mark.large]
 needs_sanitizer = pytest.mark.skipif(not find_tool("compute-sanitizer"), reason="needs compute-sanitizer")
 
-STORE = "    tl.store(rstd + rows, scale, rows < count)\n"
+STORE = "    tl.store(rstd + rows, r, rows < count)\n"
 # name: (text to replace, its replacement, words of the reason)
 FAULTS = {
-    "crashes": (STORE, "    tl.store(rstd + rows + 2**40, scale)\n", "illegal"),
-    "hangs": (STORE, STORE + "    while tl.load(rstd, volatile=True) != -7.0:\n        scale += 1\n", "timed out"),
+    "crashes": (STORE, "    tl.store(rstd + rows + 2**40, r)\n", "illegal"),
+    "hangs": (STORE, STORE + "    while tl.load(rstd, volatile=True) != -7.0:\n        r += 1\n", "timed out"),
     "leaves_an_output": (STORE, "", "rstd holds"),
     "changes_the_input": (STORE, STORE + "    tl.store(input + rows * stride, 0.0, rows < count)\n", "input input"),
     "writes_past_the_end": (STORE, STORE + "    tl.store(rstd + count, 0.0)\n", "outside rstd"),
-    "ignores_the_weight": ("if weight is not None:", "if False:", "output has"),
-    "rounds_early": ("tl.sum(x * x, 1)", "tl.sum((x * x).to(tl.bfloat16), 1).to(tl.float32)", "error"),
+    "ignores_the_weight": ("load_scale(weight,", "load_scale(None,", "output has"),
+    "rounds_early": ("tl.sum(x * x, 1, keep_dims=True)", "tl.sum((x * x).to(tl.bfloat16), 1, keep_dims=True).to(tl.float32)", "error"),
 }
 
 
@@ -74,7 +74,7 @@ def test_from_a_goal_to_a_selected_kernel(tmp_path, settings):
 
 
 def test_held_out_cases_catch_what_the_timed_ones_miss(tmp_path):
-    folder = workspace(tmp_path, fixed_eps=("WIDTH + eps", "WIDTH + 1e-6"), no_offset=(" + offset", ""))
+    folder = workspace(tmp_path, fixed_eps=("WIDTH + eps", "WIDTH + 1e-6"), no_offset=("columns, offset,", "columns, 0.0,"))
     assert main(["evaluate", folder, "--tree", str(tmp_path)]) == 1
     for verdict in verdicts(tmp_path).values():
         assert (verdict["stage"], list(verdict["screen"])) == ("parity", ["32768x1024"])
@@ -82,7 +82,7 @@ def test_held_out_cases_catch_what_the_timed_ones_miss(tmp_path):
 
 @needs_sanitizer
 def test_the_sanitizer_catches_a_read_that_changes_no_result(tmp_path):
-    read = "    tl.store(rstd + rows, tl.where(tl.load(rstd + count + 1) == -7.0, 0.0, scale), rows < count)\n"
+    read = "    tl.store(rstd + rows, tl.where(tl.load(rstd + count + 1) == -7.0, 0.0, r), rows < count)\n"
     assert main(["evaluate", workspace(tmp_path, reads=(STORE, read)), "--tree", str(tmp_path)]) == 1
     verdict = verdicts(tmp_path)["reads"]
     assert verdict["stage"] == "sanitizer"

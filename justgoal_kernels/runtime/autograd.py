@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from .definition import Op, Spec, Tensors
-from .memo import guard
+from .memo import guard, modes_active
 from .plan import picker
 
 Run = Callable[[Tensors, tuple[Any, ...], bool], Tensors]  # (tensors, scalars, strict) -> outputs
@@ -127,7 +127,7 @@ class Direct(torch.autograd.Function):
     def backward(ctx: Any, *grads: Any) -> Any:
         route, saved, needs = ctx.route, ctx.saved_tensors, ctx.needs_input_grad
         wiring = route.wiring
-        if is_dynamo_compiling() or torch.is_grad_enabled():
+        if is_dynamo_compiling() or torch.is_grad_enabled() or modes_active():
             return None, *wiring.gradients(grads, saved, route.scalars, needs[1:], route.strict)
         tensors, key = grads + saved, (needs, *map(type, grads))
         if known := route.backward.get(key):

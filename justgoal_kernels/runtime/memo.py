@@ -12,6 +12,7 @@ MAX_RECENT = 8
 
 PLAIN = (torch.Tensor, torch.nn.Parameter)
 _TensorGuards: Any = torch._C._dynamo.guards.TensorGuards
+modes_active = torch._C._len_torch_dispatch_stack
 _tables: list[dict[Any, Any]] = []
 
 
@@ -52,8 +53,8 @@ def guard(tensors: Sequence[Any]) -> tuple[Any, Any]:
     """`check(*present(others))` holds for plain tensors of the same signature, with None in the same places.
 
     These are torch.compile's tensor guards: one C call, where reading a signature from Python costs as much as a
-    kernel launch. They cover the thread's dispatch state too, so a guard from plain eager mode fails under a dispatch
-    mode, torch.func or a tracer.
+    kernel launch. They cover the thread's dispatch state too, so a guard from plain eager mode fails under
+    torch.func or a tracer. On autograd's threads they miss dispatch modes, so ask `modes_active` first.
     """
     places = [index for index, tensor in enumerate(tensors) if tensor is not None]
     firsts = sorted({id(tensors[index]): index for index in reversed(places)}.values())
@@ -73,6 +74,8 @@ class Memo:
         self.values, self._recent = table(), table()
 
     def recent(self, options: Any, tensors: Sequence[Any]) -> Any:
+        if modes_active():
+            return None
         try:
             entries = self._recent[(options, getattr(tensors[0], "shape", None), *map(type, tensors))]
         except (KeyError, TypeError, RuntimeError):  # the last two: not a plain tensor
