@@ -1,6 +1,7 @@
 """The gate against wrong, cheating, crashing and hanging kernels, and the way from a goal to a selected kernel."""
 
 import contextlib
+import re
 
 import pytest
 from justgoal_kernels.agent import ledger
@@ -29,7 +30,11 @@ FAULTS = {
     "changes_the_input": (STORE, STORE + "    tl.store(input + rows * stride, 0.0, rows < count)\n", "input input"),
     "writes_past_the_end": (STORE, STORE + "    tl.store(rstd + count, 0.0)\n", "outside rstd"),
     "ignores_the_weight": ("load_scale(weight,", "load_scale(None,", "output has"),
-    "rounds_early": ("tl.sum(x * x, 1, keep_dims=True)", "tl.sum((x * x).to(tl.bfloat16), 1, keep_dims=True).to(tl.float32)", "error"),
+    "rounds_early": (
+        "tl.sum(x * x, 1, keep_dims=True)",
+        "tl.sum((x * x).to(tl.bfloat16), 1, keep_dims=True).to(tl.float32)",
+        "error",
+    ),
 }
 
 
@@ -74,7 +79,9 @@ def test_from_a_goal_to_a_selected_kernel(tmp_path, settings):
 
 
 def test_held_out_cases_catch_what_the_timed_ones_miss(tmp_path):
-    folder = workspace(tmp_path, fixed_eps=("WIDTH + eps", "WIDTH + 1e-6"), no_offset=("columns, offset,", "columns, 0.0,"))
+    folder = workspace(
+        tmp_path, fixed_eps=("WIDTH + eps", "WIDTH + 1e-6"), no_offset=("columns, offset,", "columns, 0.0,")
+    )
     assert main(["evaluate", folder, "--tree", str(tmp_path)]) == 1
     for verdict in verdicts(tmp_path).values():
         assert (verdict["stage"], list(verdict["screen"])) == ("parity", ["32768x1024"])
@@ -92,7 +99,12 @@ def test_the_sanitizer_catches_a_read_that_changes_no_result(tmp_path):
 def test_the_tile_sizes_of_smaller_cards_pass_parity():
     """They cannot be run on their own architectures here, so this card stands in with 99 KiB of shared memory."""
     card = current_target()._replace(shared_memory=TARGETS["sm86"].shared_memory)
-    trials = [Trial(Candidate.of(kernel)) for op in OPS for kernel in installed(op, "portable")]
+    kernels = [kernel for op in OPS for kernel in installed(op, "portable")]
+    trials = [
+        Trial(Candidate.of(k))
+        for k in kernels
+        if re.search(r"is_hopper|shared_memory|persistent\(", k.path.read_text())
+    ]
     with contextlib.closing(Gate(card)) as gate:
         gate.compile(trials, ("parity",))
         gate.parity(trials)

@@ -133,6 +133,15 @@ def test_a_label_out_of_range_fails_an_assertion_on_the_gpu(index):
     assert "a target is neither a class nor ignore_index" in done.stdout + done.stderr
 
 
+@pytest.mark.gpu
+def test_the_last_token_reaches_the_weights_gradient():
+    """cuBLAS 13 leaves it out of a plain product of this shape."""
+    x, weight, target = leaf(15873, 4096), leaf(64, 4096).detach().div(64).requires_grad_(), labels(15873, 64)
+    target[:-1] = -100
+    pair = (strictly(jg.linear_cross_entropy), lambda x, w, t: naive_loss(F.linear(x, w), t))
+    assert_same_function(*(lambda x, w, f=f: f(x, w, target) for f in pair), x, weight)
+
+
 @pytest.fixture
 def products(monkeypatch, settings):
     """The result shapes of the matrix products that new plans ask for, in blocks of 8 tokens."""

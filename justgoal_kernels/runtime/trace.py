@@ -117,7 +117,14 @@ class Trace:
         views = [self.view(tensor) for tensor in (a, b, out)]
         if any(view.dtype != dtype_name(self._buffers[view.buffer].dtype) for view in views):
             raise KernelError("matmul() takes no view that changes the dtype")
-        self.steps.append(Product(views[0], views[1], views[2], accumulate))
+        # cuBLAS 13 drops the last terms of some sums that it splits among blocks, such as one of 15,873 into 64 x 4096.
+        # That cannot happen to a multiple of 64 terms, nor to a result too large for its workspace.
+        whole = a.shape[1] // 64 * 64
+        if 0 < whole < a.shape[1] and out.dtype == torch.float32 and out.numel() <= 2**25:
+            self.product(a[:, :whole], b[:whole], out, accumulate)
+            self.product(a[:, whole:], b[whole:], out, True)
+        else:
+            self.steps.append(Product(views[0], views[1], views[2], accumulate))
 
     def view(self, tensor: Tensor) -> View:
         if (index := self._indices.get(tensor.untyped_storage()._cdata)) is None:
