@@ -36,6 +36,7 @@ def test_the_ledger_has_its_verdict_and_its_source(kernel):
     assert ledger.candidate_of(verdict, records).hashes["source"] == kernel.hash
 
 
+@pytest.mark.slow  # the evidence has the same for the oldest Triton
 @each_kernel
 def test_it_compiles_for_its_architectures(kernel):
     trial = Trial(Candidate.of(kernel))

@@ -117,10 +117,10 @@ class Trace:
         views = [self.view(tensor) for tensor in (a, b, out)]
         if any(view.dtype != dtype_name(self._buffers[view.buffer].dtype) for view in views):
             raise KernelError("matmul() takes no view that changes the dtype")
-        # cuBLAS 13 drops the last terms of some sums that it splits among blocks, such as one of 15,873 into 64 x 4096.
+        # cuBLAS 13 drops the last terms of some half-precision sums that it splits, such as 15,873 into 64 x 4096.
         # That cannot happen to a multiple of 64 terms, nor to a result too large for its workspace.
         whole = a.shape[1] // 64 * 64
-        if 0 < whole < a.shape[1] and out.dtype == torch.float32 and out.numel() <= 2**25:
+        if 0 < whole < a.shape[1] and out.dtype != a.dtype and out.numel() <= 2**25:
             self.product(a[:, :whole], b[:whole], out, accumulate)
             self.product(a[:, whole:], b[whole:], out, True)
         else:
