@@ -1,6 +1,7 @@
 """Generated GPU kernels for LLM training in PyTorch, admitted by a gate of parity tests."""
 
 from . import nn, optim
+from .integrations.patch import patch, register_attention, unpatch
 from .ops.attention.api import attention, varlen_attention
 from .ops.glu import geglu, swiglu
 from .ops.losses.cross_entropy import cross_entropy
@@ -29,12 +30,15 @@ __all__ = [
     "linear_cross_entropy",
     "nn",
     "optim",
+    "patch",
     "qk_norm_rope",
+    "register_attention",
     "rms_norm",
     "rope",
     "strict",
     "swiglu",
     "token_logprobs",
+    "unpatch",
     "varlen_attention",
 ]
 

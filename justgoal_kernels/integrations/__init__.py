@@ -1,0 +1,1 @@
+"""Ways to reach the ops without calling them by name."""

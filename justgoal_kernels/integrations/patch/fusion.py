@@ -1,0 +1,95 @@
+"""Fuses the steps that a module's own forward takes between its children."""
+
+import ast
+import functools
+import inspect
+import re
+from collections.abc import Collection
+from typing import Any, NamedTuple
+
+import torch.nn.functional as F
+from torch import nn
+
+from . import head, rotary, sites, source
+from .activations import Activation
+from .norms import Norm
+from .rotary import Rotation
+from .swap import PLAN, Function, original_forward
+
+
+class Recipe(NamedTuple):
+    """What the probes confirmed among the things that a forward calls, each spelt as in its source."""
+
+    activations: tuple[str, ...] = ()
+    norms: tuple[str, ...] = ()
+    rotate: str | None = None
+    rotation: Rotation | None = None
+    loss: Function | None = None
+    head: str | None = None
+
+    def forward(self, original: Function) -> Function:
+        return rewrite(original, self)[0]
+
+
+@functools.cache
+def rewrite(forward: Function, recipe: Recipe) -> tuple[Any, tuple[str, ...]]:
+    """The new forward, and the ops that it calls. Raises `source.Unreadable`."""
+    tree = source.read(forward)
+    if not tree.args.args or tree.args.args[0].arg != "self":
+        raise source.Unreadable("the first argument of its forward is not called self")
+    found = {
+        "qk_norm_rope": recipe.rotate and sites.normed_rotations(tree, recipe.rotate, recipe.norms),
+        "rope": recipe.rotate and sites.rotations(tree, recipe.rotate),
+        "add_rms_norm": sites.residuals(tree, recipe.norms),
+        "glu": sites.gates(tree, recipe.activations),
+        "cross_entropy": recipe.loss and sites.losses(tree),
+    }
+    if found["cross_entropy"] and recipe.head and sites.projection(tree, recipe.head):
+        found |= {"cross_entropy": False, "linear_cross_entropy": True}
+    ops = tuple(op for op, there in found.items() if there)
+    return source.rebuild(forward, tree, sites.HELPERS) if ops else None, ops
+
+
+def _spellings(forward: Any, functions: Collection[Any]) -> list[str]:
+    """How the forward's source names these functions: `silu`, `F.silu` or `torch.nn.functional.silu`, say."""
+    if not {function.__name__ for function in functions} & set(forward.__code__.co_names):
+        return []
+    found = set()
+    for node in ast.walk(source.read(forward)):
+        if isinstance(node, ast.Call) and re.fullmatch(r"[\w.]+", text := ast.unparse(node.func)):
+            first, *rest = text.split(".")
+            value = forward.__globals__.get(first)
+            for name in rest:
+                value = getattr(value, name, None) if inspect.ismodule(value) else None
+            found |= {text} if any(value is function for function in functions) else set()
+    return sorted(found)
+
+
+def rotary_functions(forward: Any) -> list[str]:
+    names = (name for name in forward.__code__.co_names if re.search("rotary|rope", name))
+    return [name for name in names if inspect.isfunction(forward.__globals__.get(name))]
+
+
+def own_forward(module: nn.Module) -> Any:
+    """The function under any decorators, or None for one of torch's."""
+    forward = inspect.unwrap(original_forward(type(module)))
+    return forward if inspect.isfunction(forward) and not (forward.__module__ or "").startswith("torch.") else None
+
+
+def recipe(module: nn.Module, forward: Any, skip: Collection[str]) -> Recipe:
+    """The module's children must have their plans."""
+    names = forward.__code__.co_names
+    children = {f"self.{name}": child for name, child in module._modules.items() if child is not None and name in names}
+    plans = {name: child.__dict__.get(PLAN) for name, child in children.items()}
+    found = Recipe(norms=tuple(n for n, plan in plans.items() if isinstance(plan, Norm) and plan.op == "rms_norm"))
+    if "mlp" not in skip:
+        modules = [name for name, plan in plans.items() if isinstance(plan, Activation)]
+        found = found._replace(activations=(*modules, *_spellings(forward, (F.silu, F.gelu))))
+    for name in rotary_functions(forward) if "rotary" not in skip else ():
+        if rotation := rotary.recognise(forward.__globals__[name]):
+            found = found._replace(rotate=name, rotation=rotation)
+    if "loss" not in skip and "loss_function" in names and (loss := head.recognise(module)):
+        output = module.get_output_embeddings() if "head" not in skip else None  # type: ignore[operator]
+        name = next((name for name, child in children.items() if child is output and head.is_plain(child)), None)
+        found = found._replace(loss=loss, head=name)
+    return found

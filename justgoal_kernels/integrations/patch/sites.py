@@ -1,0 +1,177 @@
+"""Finds the places in a forward's syntax tree where several steps can be one op, and puts a helper's call there.
+
+Each helper means the same as the code that it replaces, and runs that code where its op does not apply. Each function
+here returns whether it changed the tree. Loops are left alone: their shapes tend to differ on every pass.
+"""
+
+import ast
+import re
+from collections.abc import Callable, Collection, Iterator
+from typing import Any
+
+from . import activations, head, norms, rotary
+
+HELPERS = {
+    "_jg_gated": activations.gated,
+    "_jg_add_norm": norms.add_norm,
+    "_jg_rotate": rotary.rotate,
+    "_jg_norm_rotate": rotary.norm_rotate,
+    "_jg_project": head.project,
+    "_jg_softcap": head.softcap,
+    "_jg_loss": head.loss,
+}
+_REPEATED = (ast.For, ast.While, ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
+_OPAQUE = (*_REPEATED, ast.Lambda, ast.FunctionDef, ast.ClassDef)
+
+
+def _nodes(node: ast.AST, opaque: tuple[type, ...] = _OPAQUE) -> Iterator[Any]:
+    """The descendants that run at most once, innermost first."""
+    for child in ast.iter_child_nodes(node):
+        if not isinstance(child, opaque):
+            yield from _nodes(child, opaque)
+            yield child
+
+
+def _blocks(tree: ast.FunctionDef) -> list[list[Any]]:
+    owners = [tree, *(node for node in _nodes(tree) if isinstance(node, (ast.If, ast.With)))]
+    return [block for owner in owners for block in (owner.body, getattr(owner, "orelse", []))]
+
+
+def _uses(node: ast.AST, name: str) -> int:
+    return sum(isinstance(each, ast.Name) and each.id == name for each in ast.walk(node))
+
+
+def _become(node: Any, other: Any) -> None:
+    """Changes a node in place, so that its parent need not be known. It keeps its line."""
+    fields = {name: getattr(other, name) for name in other._fields}
+    node.__class__ = type(other)
+    node.__dict__.update(fields)
+
+
+def _name(name: str) -> ast.Name:
+    return ast.Name(name, ast.Load())
+
+
+def _call(helper: str, *args: Any, **keywords: Any) -> ast.Call:
+    return ast.Call(_name(helper), list(args), [ast.keyword(*each) for each in keywords.items()])
+
+
+def _calls(node: Any, callees: Collection[str], count: int = 1) -> bool:
+    """Whether the node calls one of `callees` with `count` plain arguments."""
+    if not isinstance(node, ast.Call) or node.keywords or len(node.args) != count:
+        return False
+    return ast.unparse(node.func) in callees and not any(isinstance(arg, ast.Starred) for arg in node.args)
+
+
+def _target(statement: Any) -> str | None:
+    """The variable of `variable = value`."""
+    simple = isinstance(statement, ast.Assign) and len(statement.targets) == 1
+    return statement.targets[0].id if simple and isinstance(statement.targets[0], ast.Name) else None
+
+
+def gates(tree: ast.FunctionDef, callees: Collection[str]) -> bool:
+    """`activation(gate) * up`, in either order."""
+    found = False
+    for node in list(_nodes(tree)):
+        if isinstance(node, ast.BinOp) and isinstance(node.op, ast.Mult):
+            left, right = node.left, node.right
+            if isinstance(left, ast.Call) and _calls(left, callees):
+                _become(node, _call("_jg_gated", left.func, left.args[0], right))
+            elif isinstance(right, ast.Call) and _calls(right, callees):
+                _become(node, _call("_jg_gated", right.func, up=left, gate=right.args[0]))
+            found |= isinstance(node, ast.Call)
+    return found
+
+
+def residuals(tree: ast.FunctionDef, callees: Collection[str]) -> bool:
+    """`total = a + b`, perhaps `residual = total`, and then a statement that is sure to call `norm(total)`."""
+    found = 0
+    for block in _blocks(tree):
+        for index, statement in enumerate(block):
+            total, value = _target(statement), getattr(statement, "value", None)
+            if total is None or not (isinstance(value, ast.BinOp) and isinstance(value.op, ast.Add)):
+                continue
+            later = (s for s in block[index + 1 :] if not (_target(s) and ast.unparse(s.value) == total))
+            if not isinstance(following := next(later, None), (ast.Assign, ast.Return)):
+                continue
+            for node in _nodes(following, (*_OPAQUE, ast.IfExp, ast.BoolOp)):
+                if _calls(node, callees) and ast.unparse(node.args[0]) == total:
+                    normed = f"_jg_normed{(found := found + 1)}"
+                    statement.targets = [ast.Tuple([ast.Name(normed, ast.Store()), *statement.targets], ast.Store())]
+                    _become(value, _call("_jg_add_norm", node.func, value.left, value.right))
+                    _become(node, _name(normed))
+                    break
+    return found > 0
+
+
+def _norm_before(statements: list[Any], variable: str, callees: Collection[str]) -> tuple[Any, bool] | None:
+    """The call in `variable = norm(x)` or `variable = norm(x).transpose(1, 2)`, if that was the variable's last use."""
+    last = next((s for s in reversed(statements) if _uses(s, variable)), None)
+    if last is None or _target(last) != variable:
+        return None
+    swapped = isinstance(last.value, ast.Call) and ast.unparse(last.value).endswith(").transpose(1, 2)")
+    call = last.value.func.value if swapped else last.value
+    return (call, swapped) if _calls(call, callees) else None
+
+
+def normed_rotations(tree: ast.FunctionDef, function: str, callees: Collection[str]) -> bool:
+    """`q, k = function(q, k, cos, sin)`, where q and k come straight from norms."""
+    found = False
+    for block in _blocks(tree):
+        for index, statement in enumerate(block):
+            if not (isinstance(statement, ast.Assign) and _calls(statement.value, [function], 4)):
+                continue
+            call: Any = statement.value
+            names = [ast.unparse(arg) for arg in call.args[:2]]
+            if [ast.unparse(target) for target in statement.targets] != [ast.unparse(ast.parse(", ".join(names)))]:
+                continue
+            q, k = (_norm_before(block[:index], name, callees) for name in names)
+            if q and k and q[1] == k[1] and all(_uses(statement, name) == 2 for name in names):
+                norms = (q[0].func, k[0].func, ast.Constant(q[1]))
+                _become(call, _call("_jg_norm_rotate", _name("self"), call.func, *call.args, *norms))
+                for norm, _ in (q, k):
+                    _become(norm, norm.args[0])
+                found = True
+    return found
+
+
+def _route(tree: ast.FunctionDef, helper: str, matches: Callable[[Any], bool]) -> bool:
+    """`function(...)` becomes `helper(self, function, ...)`."""
+    calls = [node for node in _nodes(tree) if isinstance(node, ast.Call) and matches(node)]
+    for call in calls:
+        call.func, call.args = _name(helper), [_name("self"), call.func, *call.args]
+    return bool(calls)
+
+
+def rotations(tree: ast.FunctionDef, function: str) -> bool:
+    return _route(tree, "_jg_rotate", lambda call: _calls(call, [function], 4))
+
+
+def losses(tree: ast.FunctionDef) -> bool:
+    return _route(tree, "_jg_loss", lambda call: ast.unparse(call.func) == "self.loss_function")
+
+
+def _softcaps(tree: ast.FunctionDef, logits: str) -> None:
+    steps = rf"{logits} = {logits} / ([\w.]+)\n{logits} = torch\.tanh\({logits}\)\n{logits} = {logits} \* \1"
+    for block in _blocks(tree):
+        if re.fullmatch(steps, "\n".join(map(ast.unparse, block))):
+            _become(block[0].value, _call("_jg_softcap", block[0].value.left, block[0].value.right))
+            del block[1:]
+
+
+def projection(tree: ast.FunctionDef, callee: str) -> bool:
+    """`logits = head(hidden)`, where logits are only capped, given to the loss and returned. It follows `losses`."""
+    made = [s for s in tree.body if _target(s) and _calls(s.value, [callee])]  # type: ignore[attr-defined]
+    if len(made) != 1 or "labels" not in (arg.arg for arg in (*tree.args.args, *tree.args.kwonlyargs)):
+        return False
+    statement: Any = made[0]
+    _softcaps(tree, logits := statement.targets[0].id)
+    handed = [node.value for node in _nodes(tree) if isinstance(node, ast.Return)]
+    handed += [n for n in _nodes(tree) if isinstance(n, ast.Call) and ast.unparse(n.func) in ("_jg_loss", "_jg_softcap")]
+    arguments = [arg for n in handed if isinstance(n, ast.Call) for arg in (*n.args, *(k.value for k in n.keywords))]
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Name) and node.id == logits and isinstance(node.ctx, ast.Load) and node not in arguments:
+            return False
+    call = statement.value
+    _become(call, _call("_jg_project", _name("self"), call.func, call.args[0], _name("labels")))
+    return True

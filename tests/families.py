@@ -1,0 +1,92 @@
+"""Small models of the families that `jg.patch` is tested on, and the batches that they are given."""
+
+import pytest
+import torch
+
+transformers = pytest.importorskip("transformers")
+
+VOCABULARY = 256
+_WINDOWED = {"sliding_window": 8, "layer_types": ["sliding_attention", "full_attention"]}
+_DENSE = {"rms_norm", "add_rms_norm", "glu", "attention", "linear_cross_entropy"}
+# The settings that reach each family's peculiarities, and the ops that it must run on.
+FAMILIES = {
+    "llama": ({}, _DENSE | {"rope"}),
+    "mistral": ({"sliding_window": 8}, _DENSE | {"rope"}),
+    "qwen2": (_WINDOWED | {"use_sliding_window": True}, _DENSE | {"rope"}),
+    "qwen3": ({"tie_word_embeddings": True}, _DENSE | {"qk_norm_rope"}),
+    "gemma2": (_WINDOWED | {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 4.0}, _DENSE | {"rope"}),
+    "gemma3_text": (_WINDOWED, _DENSE | {"qk_norm_rope"}),
+    "phi3": ({"partial_rotary_factor": 0.5}, _DENSE | {"rope"}),
+    "olmo2": ({}, _DENSE - {"add_rms_norm"} | {"rope"}),
+    "gpt2": (
+        {"attn_pdrop": 0.0, "resid_pdrop": 0.0, "embd_pdrop": 0.0, "scale_attn_by_inverse_layer_idx": True},
+        {"layer_norm", "gelu", "attention", "linear_cross_entropy"},
+    ),
+    # Every token takes both experts, so that rounding cannot change its route.
+    "gpt_oss": (_WINDOWED | {"num_local_experts": 2, "num_experts_per_tok": 2}, _DENSE - {"glu"} | {"rope"}),
+}
+
+
+def config(family, width=64, **changes):
+    settings = {"vocab_size": VOCABULARY, "hidden_size": width, "num_hidden_layers": 2, "num_attention_heads": 4}
+    settings |= {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2, "initializer_range": 0.8 / width**0.5}
+    if family != "gpt2":
+        settings |= {"intermediate_size": 2 * width, "num_key_value_heads": 2, "head_dim": width // 4}
+    if family.startswith("gemma"):
+        settings |= {"query_pre_attn_scalar": width // 4}
+    return transformers.AutoConfig.for_model(family, **settings | FAMILIES.get(family, [{}])[0] | changes)
+
+
+def build(family, attention="eager", **changes):
+    """In training mode. Vectors are random too, since a norm's weight of one would hide its being ignored."""
+    torch.manual_seed(0)
+    experts = {"experts_implementation": "eager"} if family == "gpt_oss" else {}
+    model = transformers.AutoModelForCausalLM.from_config(
+        config(family, **changes), attn_implementation=attention, **experts
+    )
+    with torch.no_grad():
+        for parameter in model.parameters():
+            if parameter.ndim == 1:
+                parameter += 0.2 * torch.randn_like(parameter)
+    return model.train()
+
+
+def batch(layout="plain", length=24, device="cpu"):
+    """No label is predicted from padding, where the attention back ends differ."""
+    tokens = torch.randint(3, VOCABULARY, (2, length), generator=torch.Generator().manual_seed(1))
+    mask, inputs, cut = torch.ones_like(tokens), {}, length // 3
+    if layout == "packed":
+        positions = [[*range(cut), *range(length - cut)], [*range(length - 5), *range(5)]]
+        inputs["position_ids"] = torch.tensor(positions)
+    elif layout != "plain":
+        mask[0, {"left": slice(cut), "right": slice(-cut, None), "holes": slice(3, cut)}[layout]] = 0
+        inputs["attention_mask"] = mask
+    inputs |= {"input_ids": tokens, "labels": tokens.masked_fill(mask * mask.roll(1, 1) == 0, -100)}
+    return {name: tensor.to(device) for name, tensor in inputs.items()} | {"use_cache": False}
+
+
+def step(model, inputs):
+    """The loss, and every parameter's gradient."""
+    model.zero_grad()
+    loss = model(**inputs).loss
+    loss.backward()
+    return {"loss": loss.detach()} | {name: p.grad for name, p in model.named_parameters() if p.requires_grad}
+
+
+def errors(found, truth):
+    assert found.keys() == truth.keys()
+    # Some gradients are zero but for rounding, such as that of a bias on the keys.
+    floor = 1e-3 * torch.stack([value.float().norm() for value in truth.values()]).median()
+    return {name: float((found[name].float() - value).norm() / (value.norm() + floor)) for name, value in truth.items()}
+
+
+def assert_same_step(found, truth, tolerance=1e-4):
+    assert not {name: error for name, error in errors(found, truth).items() if not error <= tolerance}
+
+
+def assert_as_close(patched, unpatched, truth, dtype):
+    """Within twice the unpatched error. A sum of few roundings can be small by luck, so there is a floor of one ulp."""
+    ours, theirs = errors(patched, truth), errors(unpatched, truth)
+    ulp = torch.finfo(dtype).eps
+    floors = dict.fromkeys(truth, ulp) | {"loss": ulp / 8}
+    assert not {n: (ours[n], theirs[n]) for n in truth if not ours[n] <= max(2 * theirs[n], floors[n])}

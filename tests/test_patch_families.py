@@ -1,0 +1,160 @@
+"""Each family, patched, against its own eager code in float32."""
+
+import copy
+import time
+
+import pytest
+import torch
+from families import FAMILIES, VOCABULARY, assert_as_close, assert_same_step, batch, build, step
+from support import DEVICE, HALF
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import justgoal_kernels as jg
+from justgoal_kernels.demo import data
+from justgoal_kernels.runtime import dispatch
+
+LAYOUTS = ["plain", "left", "right", "packed"]
+
+
+def pair(family, **changes):
+    model = build(family, **changes)
+    jg.patch(patched := copy.deepcopy(model))
+    return model, patched
+
+
+@pytest.fixture
+def calls(monkeypatch):
+    """The arguments of each op call."""
+    seen = []
+
+    def call(self, args, strict):
+        seen.append((self.op.name, args))
+        return original(self, args, strict)
+
+    original = dispatch.Dispatcher._decide
+    monkeypatch.setattr(dispatch.Dispatcher, "_decide", call)
+
+    class Indirect(TorchDispatchMode):  # under a mode, no call takes a remembered route
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            return function(*args, **kwargs or {})
+
+    return Indirect(), seen
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_loss_and_every_gradient_match(family):
+    model, patched = pair(family)
+    for layout in [*LAYOUTS, "holes"]:
+        assert_same_step(step(patched, batch(layout)), step(model, batch(layout)))
+    patched.gradient_checkpointing_enable()
+    assert_same_step(step(patched, batch("packed")), step(model, batch("packed")))
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_the_reported_ops_run_and_attention_gets_no_dense_mask(family, calls):
+    model, (mode, seen) = build(family), calls
+    assert set(jg.patch(model).swapped) == FAMILIES[family][1]
+    windowed = "sliding_window" in FAMILIES[family][0]
+    for layout in LAYOUTS:
+        seen.clear()
+        with mode:
+            model(**batch(layout))
+        assert {name for name, _ in seen} == FAMILIES[family][1] - {"gelu"}
+        first, _ = attentions = [args for name, args in seen if name == "attention"]
+        assert all(a.attn_mask is None and (a.document_ids is None) == (layout == "plain") for a in attentions)
+        assert first.left == (7 if windowed else -1)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_generate_gives_the_same_tokens(family):
+    model, patched = (each.eval() for each in pair(family))
+    for layout, cache, length in (("plain", "dynamic", 5), ("left", "dynamic", 12), ("left", "static", 12)):
+        prompt = {name: value for name, value in batch(layout, length).items() if name not in ("labels", "use_cache")}
+        options = {"max_new_tokens": 6, "min_new_tokens": 6, "do_sample": False, "cache_implementation": cache}
+        assert torch.equal(patched.generate(**prompt, **options), model.generate(**prompt, **options))
+
+
+@pytest.mark.parametrize("family", ["qwen3", "gemma2", "olmo2", "gpt2"])
+def test_float32_weights_under_autocast(family):
+    model, patched = pair(family)
+    truth, outputs = step(model, inputs := batch("left")), []
+    for each in (model, patched):
+        each.forward = torch.autocast("cpu", torch.bfloat16)(each.forward)
+        outputs.append(each(**inputs, output_hidden_states=True))
+    assert [h.dtype for h in outputs[0].hidden_states] == [h.dtype for h in outputs[1].hidden_states]
+    assert outputs[0].logits.dtype == outputs[1].logits.dtype
+    assert_as_close(step(patched, inputs), step(model, inputs), truth, torch.bfloat16)
+
+
+def check_kernels(family, layouts, length, **changes):
+    model = build(family, **changes).to(DEVICE, HALF)
+    exact, patched = copy.deepcopy(model).float(), copy.deepcopy(model)
+    jg.patch(patched)
+    for layout in layouts:
+        inputs = batch(layout, length, DEVICE)
+        truth, unpatched = step(exact, inputs), step(model, inputs)
+        with jg.strict():
+            assert_as_close(step(patched, inputs), unpatched, truth, HALF)
+        if DEVICE == "cuda":
+            assert_as_close(step(patched, inputs), unpatched, truth, HALF)
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize(("family", "layout"), [("gemma3_text", "left"), ("gpt_oss", "packed"), ("gpt2", "right")])
+def test_padding_packing_and_windows_run_on_the_kernels(family, layout):
+    one = {"layer_types": ["sliding_attention"]} if family != "gpt2" else {}
+    check_kernels(family, [layout], 12, num_hidden_layers=1, **one)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("family", FAMILIES)
+def test_bfloat16_is_as_close_to_float32_as_unpatched(family):
+    window = {"sliding_window": 100} if "sliding_window" in FAMILIES[family][0] else {}
+    check_kernels(family, LAYOUTS, 384, width=512 if family in ("llama", "qwen3") else 256, **window)
+
+
+def loss_curve(model, optimizer, tokens):
+    losses = []
+    for index, inputs in enumerate(tokens):
+        optimizer.param_groups[0]["lr"] = 1e-3 * min((index + 1) / 20, 1 - index / len(tokens))
+        losses.append(model(input_ids=inputs, labels=inputs, use_cache=False).loss)
+        losses[-1].backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    return torch.stack(losses).detach().view(10, -1).mean(1)
+
+
+def check_curve(model, tokens, tolerance):
+    jg.patch(patched := copy.deepcopy(model))
+    expected = loss_curve(model, torch.optim.AdamW(model.parameters(), fused=True), tokens)
+    found = loss_curve(patched, jg.optim.AdamW(patched.parameters()), tokens)
+    assert expected[-1] < 0.9 * expected[0]
+    torch.testing.assert_close(found, expected, rtol=tolerance, atol=0)
+
+
+def test_a_short_run_on_real_text_follows_the_unpatched_curve():
+    check_curve(build("qwen3"), data.batches(30, 4, 32)[0], 1e-4)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("family", FAMILIES)
+def test_200_steps_on_real_text_follow_the_unpatched_curve(family):
+    check_curve(build(family, width=256).to("cuda", torch.bfloat16), data.batches(200, 8, 256)[0].cuda(), 0.02)
+
+
+@pytest.mark.gpu
+@pytest.mark.large
+@pytest.mark.parametrize("family", ["llama", "qwen3", "gemma2", "gpt2", "gpt_oss"])
+def test_generate_is_no_slower(family):
+    layers = {"layer_types": ["sliding_attention", "full_attention"] * 6} if "layer_types" in FAMILIES[family][0] else {}
+    model = build(family, None, width=256, num_hidden_layers=12, **layers).to("cuda", torch.bfloat16).eval()
+    jg.patch(patched := copy.deepcopy(model))
+    seconds = {model: [], patched: []}
+    for length in (40, 80, 120):  # new lengths each time, as in real use
+        prompt = torch.randint(3, VOCABULARY, (2, length), device="cuda")
+        for each, times in seconds.items():
+            start = time.perf_counter()
+            each.generate(prompt, max_new_tokens=32, min_new_tokens=32, do_sample=False).cpu()
+            times.append(time.perf_counter() - start)
+    print(f"{family}: {min(seconds[model]):.3f} s unpatched, {min(seconds[patched]):.3f} s patched")
+    assert min(seconds[patched]) < 1.05 * min(seconds[model])

@@ -1,0 +1,132 @@
+"""Patched models under the Trainer, PEFT and torch.compile."""
+
+import copy
+
+import pytest
+import torch
+from families import FAMILIES, assert_as_close, assert_same_step, batch, build, step, transformers
+
+import justgoal_kernels as jg
+
+pytest.importorskip("accelerate")
+
+
+def trainer(model, folder, optimizer=None, **changes):
+    tokens = torch.randint(3, 256, (16, 20), generator=torch.Generator().manual_seed(2))
+    # Unequal numbers of labels, so that a mean per batch differs from the mean per step.
+    masks = (torch.arange(20) < torch.arange(5, 21)[:, None]).long()
+    rows = [
+        {"input_ids": row, "attention_mask": mask, "labels": row.masked_fill(mask == 0, -100), "unused": 1}
+        for row, mask in zip(tokens, masks, strict=True)
+    ]
+    settings = {"max_steps": 4, "per_device_train_batch_size": 2, "gradient_accumulation_steps": 2, "use_cpu": True}
+    settings |= {"learning_rate": 1e-3, "logging_steps": 1, "save_steps": 2, "report_to": [], "disable_tqdm": True}
+
+    def metrics(prediction):
+        return {"logit": float(prediction.predictions[:, :5].mean())}
+
+    arguments = transformers.TrainingArguments(folder, **settings | changes)
+    return transformers.Trainer(
+        model, arguments, train_dataset=rows, eval_dataset=rows, compute_metrics=metrics, optimizers=(optimizer, None)
+    )
+
+
+def history(run, **options):
+    run.train(**options)
+    return [entry[key] for entry in run.state.log_history if "loss" in entry for key in ("loss", "grad_norm")]
+
+
+def test_trainer_accumulates_evaluates_checkpoints_and_resumes(tmp_path):
+    def ours(folder):
+        jg.patch(model := build("qwen3"))
+        return trainer(model, tmp_path / folder, jg.optim.AdamW(model.parameters(), weight_decay=0), **options)
+
+    options = {"gradient_checkpointing": True}
+    plain, patched, resumed = trainer(build("qwen3"), tmp_path / "plain", **options), ours("patched"), ours("resumed")
+    expected = history(plain)
+    assert len(expected) == 8 and history(patched) == pytest.approx(expected, rel=1e-3)
+    ours, theirs = patched.evaluate(), plain.evaluate()
+    assert [ours["eval_loss"], ours["eval_logit"]] == pytest.approx([theirs["eval_loss"], theirs["eval_logit"]], rel=1e-3)
+    resumed.train(resume_from_checkpoint=tmp_path / "patched/checkpoint-2")
+    torch.testing.assert_close(resumed.model.state_dict(), patched.model.state_dict())
+
+
+def test_mixed_precision_keeps_the_logits_lazy_and_unpatch_still_works(tmp_path):
+    jg.patch(model := build("gemma2"))
+    expected = history(trainer(build("gemma2"), tmp_path, bf16=True, max_steps=1))
+    assert history(trainer(model, tmp_path, bf16=True, max_steps=1)) == pytest.approx(expected, rel=2e-2)
+    logits = model(**batch()).logits
+    assert logits.made is None and logits[0].dtype == torch.float32
+    jg.unpatch(model)
+    assert isinstance(model(**batch()).logits, torch.Tensor)
+
+
+@pytest.mark.parametrize("order", ["patch first", "patch last"])
+@pytest.mark.parametrize("head", [[], ["lm_head"]])
+def test_lora(order, head):
+    peft = pytest.importorskip("peft")
+
+    def adapted(model):
+        torch.manual_seed(3)
+        targets = ["q_proj", "k_proj", "gate_proj", "up_proj", "down_proj", *head]
+        settings = {"lora_dropout": 0.1, "init_lora_weights": False, "modules_to_save": ["post_attention_layernorm"]}
+        return peft.get_peft_model(model, peft.LoraConfig(task_type="CAUSAL_LM", target_modules=targets, **settings))
+
+    model, patched = (build("qwen3", tie_word_embeddings=False) for _ in range(2))
+    if order == "patch first":
+        jg.patch(patched)
+    model, patched = adapted(model), adapted(patched)
+    if order == "patch last":
+        assert [entry.what for entry in jg.patch(patched).left] == ["head"] * len(head)
+    results = []
+    for each in (patched, model):
+        torch.manual_seed(4)
+        results.append(step(each, batch("right")))
+    assert_same_step(*results)
+    assert isinstance(patched(**batch()).logits, torch.Tensor) == bool(head)
+    torch.testing.assert_close(*(each.merge_and_unload().eval()(**batch()).logits for each in (patched, model)))
+
+
+@pytest.mark.parametrize(("family", "layout"), [("qwen3", "packed"), ("gemma2", "left"), ("gpt2", "plain")])
+def test_the_whole_model_compiles_to_one_graph(family, layout):
+    layers = {"num_hidden_layers": 1} | ({"layer_types": ["sliding_attention"]} if family == "gemma2" else {})
+    model, graphs = build(family, **layers), []
+    model.loss_type = "ForCausalLM"  # or GPT-2 logs a warning, which breaks the graph
+    jg.patch(patched := copy.deepcopy(model))
+    torch.compiler.reset()
+    patched.compile(fullgraph=True, backend=lambda graph, inputs: graphs.append(graph) or graph)
+    assert_same_step(step(patched, batch(layout)), step(model, batch(layout)))
+    torch.testing.assert_close(patched(**batch(layout)).logits[1], model(**batch(layout)).logits[1])
+    (graph,) = graphs
+    assert all(f"justgoal.{op}" in graph.code for op in FAMILIES[family][1] - {"gelu"})
+    if layout == "left":
+        with pytest.raises(RuntimeError, match="padding only at the ends"):
+            patched(**batch("holes"))
+
+
+def test_layers_that_are_compiled_one_by_one_share_a_graph():
+    model, graphs = build("llama"), []
+    jg.patch(patched := copy.deepcopy(model))
+    torch.compiler.reset()
+
+    def backend(graph, inputs):
+        graphs.append(graph)
+        return graph
+
+    for layer in patched.model.layers:
+        layer.compile(fullgraph=True, backend=backend)
+    assert_same_step(step(patched, batch("left")), step(model, batch("left")))
+    assert len(graphs) == 1
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("family", ["qwen3", "gemma2"])
+def test_inductor_runs_the_kernels(family):
+    model, inputs = build(family, width=256).to("cuda", torch.bfloat16), batch("left", 256, "cuda")
+    exact, patched = copy.deepcopy(model).float(), copy.deepcopy(model)
+    jg.patch(patched)
+    torch.compiler.reset()
+    patched.compile(fullgraph=True)
+    with jg.strict():
+        found = step(patched, inputs)
+    assert_as_close(found, step(model, inputs), step(exact, inputs), torch.bfloat16)
