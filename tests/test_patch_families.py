@@ -61,7 +61,8 @@ def test_the_reported_ops_run_and_attention_gets_no_dense_mask(family, calls):
             model(**batch(layout))
         assert {name for name, _ in seen} == FAMILIES[family][1] - {"gelu"}
         first, _ = attentions = [args for name, args in seen if name == "attention"]
-        assert all(a.attn_mask is None and (a.document_ids is None) == (layout == "plain") for a in attentions)
+        whole = layout == "plain" or (family, layout) == ("gpt_oss", "packed")  # its masks ignore position_ids
+        assert all(a.attn_mask is None and (a.document_ids is None) == whole for a in attentions)
         assert first.left == (7 if windowed else -1)
 
 
@@ -100,7 +101,7 @@ def check_kernels(family, layouts, length, **changes):
 
 
 @pytest.mark.kernels
-@pytest.mark.parametrize(("family", "layout"), [("gemma3_text", "left"), ("gpt_oss", "packed"), ("gpt2", "right")])
+@pytest.mark.parametrize(("family", "layout"), [("gemma3_text", "packed"), ("gpt_oss", "left"), ("gpt2", "right")])
 def test_padding_packing_and_windows_run_on_the_kernels(family, layout):
     one = {"layer_types": ["sliding_attention"]} if family != "gpt2" else {}
     check_kernels(family, [layout], 12, num_hidden_layers=1, **one)

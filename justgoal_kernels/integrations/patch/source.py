@@ -1,6 +1,7 @@
 """Reads a function's syntax tree, and compiles a changed one in its place: same globals, decorators and lines."""
 
 import ast
+import dis
 import inspect
 from collections.abc import Mapping
 from types import CellType, CodeType, FunctionType
@@ -23,10 +24,16 @@ def _compile(tree: ast.FunctionDef, like: CodeType, extra: Mapping[str, Any]) ->
     return _inner(_inner(code, "outer"), tree.name)
 
 
-def _outline(code: CodeType) -> Any:
-    """What two compilations of one source share. The bytecode itself also depends on the module's imports."""
-    lines = {line for _, _, line in code.co_lines() if line is not None and line > code.co_firstlineno}
-    return code.co_names, code.co_varnames, [c for c in code.co_consts if isinstance(c, (int, float))], lines
+def _outline(code: CodeType) -> list[Any]:
+    """What two compilations of one source share. How a method is looked up also depends on the module's imports."""
+    steps = []
+    for step in dis.get_instructions(code):
+        value = None if step.opcode in dis.hasjrel + dis.hasjabs else step.argval
+        if isinstance(value, CodeType):
+            value = _outline(value)
+        if step.opname not in ("PUSH_NULL", "EXTENDED_ARG", "NOP") and "<locals>" not in str(value):
+            steps.append((step.opname.replace("LOAD_METHOD", "LOAD_ATTR"), value))
+    return steps
 
 
 def read(function: Any) -> ast.FunctionDef:
