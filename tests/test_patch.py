@@ -215,7 +215,8 @@ def test_a_forward_that_another_library_set_is_left_alone():
 
 
 def test_skip_bad_arguments_and_a_patch_that_does_nothing():
-    assert set(jg.patch(model := Block(), skip="norms").swapped) == {"glu"}
+    model = Block()
+    assert set(jg.patch(model, skip="norms").swapped) == {"glu"}
     with pytest.raises(ValueError, match=r"skip takes norms, .*'norm'"):
         jg.patch(model, skip=["norm"])
     for function in (jg.patch, jg.unpatch):

@@ -147,7 +147,9 @@ def test_200_steps_on_real_text_follow_the_unpatched_curve(family):
 @pytest.mark.large
 @pytest.mark.parametrize("family", ["llama", "qwen3", "gemma2", "gpt2", "gpt_oss"])
 def test_generate_is_no_slower(family):
-    layers = {"layer_types": ["sliding_attention", "full_attention"] * 6} if "layer_types" in FAMILIES[family][0] else {}
+    layers = (
+        {"layer_types": ["sliding_attention", "full_attention"] * 6} if "layer_types" in FAMILIES[family][0] else {}
+    )
     model = build(family, None, width=256, num_hidden_layers=12, **layers).to("cuda", torch.bfloat16).eval()
     jg.patch(patched := copy.deepcopy(model))
     seconds = {model: [], patched: []}

@@ -46,7 +46,9 @@ def test_trainer_accumulates_evaluates_checkpoints_and_resumes(tmp_path):
     expected = history(plain)
     assert len(expected) == 8 and history(patched) == pytest.approx(expected, rel=1e-3)
     ours, theirs = patched.evaluate(), plain.evaluate()
-    assert [ours["eval_loss"], ours["eval_logit"]] == pytest.approx([theirs["eval_loss"], theirs["eval_logit"]], rel=1e-3)
+    assert [ours["eval_loss"], ours["eval_logit"]] == pytest.approx(
+        [theirs["eval_loss"], theirs["eval_logit"]], rel=1e-3
+    )
     resumed.train(resume_from_checkpoint=tmp_path / "patched/checkpoint-2")
     torch.testing.assert_close(resumed.model.state_dict(), patched.model.state_dict())
 

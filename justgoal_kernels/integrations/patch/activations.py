@@ -12,7 +12,11 @@ from ...ops.glu import geglu, swiglu
 from .probe import agree, attempt, twin
 from .swap import PLAN, Function, fusable
 
-_FUNCTIONS: dict[str, Function] = {"silu": F.silu, "tanh": functools.partial(F.gelu, approximate="tanh"), "none": F.gelu}
+_FUNCTIONS: dict[str, Function] = {
+    "silu": F.silu,
+    "tanh": functools.partial(F.gelu, approximate="tanh"),
+    "none": F.gelu,
+}
 
 
 class Activation(NamedTuple):

@@ -38,4 +38,6 @@ class Report:
         counts = Counter((entry.what, entry.cls, entry.reason) for entry in self.entries)
         swapped = [f"  {what:21} {n} x {cls}" for (what, cls, reason), n in counts.items() if reason is None]
         left = [f"  {what:21} {n} x {cls}: {reason}" for (what, cls, reason), n in counts.items() if reason]
-        return "\n".join(["Swapped:" if swapped else "Swapped: nothing", *swapped, *["Left alone:"] * bool(left), *left])
+        return "\n".join(
+            ["Swapped:" if swapped else "Swapped: nothing", *swapped, *["Left alone:"] * bool(left), *left]
+        )

@@ -167,10 +167,17 @@ def projection(tree: ast.FunctionDef, callee: str) -> bool:
     statement: Any = made[0]
     _softcaps(tree, logits := statement.targets[0].id)
     handed = [node.value for node in _nodes(tree) if isinstance(node, ast.Return)]
-    handed += [n for n in _nodes(tree) if isinstance(n, ast.Call) and ast.unparse(n.func) in ("_jg_loss", "_jg_softcap")]
+    handed += [
+        n for n in _nodes(tree) if isinstance(n, ast.Call) and ast.unparse(n.func) in ("_jg_loss", "_jg_softcap")
+    ]
     arguments = [arg for n in handed if isinstance(n, ast.Call) for arg in (*n.args, *(k.value for k in n.keywords))]
     for node in ast.walk(tree):
-        if isinstance(node, ast.Name) and node.id == logits and isinstance(node.ctx, ast.Load) and node not in arguments:
+        if (
+            isinstance(node, ast.Name)
+            and node.id == logits
+            and isinstance(node.ctx, ast.Load)
+            and node not in arguments
+        ):
             return False
     call = statement.value
     _become(call, _call("_jg_project", _name("self"), call.func, call.args[0], _name("labels")))

@@ -46,7 +46,9 @@ def read(function: Any) -> ast.FunctionDef:
     except (OSError, TypeError, SyntaxError):
         raise Unreadable("the source of its forward is not available") from None
     tree = ast.increment_lineno(module.body[0].body[0] if indented else module.body[0], first - 1 - indented)
-    if not isinstance(tree, ast.FunctionDef) or _outline(_compile(tree, inner.__code__, {})) != _outline(inner.__code__):
+    if not isinstance(tree, ast.FunctionDef) or _outline(_compile(tree, inner.__code__, {})) != _outline(
+        inner.__code__
+    ):
         raise Unreadable("the source of its forward differs from the code that runs")
     return tree
 

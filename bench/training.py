@@ -1,0 +1,141 @@
+"""Times training steps of transformers models, patched and not, and writes JSON and a table."""
+
+import argparse
+import contextlib
+import os
+import statistics
+import sys
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from importlib import metadata, util
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from justgoal_kernels.cli import positive, run_command
+from justgoal_kernels.gate import Rejection
+from justgoal_kernels.gate.processes import Child, cpu_count
+from justgoal_kernels.gate.stages import require_gpu
+from justgoal_kernels.runtime.errors import UsageError
+from justgoal_kernels.runtime.files import parse_record, read_text, write_record
+
+from . import training_steps
+from .report import _table
+from .training_steps import CONTENDERS, GIB, ROWS
+
+FORMAT = 1
+TIMEOUT = 480
+GIB_PER_JOB = 6
+RATIOS = (("jg", "eager"), ("jg", "liger"), ("jg", "compile"), ("jg-compiled", "compile"))
+
+
+def _machine(tiny: bool) -> dict[str, Any]:
+    versions = {name: metadata.version(name) for name in ("torch", "transformers")}
+    if tiny and not torch.cuda.is_available():
+        return {"gpu": None, **versions}
+    require_gpu()
+    from justgoal_kernels.gate.device import machine
+
+    return machine() | versions
+
+
+def _call(child: Child, function: Any, *args: Any) -> Any:
+    """The value, or the `Rejection`. Either way the child gives back its GPU memory."""
+    try:
+        value = child.call(function, *args, timeout=TIMEOUT)
+        child.call(training_steps.release, timeout=TIMEOUT)
+    except Rejection as rejection:
+        return rejection
+    return value
+
+
+def _run(options: argparse.Namespace, path: Path) -> None:
+    if util.find_spec("transformers") is None:
+        raise UsageError('this benchmark needs transformers: pip install ".[hf]"')
+    run: dict[str, Any] = {"format": FORMAT, "machine": _machine(options.tiny), "rows": {}}
+    device = "cuda" if run["machine"]["gpu"] else "cpu"
+    rows = {name: training_steps.tiny(ROWS[name]) if options.tiny else ROWS[name] for name in options.rows}
+    # Liger changes transformers for the whole process. Compiling is slow, so there each row has a process.
+    homes = {(name, c): (c, name if "compile" in c else "") for name in rows for c in options.contenders}
+    room = torch.cuda.get_device_properties(0).total_memory // (GIB_PER_JOB * GIB) if device == "cuda" else 1
+    os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", str(max(1, cpu_count() // len(set(homes.values())))))
+    with contextlib.ExitStack() as stack:
+        children = {home: stack.enter_context(contextlib.closing(Child(gpu=True))) for home in set(homes.values())}
+
+        def prepare(home: tuple[str, str]) -> None:
+            for name, contender in (cell for cell in homes if homes[cell] == home):
+                # A failure may only be a lack of the memory that the others hold, so the timed run tries again.
+                _call(children[home], training_steps.prepare, rows[name], contender, device)
+
+        with ThreadPoolExecutor(options.jobs or max(1, min(cpu_count(), room))) as pool:
+            list(pool.map(prepare, sorted(children, key=lambda home: not home[1])))
+        for (name, contender), home in homes.items():
+            row = run["rows"].setdefault(name, rows[name]._asdict() | {"results": {}, "failed": {}})
+            arguments = (rows[name], contender, device, options.steps, options.profile)
+            result = _call(children[home], training_steps.measure, *arguments)
+            if isinstance(result, Rejection):
+                row["failed"][contender] = str(result)
+            else:
+                row["results"][contender] = result
+            if home[1]:
+                children[home].close()
+            write_record(path, run)  # so that an interrupted run keeps what it has
+            print(f"{name} {contender}: {_cell(row, contender)}", file=sys.stderr, flush=True)
+
+
+def _cell(row: Mapping[str, Any], contender: str) -> str:
+    if (result := row["results"].get(contender)) is None:
+        return "failed" if contender in row["failed"] else ""
+    memory = f" ({result['peak_gib']:.1f}, {result['working_gib']:.1f})" if "peak_gib" in result else ""
+    return f"**{result['ms']:.1f}**{memory}"
+
+
+def _speedup(rows: Sequence[Mapping[str, Any]], ours: str, theirs: str) -> str:
+    """The geometric mean, unless a row lacks a time."""
+    if not all({ours, theirs} <= row["results"].keys() for row in rows):
+        return ""
+    return f"{statistics.geometric_mean(r['results'][theirs]['ms'] / r['results'][ours]['ms'] for r in rows):.2f}x"
+
+
+def markdown(run: Mapping[str, Any]) -> str:
+    machine, rows = run["machine"], list(run["rows"].values())
+    names = [name for name in CONTENDERS if any(_cell(row, name) for row in rows)]
+    ratios = [pair for pair in RATIOS if set(pair) <= set(names)]
+    body = [[r["title"], *(_cell(r, name) for name in names), *(_speedup([r], *pair) for pair in ratios)] for r in rows]
+    if ratios and len(dense := [row for row in rows if row["batch"] > 1]) > 1:
+        title = f"geometric mean of the {len(dense)} rows of 2 x {dense[0]['length']} tokens"
+        body.append([title, *[""] * len(names), *(_speedup(dense, *pair) for pair in ratios)])
+    parts = [
+        f"{machine['gpu'] or 'CPU'}, torch {machine['torch']}, transformers {machine['transformers']}; bfloat16, "
+        "random weights, AdamW, no checkpointing.\nEach cell is **ms per step**, then on a GPU the peak GiB and the "
+        "part of it above the weights, gradients and optimizer state.",
+        _table(["model", *names, *(f"{ours} against {theirs}" for ours, theirs in ratios)], body),
+    ]
+    if failures := [f"- {name} failed on {row['title']}: {why}" for row in rows for name, why in row["failed"].items()]:
+        parts.append("\n".join(failures))
+    return "\n\n".join(parts) + "\n"
+
+
+def _main(options: argparse.Namespace) -> int:
+    path = options.out.with_suffix(".json")
+    if not options.report_only:
+        _run(options, path)
+    run = parse_record(read_text(path), path, FORMAT, "machine", "rows")
+    print(table := markdown(run))
+    path.with_suffix(".md").write_text(table, encoding="utf-8")
+    return int(any(name.startswith("jg") for row in run["rows"].values() for name in row["failed"]))
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(prog="python -m bench.training", description=__doc__)
+    parser.add_argument("--rows", nargs="+", choices=ROWS, default=list(ROWS), help="default: all")
+    parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=CONTENDERS, help="default: all")
+    parser.add_argument("--out", type=Path, default=Path("build/training"), help="the files' path, without a suffix")
+    parser.add_argument("--steps", type=positive, default=4, help="steps in each of the three timed rounds")
+    parser.add_argument("--jobs", type=positive, help="processes that compile at once; default: what fits")
+    parser.add_argument("--profile", action="store_true", help="add each kernel's launches and time to the JSON")
+    parser.add_argument("--tiny", action="store_true", help="tiny models, to try the benchmark; needs no GPU")
+    parser.add_argument("--report-only", action="store_true", help="print the table from the JSON; needs no GPU")
+    parser.set_defaults(run=_main)
+    sys.exit(run_command(parser, None))

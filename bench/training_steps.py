@@ -1,0 +1,146 @@
+"""The models and contenders of the training-step table, and the measurement of one of its cells."""
+
+import gc
+import importlib
+import statistics
+import time
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+import justgoal_kernels as jg
+
+CONTENDERS = ("eager", "liger", "compile", "jg", "jg-compiled")
+GIB = 2**30
+ROUNDS = 3
+
+
+class Row(NamedTuple):
+    title: str
+    family: str
+    sizes: tuple[int, int, int, int, int, int, int]  # as in _SIZES
+    tied: bool = True
+    batch: int = 2
+    length: int = 4096
+    window: int | None = None
+
+
+_SIZES = ("num_hidden_layers", "hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads")
+_SIZES += ("head_dim", "vocab_size")
+_QWEN = (28, 1024, 3072, 16, 8, 128, 151936)
+ROWS = {
+    "qwen3": Row("Qwen3 0.6B", "qwen3", _QWEN),
+    "llama-1b": Row("Llama 3.2 1B", "llama", (16, 2048, 8192, 32, 8, 64, 128256)),
+    "gemma3": Row("Gemma 3 1B", "gemma3_text", (26, 1152, 6912, 4, 1, 256, 262144), window=512),
+    "llama-8b": Row("Llama 3 8B, 8 layers", "llama", (8, 4096, 14336, 32, 8, 128, 128256), tied=False),
+    "qwen3-short": Row("Qwen3 0.6B, 1 x 1024 tokens", "qwen3", _QWEN, batch=1, length=1024),
+}
+
+
+def tiny(row: Row) -> Row:
+    return row._replace(
+        title=f"{row.title} (tiny)", sizes=(2, 64, 128, 4, 2, 16, 256), length=32, window=row.window and 8
+    )
+
+
+def _model(row: Row, contender: str, device: str) -> Any:
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    settings: dict[str, Any] = dict(zip(_SIZES, row.sizes, strict=True))
+    if row.window:  # every sixth layer is global, and a shortened model keeps one of each kind
+        period = min(6, row.sizes[0])
+        kinds = ["sliding_attention" if (index + 1) % period else "full_attention" for index in range(row.sizes[0])]
+        settings |= {"sliding_window": row.window, "layer_types": kinds}
+    config = AutoConfig.for_model(
+        row.family, tie_word_embeddings=row.tied, max_position_embeddings=row.length, use_cache=False, **settings
+    )
+    # FlexAttention is torch.compile's best for windows. It has no backward on a CPU.
+    attention = "flex_attention" if row.window and contender == "compile" and device == "cuda" else "sdpa"
+    torch.manual_seed(0)
+    with torch.device(device):
+        return AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16, attn_implementation=attention).train()
+
+
+def _loss_function(model: Any, contender: str) -> Callable[[Tensor], Tensor]:
+    if contender == "liger":
+        importlib.import_module("liger_kernel.transformers")._apply_liger_kernel_to_instance(model)
+    if contender.startswith("jg") and (report := jg.patch(model)).left:
+        raise RuntimeError(f"the patch is incomplete.\n{report}")
+    for layer in model.model.layers if "compile" in contender else ():
+        layer.compile(dynamic=False)
+    if contender != "compile":
+        return lambda tokens: model(input_ids=tokens, labels=tokens).loss
+
+    @torch.compile(dynamic=False)
+    def head(hidden: Tensor, labels: Tensor) -> Tensor:
+        return model.loss_function(model.lm_head(hidden), labels, model.config.vocab_size)
+
+    return lambda tokens: head(model.model(input_ids=tokens).last_hidden_state, tokens)
+
+
+def _training(row: Row, contender: str, device: str) -> tuple[Callable[[], Tensor], Any]:
+    """One step, and the optimizer."""
+    model = _model(row, contender, device)
+    loss_of, tokens = (
+        _loss_function(model, contender),
+        torch.randint(row.sizes[-1], (row.batch, row.length), device=device),
+    )
+    optimizer = (jg.optim if contender.startswith("jg") else torch.optim).AdamW(model.parameters(), 1e-5, fused=True)
+
+    def step() -> Tensor:
+        loss = loss_of(tokens)
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        return loss.detach()
+
+    return step, optimizer
+
+
+def release() -> None:
+    gc.collect()
+    torch.cuda.empty_cache()
+
+
+def prepare(row: Row, contender: str, device: str) -> None:
+    """Fills the compilers' caches from a model of two layers, which leaves room on the GPU for other rows."""
+    importlib.import_module(f"transformers.models.{row.family.removesuffix('_text')}")
+    importlib.import_module("transformers.modeling_utils")
+    if contender != "eager":
+        short = row._replace(sizes=(2, *row.sizes[1:]))
+        tokens = torch.zeros(row.batch, row.length, dtype=torch.int64, device=device)
+        _loss_function(_model(short, contender, device), contender)(tokens).backward()
+
+
+def _kernels(step: Callable[[], Tensor]) -> dict[str, tuple[int, float]]:
+    """Launches and milliseconds in one step, by kernel."""
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        step().item()
+    events = sorted(profile.key_averages(), key=lambda event: -event.self_device_time_total)
+    return {e.key: (e.count, round(e.self_device_time_total / 1e3, 3)) for e in events if e.self_device_time_total}
+
+
+def measure(row: Row, contender: str, device: str, steps: int, profile: bool = False) -> dict[str, Any]:
+    step, optimizer = _training(row, contender, device)
+    first = step().item()
+    step().item()
+    if device == "cuda":
+        torch.cuda.reset_peak_memory_stats()
+    rounds, queued = [], []
+    for _ in range(ROUNDS):
+        start = time.perf_counter()
+        loss = step()
+        queued.append((time.perf_counter() - start) * 1e3)
+        for _ in range(steps - 1):
+            loss = step()
+        last = loss.item()  # waits for the optimizer too, which is on the same stream
+        rounds.append((time.perf_counter() - start) * 1e3 / steps)
+    result: dict[str, Any] = {"ms": statistics.median(rounds), "rounds_ms": rounds, "host_ms": min(queued)}
+    if device == "cuda":
+        state = sum(2 * p.nbytes + sum(t.nbytes for t in each.values()) for p, each in optimizer.state.items())
+        peak = torch.cuda.max_memory_allocated()
+        result |= {"peak_gib": peak / GIB, "working_gib": (peak - state) / GIB}
+        result |= {"kernels": _kernels(step)} if profile else {}
+    return result | {"first_loss": first, "last_loss": last}

@@ -1,0 +1,47 @@
+"""The Trainer example and the training-step benchmark, on tiny models."""
+
+import re
+import runpy
+import sys
+
+import pytest
+from families import build, transformers
+from support import ROOT
+
+from bench import training, training_steps
+
+
+def test_the_finetune_example_lowers_the_loss_and_saves_a_model(tmp_path, monkeypatch, capsys):
+    pytest.importorskip("accelerate")
+    build("llama", vocab_size=384).save_pretrained(tmp_path / "base")
+    transformers.ByT5Tokenizer().save_pretrained(tmp_path / "base")
+    monkeypatch.setattr(sys, "argv", ["finetune.py", f"--model={tmp_path}/base", f"--out={tmp_path}/out", "--steps=5"])
+    runpy.run_path(str(ROOT / "examples/training/finetune.py"))
+    before, after = re.search(r"loss: (\S+) before, (\S+) after", output := capsys.readouterr().out).groups()
+    assert float(after) < float(before) and "linear_cross_entropy" in output
+    assert type(transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out")) is transformers.LlamaForCausalLM
+
+
+def test_contenders_train_the_same_model():
+    row = training_steps.tiny(training_steps.ROWS["gemma3"])
+    eager, ours = (training_steps.measure(row, contender, "cpu", 1) for contender in ("eager", "jg"))
+    assert ours["first_loss"] == pytest.approx(eager["first_loss"], rel=1e-3)
+    assert ours["last_loss"] < ours["first_loss"]
+
+
+@pytest.mark.parametrize(
+    ("name", "millions"), [("qwen3", 596), ("llama-1b", 1236), ("gemma3", 1000), ("llama-8b", 2796)]
+)
+def test_the_rows_have_the_real_models_sizes(name, millions):
+    assert round(training_steps._model(training_steps.ROWS[name], "eager", "meta").num_parameters() / 1e6) == millions
+
+
+def test_the_table_has_ratios_their_mean_and_failures():
+    def row(title, compiled, batch=2):
+        results = {"compile": {"ms": compiled}, "jg": {"ms": 10.0, "peak_gib": 3.0, "working_gib": 1.0}}
+        return {"title": title, "batch": batch, "length": 4096, "results": results, "failed": {"liger": "missing"}}
+
+    rows = {"a": row("A", 10.0), "b": row("B", 40.0), "short": row("Short", 90.0, batch=1)}
+    table = training.markdown({"machine": {"gpu": "H100", "torch": "2", "transformers": "5"}, "rows": rows})
+    assert "| B | failed | **40.0** | **10.0** (3.0, 1.0) |  | 4.00x |" in table
+    assert re.search(r"geometric mean of the 2 rows.* 2\.00x \|", table) and "liger failed on A: missing" in table
