@@ -27,8 +27,10 @@ class Row(NamedTuple):
     window: int | None = None
 
 
-_SIZES = ("num_hidden_layers", "hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads")
-_SIZES += ("head_dim", "vocab_size")
+_SIZES = (
+    *("num_hidden_layers", "hidden_size", "intermediate_size"),
+    *("num_attention_heads", "num_key_value_heads", "head_dim", "vocab_size"),
+)
 _QWEN = (28, 1024, 3072, 16, 8, 128, 151936)
 ROWS = {
     "qwen3": Row("Qwen3 0.6B", "qwen3", _QWEN),

@@ -7,11 +7,10 @@ import pytest
 import torch
 from families import FAMILIES, VOCABULARY, assert_as_close, assert_same_step, batch, build, step
 from support import DEVICE, HALF
-from torch.utils._python_dispatch import TorchDispatchMode
 
 import justgoal_kernels as jg
 from justgoal_kernels.demo import data
-from justgoal_kernels.runtime import dispatch
+from justgoal_kernels.runtime.modes import observed
 
 LAYOUTS = ["plain", "left", "right", "packed"]
 
@@ -20,25 +19,6 @@ def pair(family, **changes):
     model = build(family, **changes)
     jg.patch(patched := copy.deepcopy(model))
     return model, patched
-
-
-@pytest.fixture
-def calls(monkeypatch):
-    """The arguments of each op call."""
-    seen = []
-
-    def call(self, args, strict):
-        seen.append((self.op.name, args))
-        return original(self, args, strict)
-
-    original = dispatch.Dispatcher._decide
-    monkeypatch.setattr(dispatch.Dispatcher, "_decide", call)
-
-    class Indirect(TorchDispatchMode):  # under a mode, no call takes a remembered route
-        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-            return function(*args, **kwargs or {})
-
-    return Indirect(), seen
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -51,13 +31,13 @@ def test_loss_and_every_gradient_match(family):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_the_reported_ops_run_and_attention_gets_no_dense_mask(family, calls):
-    model, (mode, seen) = build(family), calls
+def test_the_reported_ops_run_and_attention_gets_no_dense_mask(family):
+    model, seen = build(family), []
     assert set(jg.patch(model).swapped) == FAMILIES[family][1]
     windowed = "sliding_window" in FAMILIES[family][0]
     for layout in LAYOUTS:
         seen.clear()
-        with mode:
+        with observed(lambda op, args: seen.append((op.name, args))):
             model(**batch(layout))
         assert {name for name, _ in seen} == FAMILIES[family][1] - {"gelu"}
         first, _ = attentions = [args for name, args in seen if name == "attention"]

@@ -72,8 +72,8 @@ def test_training_logits_are_made_when_read_and_carry_gradients():
         results.append({"guesses": guesses.float()} | {name: p.grad for name, p in each.named_parameters()})
     assert_same_step(*results)
     late = patched(**batch()).logits
-    torch.optim.SGD(patched.parameters()).step()
-    with pytest.raises(RuntimeError, match="before the optimizer steps"):
+    jg.optim.AdamW(patched.parameters()).step()
+    with pytest.raises(RuntimeError, match="has since been updated"):
         late.sum()
     assert isinstance(patched.eval()(**batch()).logits, torch.Tensor)
     jg.patch(patched.train(), skip=["head"])

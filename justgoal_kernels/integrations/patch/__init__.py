@@ -18,7 +18,7 @@ PARTS = ("norms", "rotary", "mlp", "attention", "head", "loss")
 # Modules that a user would expect to be swapped, by the end of their class's name.
 _EXPECTED = {
     "norms": (r"Norm\w*", "a probe found no RMS norm or layer norm over the last axis"),
-    "mlp": ("MLP|FeedForward|Experts", "its forward has no product with a SiLU or a GELU"),
+    "mlp": ("MLP|FeedForward|Experts", "no product with a SiLU or a GELU was found outside a loop"),
     "attention": ("Attention", "it does not use transformers' attention interface"),
     "loss": ("ForCausalLM|LMHeadModel", "its loss is not transformers' causal language-model loss"),
 }

@@ -22,9 +22,13 @@ def _wants_weights(options: dict[str, Any]) -> bool:
     return "attentions" in (output_capturing._active_collector.get() or ())  # GPT-2 does not pass the argument on
 
 
-def _with_weights(module: Any, q: Tensor, k: Tensor, v: Tensor, mask: Any, causal: bool, **options: Any) -> Any:
-    """The model's own eager attention, since no fused kernel has the weights to return."""
-    if (eager := inspect.unwrap(type(module).forward).__globals__.get("eager_attention_forward")) is None:
+def _eager_function(module: Any) -> Any:
+    return inspect.unwrap(type(module).forward).__globals__.get("eager_attention_forward")
+
+
+def _eager(module: Any, q: Tensor, k: Tensor, v: Tensor, mask: Any, causal: bool, **options: Any) -> Any:
+    """The model's own attention, which has the weights to return."""
+    if (eager := _eager_function(module)) is None:
         raise ValueError('output_attentions needs model.set_attn_implementation("eager") for this model')
     if isinstance(mask, CausalMask):
         mask = mask.dense(q.shape[2], q.device)
@@ -49,14 +53,15 @@ def forward(
     """Takes [B, H, S, D] and returns [B, S, H, D]. With no mask, one query sees every key, as in transformers' sdpa."""
     mask, length, ids, window = attention_mask, query.shape[2], None, -1
     causal = mask is None and length > 1 and (getattr(module, "is_causal", True) if is_causal is None else is_causal)
-    if _wants_weights(options):
-        return _with_weights(module, query, key, value, mask, causal, dropout=dropout, scaling=scaling, **options)
     softcap, sinks, biased = options.get("softcap"), options.get("s_aux"), options.get("position_bias") is not None
+    suits_sdpa = softcap is None and sinks is None
+    # Decoding has a new shape at each step, which would cost more to plan than a kernel saves.
+    decoding = length != key.shape[2] and not (state.strict or torch.compiler.is_compiling())
+    if _wants_weights(options) or (decoding and length == 1 and not suits_sdpa and _eager_function(module)):
+        return _eager(module, query, key, value, mask, causal, dropout=dropout, scaling=scaling, **options)
     if isinstance(mask, CausalMask):
         (ids, window), causal, mask = mask, True, mask.dense(length, query.device) if biased else None
-    # Decoding has a new shape at each step, which would cost more to plan than the kernel saves.
-    for_torch = (mask is not None or length != key.shape[2]) and softcap is None and sinks is None and not state.strict
-    if for_torch or biased:
+    if biased or (suits_sdpa and (decoding or (mask is not None and not state.strict))):
         return sdpa_attention_forward(module, query, key, value, mask, dropout, scaling, is_causal, **options)
     output = attention(
         query, key, value, mask, dropout, causal,

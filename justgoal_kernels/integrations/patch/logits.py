@@ -32,13 +32,18 @@ class LazyLogits:
     def altered(self, dtype: torch.dtype, softcap: float | None) -> "LazyLogits":
         return LazyLogits(self.hidden, self.weight, self.bias, self.product, dtype, softcap, self.version)
 
+    def _check_weight(self) -> None:
+        freed = not self.weight.untyped_storage().nbytes()  # by FSDP
+        if freed or self.version not in (None, self.weight._version):
+            raise RuntimeError(
+                "a patched model makes its training logits when they are first read, but the head's weight has since "
+                f'been {"resharded" if freed else "updated"}: read them sooner, or use jg.patch(model, skip=["head"])'
+            )
+
     def tensor(self) -> Tensor:
         if self.made is None:
-            if self.version is not None and self.version != self.weight._version:
-                raise RuntimeError(
-                    "a patched model makes its training logits when they are first read, and the head's weight has "
-                    'changed since: read them before the optimizer steps, or use jg.patch(model, skip=["head"])'
-                )
+            if not torch.compiler.is_compiling():
+                self._check_weight()
             # As in the forward pass, whatever the reader's modes are.
             with torch.inference_mode(False), torch.enable_grad(), torch.autocast(self.device.type, enabled=False):
                 bias = None if self.bias is None else self.bias.to(self.product)

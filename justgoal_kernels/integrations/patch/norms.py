@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from ...nn import LayerNorm, RMSNorm
 from ...ops.norms.add_rms import add_rms_norm
 from ...ops.norms.layer import layer_norm
 from ...ops.norms.rms import rms_norm
@@ -92,7 +93,11 @@ def _candidates(module: nn.Module) -> list[Norm]:
     return found
 
 
-def _confirm(module: nn.Module, candidates: list[Norm], width: int) -> Norm | None:
+def _confirm(module: nn.Module) -> Norm | None:
+    candidates, shapes = _candidates(module), {tensor.shape for tensor in module.parameters()} or {(24,)}
+    if not candidates or len(inspect.signature(original_forward(type(module))).parameters) != 2:
+        return None
+    ((width,),) = shapes
     # Rows near and below sqrt(eps) show where it is added, large ones show clamps, and the mean shows centring.
     rows = (noise(5, width) + 0.5) * torch.tensor([1e-6, 1e-3, 1.0, 30.0, 1e4], dtype=torch.float64)[:, None]
     for training in (False, True):
@@ -109,13 +114,9 @@ def _confirm(module: nn.Module, candidates: list[Norm], width: int) -> Norm | No
 
 def recognise(module: nn.Module) -> Norm | None:
     forward = original_forward(type(module))
-    if forward is nn.RMSNorm.forward:
+    if forward in (nn.RMSNorm.forward, RMSNorm.forward):
         return Norm("rms_norm", "eps", "weight", native=True)
-    if forward is nn.LayerNorm.forward:
+    if forward in (nn.LayerNorm.forward, LayerNorm.forward):
         return Norm("layer_norm", "eps", "weight", "bias", native=True)
-    shapes = [tuple(tensor.shape) for tensor in module.parameters(recurse=False)]
-    if module._modules or module._buffers or len(shapes) > 2 or any(s != shapes[0][:1] for s in shapes):
-        return None
-    if not (candidates := _candidates(module)) or len(inspect.signature(forward).parameters) != 2:
-        return None
-    return attempt(_confirm, module, candidates, shapes[0][0] if shapes and shapes[0] else 24)
+    small = not (module._modules or module._buffers) and len(module._parameters) <= 2
+    return attempt(_confirm, module) if small else None

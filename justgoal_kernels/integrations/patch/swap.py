@@ -18,7 +18,8 @@ Function = Callable[..., Any]
 
 
 def original_forward(cls: type) -> Any:
-    return getattr(forward := cls.forward, "_jg_original", forward)  # type: ignore[attr-defined]
+    """None for a TorchScript module."""
+    return getattr(forward := getattr(cls, "forward", None), "_jg_original", forward)
 
 
 @functools.cache
@@ -54,7 +55,8 @@ def mark(module: nn.Module, plan: Any) -> None:
 
 def swap(module: nn.Module, plan: Any) -> None:
     """`plan` is hashable, and `plan.forward(the original)` makes the new forward."""
-    module.__class__ = _subclass(type(module), plan)
+    cls: Any = type(module)
+    module.__class__ = _subclass(cls, plan)
     mark(module, plan)
 
 
