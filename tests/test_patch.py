@@ -191,6 +191,16 @@ def test_copies_are_patched_on_their_own_and_unpatch_leaves_no_trace():
                 each.double()(x)
 
 
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_scripted_lazy_and_parametrized_modules_are_left_alone():
+    normed = nn.utils.parametrizations.weight_norm(nn.LayerNorm(4))
+    model = nn.Sequential(torch.jit.script(nn.LayerNorm(4)), nn.LazyLinear(4), normed, nn.LayerNorm((3, 4)))
+    assert jg.patch(model).swapped == {"layer_norm": ["3"]}
+    output = model(x := torch.randn(2, 3, 4))
+    jg.unpatch(model)
+    torch.testing.assert_close(output, model(x))
+
+
 def test_a_model_with_no_weights_yet_can_be_patched():
     with torch.device("meta"):
         model = Scores()

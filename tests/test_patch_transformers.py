@@ -71,13 +71,21 @@ def test_training_logits_are_made_when_read_and_carry_gradients():
         (loss + F.log_softmax(logits, -1)[..., 0].mean() + (2 * logits - logits[:, :1]).square().mean()).backward()
         results.append({"guesses": guesses.float()} | {name: p.grad for name, p in each.named_parameters()})
     assert_same_step(*results)
-    late = patched(**batch()).logits
-    jg.optim.AdamW(patched.parameters()).step()
-    with pytest.raises(RuntimeError, match="has since been updated"):
-        late.sum()
     assert isinstance(patched.eval()(**batch()).logits, torch.Tensor)
     jg.patch(patched.train(), skip=["head"])
     assert isinstance(patched(**batch()).logits, torch.Tensor)
+
+
+def test_logits_that_are_read_after_a_step_are_those_of_before():
+    jg.patch(patched := copy.deepcopy(model := build("qwen3")))
+    output = patched(**batch())
+    output.loss.backward()
+    torch.optim.AdamW(patched.parameters(), lr=1.0, fused=True).step()
+    torch.testing.assert_close(output.logits[:], model(**batch()).logits, rtol=1e-4, atol=1e-4)
+    late = patched(**batch()).logits
+    patched.load_state_dict(model.state_dict())
+    with pytest.raises(RuntimeError, match="has since been changed"):
+        late.sum()
 
 
 def test_the_arguments_of_the_loss_and_a_loss_of_ones_own():

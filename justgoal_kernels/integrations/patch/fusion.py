@@ -90,6 +90,6 @@ def recipe(module: nn.Module, forward: Any, skip: Collection[str]) -> Recipe:
             found = found._replace(rotate=name, rotation=rotation)
     if "loss" not in skip and "loss_function" in names and (loss := head.recognise(module)):
         output = module.get_output_embeddings() if "head" not in skip else None  # type: ignore[operator]
-        heads = (name for name, child in children.items() if child is output and head.is_plain(child))
+        heads = (name for name, child in children.items() if child is output and head.is_plain(child, at_rest=True))
         found = found._replace(loss=loss, head=next(heads, None))
     return found

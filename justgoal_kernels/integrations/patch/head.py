@@ -15,9 +15,14 @@ from .probe import agree, attempt, noise
 from .swap import PLAN, Function, is_bare
 
 
-def is_plain(head: Any) -> bool:
-    """Whether the head is its weight and bias, and no more: not adapted, quantised, sharded or hooked."""
-    return type(head) is nn.Linear and is_bare(head) and type(head.weight) in (Tensor, nn.Parameter)
+def is_plain(head: Any, at_rest: bool = False) -> bool:
+    """Whether the head is its weight and bias, and no more: not adapted, quantised, sharded or hooked.
+
+    Between steps, FSDP keeps as a DTensor what will be a plain weight during the forward pass.
+    """
+    if type(head) is not nn.Linear or not is_bare(head):
+        return False
+    return type(head.weight) in (Tensor, nn.Parameter) or (at_rest and type(head.weight).__name__ == "DTensor")
 
 
 def project(owner: Any, head: Any, hidden: Tensor, labels: Any) -> Any:
@@ -30,8 +35,7 @@ def project(owner: Any, head: Any, hidden: Tensor, labels: Any) -> Any:
         dtype = torch.get_autocast_dtype(device)
     elif weight.dtype != dtype:
         return head(hidden)
-    version = None if torch.compiler.is_compiling() else weight._version
-    return LazyLogits(hidden, weight, head.bias, dtype, dtype, None, version)
+    return LazyLogits(hidden, weight, head.bias, dtype, dtype, None)
 
 
 def softcap(logits: Any, cap: Any) -> Any:

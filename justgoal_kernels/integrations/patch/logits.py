@@ -1,11 +1,14 @@
 """The logits of a training step, which the fused loss does not need. They are made only if somebody reads them."""
 
+import functools
+import weakref
 from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils._pytree import tree_map_only
 
 
@@ -23,21 +26,25 @@ class LazyLogits:
         product: torch.dtype,
         dtype: torch.dtype,
         softcap: float | None,
-        version: int | None,
     ) -> None:
         self.hidden, self.weight, self.bias, self.softcap = hidden, weight, bias, softcap
-        self.product, self.dtype, self.version = product, dtype, version
+        self.product, self.dtype = product, dtype
         self.made: Tensor | None = None
+        self.version = None
+        if not torch.compiler.is_compiling():
+            self.version, _unread()[id(self)] = weight._version, self
 
     def altered(self, dtype: torch.dtype, softcap: float | None) -> "LazyLogits":
-        return LazyLogits(self.hidden, self.weight, self.bias, self.product, dtype, softcap, self.version)
+        other = LazyLogits(self.hidden, self.weight, self.bias, self.product, dtype, softcap)
+        other.version = self.version
+        return other
 
     def _check_weight(self) -> None:
         freed = not self.weight.untyped_storage().nbytes()  # by FSDP
         if freed or self.version not in (None, self.weight._version):
             raise RuntimeError(
                 "a patched model makes its training logits when they are first read, but the head's weight has since "
-                f'been {"resharded" if freed else "updated"}: read them sooner, or use jg.patch(model, skip=["head"])'
+                f'been {"resharded" if freed else "changed"}: read them sooner, or use jg.patch(model, skip=["head"])'
             )
 
     def tensor(self) -> Tensor:
@@ -76,6 +83,29 @@ class LazyLogits:
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         args, kwargs = tree_map_only(cls, cls.tensor, (args, kwargs or {}))
         return function(*args, **kwargs)
+
+
+@functools.cache
+def _unread() -> "weakref.WeakValueDictionary[int, LazyLogits]":
+    register_optimizer_step_pre_hook(_keep_weights)
+    return weakref.WeakValueDictionary()
+
+
+def _trains(weight: Tensor) -> bool:
+    return weight.is_leaf and weight.grad is not None
+
+
+def _keep_weights(*_: Any) -> None:
+    """Logits that are still held when an optimizer steps get a copy of the head, which is far smaller than they are."""
+    if torch.compiler.is_compiling():
+        return
+    for key, logits in list(_unread().items()):
+        if logits.made is None and _trains(logits.weight) and logits.version == logits.weight._version:
+            with torch.enable_grad():
+                logits.weight = logits.weight.clone()
+                logits.bias = None if logits.bias is None else logits.bias.clone()
+            logits.version = None
+            del _unread()[key]
 
 
 def _forwarded(name: str) -> Callable[..., Any]:
