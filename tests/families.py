@@ -1,5 +1,7 @@
 """Small models of the families that `jg.patch` is tested on, and the batches that they are given."""
 
+import re
+
 import pytest
 import torch
 
@@ -22,8 +24,8 @@ FAMILIES = {
         {"attn_pdrop": 0.0, "resid_pdrop": 0.0, "embd_pdrop": 0.0, "scale_attn_by_inverse_layer_idx": True},
         {"layer_norm", "gelu", "attention", "linear_cross_entropy"},
     ),
-    # Every token takes both experts, so that rounding cannot change its route.
-    "gpt_oss": (_WINDOWED | {"num_local_experts": 2, "num_experts_per_tok": 2}, _DENSE - {"glu"} | {"rope"}),
+    # Every token takes all experts, so that rounding cannot change its route.
+    "gpt_oss": (_WINDOWED | {"num_local_experts": 4, "num_experts_per_tok": 4}, _DENSE - {"glu"} | {"rope"}),
 }
 
 
@@ -73,6 +75,16 @@ def step(model, inputs):
     return {"loss": loss.detach()} | {name: p.grad for name, p in model.named_parameters() if p.requires_grad}
 
 
+def steps(model, batches):
+    """`step` on each batch. The error of a few numbers is mostly luck, so those are joined over layers and batches."""
+    found = {}
+    for layout, inputs in batches.items():
+        for name, value in step(model, inputs).items():
+            key = re.sub(r"\d+", "*", name) if value.numel() < 16 else f"{layout}: {name}"
+            found.setdefault(key, []).append(value.flatten())
+    return {key: torch.cat(values) for key, values in found.items()}
+
+
 def errors(found, truth):
     assert found.keys() == truth.keys()
     # Some gradients are zero but for rounding, such as that of a bias on the keys.
@@ -81,7 +93,8 @@ def errors(found, truth):
 
 
 def assert_same_step(found, truth, tolerance=1e-4):
-    assert not {name: error for name, error in errors(found, truth).items() if not error <= tolerance}
+    wrong = {name: error for name, error in errors(found, truth).items() if not error <= tolerance}
+    assert not wrong, wrong
 
 
 def assert_as_close(patched, unpatched, truth, dtype):
@@ -89,4 +102,5 @@ def assert_as_close(patched, unpatched, truth, dtype):
     ours, theirs = errors(patched, truth), errors(unpatched, truth)
     ulp = torch.finfo(dtype).eps
     floors = dict.fromkeys(truth, ulp) | {"loss": ulp / 8}
-    assert not {n: (ours[n], theirs[n]) for n in truth if not ours[n] <= max(2 * theirs[n], floors[n])}
+    wrong = {n: (ours[n], theirs[n]) for n in truth if not ours[n] <= max(2 * theirs[n], floors[n])}
+    assert not wrong, wrong

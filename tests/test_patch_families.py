@@ -5,7 +5,7 @@ import time
 
 import pytest
 import torch
-from families import FAMILIES, VOCABULARY, assert_as_close, assert_same_step, batch, build, step
+from families import FAMILIES, VOCABULARY, assert_as_close, assert_same_step, batch, build, step, steps
 from support import DEVICE, HALF
 
 import justgoal_kernels as jg
@@ -71,13 +71,12 @@ def check_kernels(family, layouts, length, **changes):
     model = build(family, **changes).to(DEVICE, HALF)
     exact, patched = copy.deepcopy(model).float(), copy.deepcopy(model)
     jg.patch(patched)
-    for layout in layouts:
-        inputs = batch(layout, length, DEVICE)
-        truth, unpatched = step(exact, inputs), step(model, inputs)
-        with jg.strict():
-            assert_as_close(step(patched, inputs), unpatched, truth, HALF)
-        if DEVICE == "cuda":
-            assert_as_close(step(patched, inputs), unpatched, truth, HALF)
+    batches = {layout: batch(layout, length, DEVICE) for layout in layouts}
+    truth, unpatched = steps(exact, batches), steps(model, batches)
+    with jg.strict():
+        assert_as_close(steps(patched, batches), unpatched, truth, HALF)
+    if DEVICE == "cuda":
+        assert_as_close(steps(patched, batches), unpatched, truth, HALF)
 
 
 @pytest.mark.kernels
