@@ -94,7 +94,7 @@ def _candidates(module: nn.Module) -> list[Norm]:
 
 
 def _confirm(module: nn.Module) -> Norm | None:
-    candidates, shapes = _candidates(module), {tensor.shape for tensor in module.parameters()} or {(24,)}
+    candidates, shapes = _candidates(module), {tuple(tensor.shape) for tensor in module.parameters()} or {(24,)}
     if not candidates or len(inspect.signature(original_forward(type(module))).parameters) != 2:
         return None
     ((width,),) = shapes
