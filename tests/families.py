@@ -9,7 +9,8 @@ transformers = pytest.importorskip("transformers")
 
 VOCABULARY = 256
 _WINDOWED = {"sliding_window": 8, "layer_types": ["sliding_attention", "full_attention"]}
-_DENSE = {"rms_norm", "add_rms_norm", "glu", "attention", "linear_cross_entropy"}
+_DENSE = {"rms_norm", "add_rms_norm", "glu", "linears", "attention", "linear_cross_entropy"}
+NOT_OPS = {"gelu", "linears"}  # swaps that call torch
 # The settings that reach each family's peculiarities, and the ops that it must run on.
 FAMILIES = {
     "llama": ({}, _DENSE | {"rope"}),
@@ -18,7 +19,7 @@ FAMILIES = {
     "qwen3": ({"tie_word_embeddings": True}, _DENSE | {"qk_norm_rope"}),
     "gemma2": (_WINDOWED | {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 4.0}, _DENSE | {"rope"}),
     "gemma3_text": (_WINDOWED, _DENSE | {"qk_norm_rope"}),
-    "phi3": ({"partial_rotary_factor": 0.5}, _DENSE | {"rope"}),
+    "phi3": ({"partial_rotary_factor": 0.5}, _DENSE - {"linears"} | {"rope"}),
     "olmo2": ({}, _DENSE - {"add_rms_norm"} | {"rope"}),
     "gpt2": (
         {"attn_pdrop": 0.0, "resid_pdrop": 0.0, "embd_pdrop": 0.0, "scale_attn_by_inverse_layer_idx": True},

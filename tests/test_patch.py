@@ -100,12 +100,30 @@ class ReversedScores(Scores):
         return q @ k.mT
 
 
+class Three(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.a, self.b, self.c = nn.Linear(16, 16), nn.Linear(16, 16, bias=False), nn.Linear(16, 4)
+
+    def forward(self, x):
+        a = self.a(x)
+        b, _ = self.b(x), self.c(x)
+        return a.clamp_(max=0.5) * b
+
+
+class Changing(Three):
+    def forward(self, x):
+        a = self.a(x)
+        x = 2 * x
+        return a + self.b(x)
+
+
 def assert_same(patched, model, *extra):
     x, results = torch.randn(2, 3, 5, 16), []
     for each in (patched, model):
         torch.manual_seed(1)
         output = each(leaf := x.clone().requires_grad_(), *extra)
-        inputs = [leaf, *each.parameters()]
+        inputs = [leaf, *(p for p in each.parameters() if p.requires_grad)]
         results.append((output, torch.autograd.grad(output, inputs, torch.randn_like(output), allow_unused=True)))
     torch.testing.assert_close(*results, rtol=1e-4, atol=1e-4)
 
@@ -134,7 +152,7 @@ def test_a_norm_is_known_by_what_it_computes(formula, op):
 )
 def test_an_activation_is_known_by_what_it_computes(activation, fused):
     ops, report = swapped(MLP(activation))
-    assert (ops, [entry.what for entry in report.left]) == (({"glu"}, []) if fused else (set(), ["mlp"]))
+    assert (ops - {"linears"}, [entry.what for entry in report.left]) == (({"glu"}, []) if fused else (set(), ["mlp"]))
 
 
 @pytest.mark.parametrize(
@@ -145,15 +163,29 @@ def test_norms_join_a_rotation_only_if_nothing_reads_them_first(cls, ops, left):
     assert found == ops | {"rms_norm"} and len(report.left) == left
 
 
+def test_linear_layers_share_a_node_only_if_they_share_an_input():
+    model = Three()
+    assert swapped(Changing())[0] == set() and swapped(model)[0] == {"linears"}
+    assert swapped(copy.deepcopy(model).requires_grad_(False))[0] == {"linears"}
+    jg.patch(patched := copy.deepcopy(model).double())
+    x = torch.randn(3, 2, 16, dtype=torch.float64).transpose(0, 1).requires_grad_()
+    assert "Linears" in patched(x).grad_fn.next_functions[1][0].name()
+    assert torch.autograd.gradgradcheck(patched, x, fast_mode=True)
+    torch.testing.assert_close(torch.func.jacrev(patched)(x), torch.func.jacrev(model.double())(x))
+    assert patched(x[:0]).shape == (0, 3, 16)
+
+
 def test_a_block_is_fused_and_still_broadcasts():
     model = Block()
-    assert swapped(model)[0] == {"layer_norm", "rms_norm", "add_rms_norm", "glu"}
+    assert swapped(model)[0] == {"layer_norm", "rms_norm", "add_rms_norm", "linears", "glu"}
     jg.patch(patched := copy.deepcopy(model))
     for shift in (2.0, torch.randn(16), torch.ones(2, 3, 5, 16, dtype=torch.int64)):
         assert_same(patched, model, shift)
 
 
-@pytest.mark.parametrize(("cls", "child"), [(Block, "second"), (Block, "mlp.activation"), (Scores, "k_norm")])
+@pytest.mark.parametrize(
+    ("cls", "child"), [(Block, "second"), (Block, "mlp.up"), (Block, "mlp.activation"), (Scores, "k_norm")]
+)
 def test_later_hooks_and_replacements_of_fused_children_count(cls, child):
     jg.patch(patched := copy.deepcopy(model := cls()))
     for each in (patched, model):
@@ -226,7 +258,7 @@ def test_a_forward_that_another_library_set_is_left_alone():
 
 def test_skip_bad_arguments_and_a_patch_that_does_nothing():
     model = Block()
-    assert set(jg.patch(model, skip="norms").swapped) == {"glu"}
+    assert set(jg.patch(model, skip="norms").swapped) == {"linears", "glu"}
     with pytest.raises(ValueError, match=r"skip takes norms, .*'norm'"):
         jg.patch(model, skip=["norm"])
     for function in (jg.patch, jg.unpatch):

@@ -5,7 +5,7 @@ import time
 
 import pytest
 import torch
-from families import FAMILIES, VOCABULARY, assert_as_close, assert_same_step, batch, build, step, steps
+from families import FAMILIES, NOT_OPS, VOCABULARY, assert_as_close, assert_same_step, batch, build, step, steps
 from support import DEVICE, HALF
 
 import justgoal_kernels as jg
@@ -27,7 +27,8 @@ def test_loss_and_every_gradient_match(family):
     for layout in [*LAYOUTS, "holes"]:
         assert_same_step(step(patched, batch(layout)), step(model, batch(layout)))
     patched.gradient_checkpointing_enable()
-    assert_same_step(step(patched, batch("packed")), step(model, batch("packed")))
+    with torch.device("cpu"):  # a mode that is off while the backward pass repeats the forward
+        assert_same_step(step(patched, batch("packed")), step(model, batch("packed")))
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -39,7 +40,7 @@ def test_the_reported_ops_run_and_attention_gets_no_dense_mask(family):
         seen.clear()
         with observed(lambda op, args: seen.append((op.name, args))):
             model(**batch(layout))
-        assert {name for name, _ in seen} == FAMILIES[family][1] - {"gelu"}
+        assert {name for name, _ in seen} == FAMILIES[family][1] - NOT_OPS
         first, _ = attentions = [args for name, args in seen if name == "attention"]
         whole = layout == "plain" or (family, layout) == ("gpt_oss", "packed")  # its masks ignore position_ids
         assert all(a.attn_mask is None and (a.document_ids is None) == whole for a in attentions)

@@ -4,7 +4,7 @@ import copy
 
 import pytest
 import torch
-from families import FAMILIES, assert_as_close, assert_same_step, batch, build, step, transformers
+from families import FAMILIES, NOT_OPS, assert_as_close, assert_same_step, batch, build, step, transformers
 
 import justgoal_kernels as jg
 
@@ -100,7 +100,7 @@ def test_the_whole_model_compiles_to_one_graph(family, layout):
     assert_same_step(step(patched, batch(layout)), step(model, batch(layout)))
     torch.testing.assert_close(patched(**batch(layout)).logits[1], model(**batch(layout)).logits[1])
     (graph,) = graphs
-    assert all(f"justgoal.{op}" in graph.code for op in FAMILIES[family][1] - {"gelu"})
+    assert all(f"justgoal.{op}" in graph.code for op in FAMILIES[family][1] - NOT_OPS)
     if layout == "left":
         with pytest.raises(RuntimeError, match="padding only at the ends"):
             patched(**batch("holes"))

@@ -12,6 +12,7 @@ from torch import nn
 
 from . import head, rotary, sites, source
 from .activations import Activation
+from .linears import is_linear
 from .norms import Norm
 from .rotary import Rotation
 from .swap import PLAN, Function, original_forward
@@ -20,6 +21,7 @@ from .swap import PLAN, Function, original_forward
 class Recipe(NamedTuple):
     """What the probes confirmed among the things that a forward calls, each spelt as in its source."""
 
+    linears: tuple[str, ...] = ()
     activations: tuple[str, ...] = ()
     norms: tuple[str, ...] = ()
     rotate: str | None = None
@@ -41,6 +43,7 @@ def rewrite(forward: Function, recipe: Recipe) -> tuple[Any, tuple[str, ...]]:
         "qk_norm_rope": recipe.rotate and sites.normed_rotations(tree, recipe.rotate, recipe.norms),
         "rope": recipe.rotate and sites.rotations(tree, recipe.rotate),
         "add_rms_norm": sites.residuals(tree, recipe.norms),
+        "linears": sites.shared_inputs(tree, recipe.linears),
         "glu": sites.gates(tree, recipe.activations),
         "cross_entropy": recipe.loss and sites.losses(tree),
     }
@@ -82,6 +85,9 @@ def recipe(module: nn.Module, forward: Any, skip: Collection[str]) -> Recipe:
     children = {f"self.{name}": child for name, child in module._modules.items() if child is not None and name in names}
     plans = {name: child.__dict__.get(PLAN) for name, child in children.items()}
     found = Recipe(norms=tuple(n for n, plan in plans.items() if isinstance(plan, Norm) and plan.op == "rms_norm"))
+    layers = tuple(name for name, child in children.items() if is_linear(child))
+    if "linears" not in skip and len(layers) > 1:
+        found = found._replace(linears=layers)
     if "mlp" not in skip:
         modules = [name for name, plan in plans.items() if isinstance(plan, Activation)]
         found = found._replace(activations=(*modules, *_spellings(forward, (F.silu, F.gelu))))

@@ -10,9 +10,10 @@ from torch import Tensor, nn
 
 from ...ops.losses.cross_entropy import cross_entropy
 from ...ops.losses.linear import linear_cross_entropy
+from .linears import is_linear
 from .logits import LazyLogits
 from .probe import agree, attempt, noise
-from .swap import PLAN, Function, is_bare
+from .swap import PLAN, Function
 
 
 def is_plain(head: Any, at_rest: bool = False) -> bool:
@@ -20,7 +21,7 @@ def is_plain(head: Any, at_rest: bool = False) -> bool:
 
     Between steps, FSDP keeps as a DTensor what will be a plain weight during the forward pass.
     """
-    if type(head) is not nn.Linear or not is_bare(head):
+    if not is_linear(head):
         return False
     return type(head.weight) in (Tensor, nn.Parameter) or (at_rest and type(head.weight).__name__ == "DTensor")
 

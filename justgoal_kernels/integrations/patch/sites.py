@@ -9,9 +9,10 @@ import re
 from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
-from . import activations, head, norms, rotary
+from . import activations, head, linears, norms, rotary
 
 HELPERS = {
+    "_jg_linears": linears.linears,
     "_jg_gated": activations.gated,
     "_jg_add_norm": norms.add_norm,
     "_jg_rotate": rotary.rotate,
@@ -22,6 +23,7 @@ HELPERS = {
 }
 _REPEATED = (ast.For, ast.While, ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
 _OPAQUE = (*_REPEATED, ast.Lambda, ast.FunctionDef, ast.ClassDef)
+_UNSURE = (*_OPAQUE, ast.IfExp, ast.BoolOp)
 
 
 def _nodes(node: ast.AST, opaque: tuple[type, ...] = _OPAQUE) -> Iterator[Any]:
@@ -69,6 +71,30 @@ def _target(statement: Any) -> str | None:
     return statement.targets[0].id if simple and isinstance(statement.targets[0], ast.Name) else None
 
 
+def shared_inputs(tree: ast.FunctionDef, callees: Collection[str]) -> bool:
+    """`first(x)`, `second(x)` and so on, in a run of plain statements that do nothing else with x."""
+    found = 0
+    for block in _blocks(tree):
+        uses: dict[str, list[tuple[Any, Any]]] = {}
+        for statement in (each for each in block if isinstance(each, (ast.Assign, ast.Return))):
+            for node in _nodes(statement, _UNSURE):
+                if _calls(node, callees) and isinstance(node.args[0], ast.Name):
+                    uses.setdefault(node.args[0].id, []).append((statement, node))
+        for variable, places in uses.items():
+            start, (last, _) = block.index(places[0][0]), places[-1]
+            run = block[start : block.index(last)]
+            alone = sum(_uses(each, variable) for each in (*run, last.value)) == len(places)
+            if len(places) > 1 and alone and all(isinstance(each, ast.Assign) for each in run):
+                names = [f"_jg_output{found + index}" for index in range(len(places))]
+                call = _call("_jg_linears", _name("self"), _name(variable), *(node.func for _, node in places))
+                targets = ast.Tuple([ast.Name(name, ast.Store()) for name in names], ast.Store())
+                block.insert(start, ast.copy_location(ast.Assign([targets], call), block[start]))
+                for name, (_, node) in zip(names, places, strict=True):
+                    _become(node, _name(name))
+                found += len(names)
+    return found > 0
+
+
 def gates(tree: ast.FunctionDef, callees: Collection[str]) -> bool:
     """`activation(gate) * up`, in either order."""
     found = False
@@ -94,7 +120,7 @@ def residuals(tree: ast.FunctionDef, callees: Collection[str]) -> bool:
             later = (s for s in block[index + 1 :] if not (_target(s) and ast.unparse(s.value) == total))
             if not isinstance(following := next(later, None), (ast.Assign, ast.Return)):
                 continue
-            for node in _nodes(following, (*_OPAQUE, ast.IfExp, ast.BoolOp)):
+            for node in _nodes(following, _UNSURE):
                 if _calls(node, callees) and ast.unparse(node.args[0]) == total:
                     normed = f"_jg_normed{(found := found + 1)}"
                     statement.targets = [ast.Tuple([ast.Name(normed, ast.Store()), *statement.targets], ast.Store())]
