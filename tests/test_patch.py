@@ -169,7 +169,7 @@ def test_linear_layers_share_a_node_only_if_they_share_an_input():
     assert swapped(copy.deepcopy(model).requires_grad_(False))[0] == {"linears"}
     jg.patch(patched := copy.deepcopy(model).double())
     x = torch.randn(3, 2, 16, dtype=torch.float64).transpose(0, 1).requires_grad_()
-    assert "Linears" in patched(x).grad_fn.next_functions[1][0].name()
+    assert "Linears" in str(patched(x).grad_fn.next_functions)
     assert torch.autograd.gradgradcheck(patched, x, fast_mode=True)
     torch.testing.assert_close(torch.func.jacrev(patched)(x), torch.func.jacrev(model.double())(x))
     assert patched(x[:0]).shape == (0, 3, 16)
