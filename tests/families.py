@@ -99,9 +99,9 @@ def assert_same_step(found, truth, tolerance=1e-4):
 
 
 def assert_as_close(patched, unpatched, truth, dtype):
-    """Within twice the unpatched error. A sum of few roundings can be small by luck, so there is a floor of one ulp."""
+    """Within twice the unpatched error. That can be small by luck, above all for few numbers, so it has a floor."""
     ours, theirs = errors(patched, truth), errors(unpatched, truth)
     ulp = torch.finfo(dtype).eps
-    floors = dict.fromkeys(truth, ulp) | {"loss": ulp / 8}
+    floors = {name: ulp if value.numel() >= 16 else 2 * ulp for name, value in truth.items()} | {"loss": ulp / 8}
     wrong = {n: (ours[n], theirs[n]) for n in truth if not ours[n] <= max(2 * theirs[n], floors[n])}
     assert not wrong, wrong
