@@ -8,7 +8,7 @@ from typing import Any
 Run = Mapping[str, Any]
 
 
-def _table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
+def table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
     return "\n".join("| " + " | ".join(cells) + " |" for cells in [header, ["---"] * len(header), *rows])
 
 
@@ -65,15 +65,15 @@ def markdown(run: Run) -> str:
             [row["case"], *(_cell(row, n) for n in names), _against_fastest(row), _roofline(run, row), _route(row)]
             for row in rows
         ]
-        parts += [f"### {op}", _table(header, body)]
+        parts += [f"### {op}", table(header, body)]
     if run["host"]:
         names = _names(run["host"])
         body = [[row["op"], *(_cell(row, name) for name in names)] for row in run["host"]]
-        parts += ["### Host cost per call", _table(["op", *names], body)]
+        parts += ["### Host cost per call", table(["op", *names], body)]
     if growth := run.get("growth"):
         factors = list(dict.fromkeys(factor for row in growth for factor in row["results"]))
         body = [[f"{row['op']} {row['case']}", *(_cell(row, factor) for factor in factors)] for row in growth]
-        parts += ["### jg on more tokens", _table(["case", *(f"{factor}x" for factor in factors)], body)]
+        parts += ["### jg on more tokens", table(["case", *(f"{factor}x" for factor in factors)], body)]
     failures = [(row, name, why) for row in every_row(run) for name, why in row["failed"].items()]
     if failures:
         parts.append("\n".join(f"- {name} failed on {row['op']} {row['case']}: {why}" for row, name, why in failures))

@@ -21,7 +21,7 @@ from justgoal_kernels.runtime.errors import UsageError
 from justgoal_kernels.runtime.files import parse_record, read_text, write_record
 
 from . import training_steps
-from .report import _table
+from .report import table
 from .training_steps import CONTENDERS, GIB, ROWS
 
 FORMAT = 1
@@ -110,7 +110,7 @@ def markdown(run: Mapping[str, Any]) -> str:
         f"{machine['gpu'] or 'CPU'}, torch {machine['torch']}, transformers {machine['transformers']}; bfloat16, "
         "random weights, AdamW, no checkpointing.\nEach cell is **ms per step**, then on a GPU the peak GiB and the "
         "part of it above the weights, gradients and optimizer state.",
-        _table(["model", *names, *(f"{ours} against {theirs}" for ours, theirs in ratios)], body),
+        table(["model", *names, *(f"{ours} against {theirs}" for ours, theirs in ratios)], body),
     ]
     if failures := [f"- {name} failed on {row['title']}: {why}" for row in rows for name, why in row["failed"].items()]:
         parts.append("\n".join(failures))
