@@ -122,8 +122,8 @@ def _main(options: argparse.Namespace) -> int:
     if not options.report_only:
         _run(options, path)
     run = parse_record(read_text(path), path, FORMAT, "machine", "rows")
-    print(table := markdown(run))
-    path.with_suffix(".md").write_text(table, encoding="utf-8")
+    print(text := markdown(run))
+    path.with_suffix(".md").write_text(text, encoding="utf-8")
     return int(any(name.startswith("jg") for row in run["rows"].values() for name in row["failed"]))
 
 
