@@ -15,8 +15,8 @@ from .autograd import Route, Wiring, apply_direct
 from .definition import OPS, Op, Spec, Tensors, first_tensor
 from .memo import PLAIN, Memo, put, signature
 from .modes import state
-from .routing import EMPTY, choose, is_empty, load_forward, refuse, transforming, unusual, validate
-from .selection import Runner
+from .routing import EMPTY, choose, is_empty, load_forward, refuse, transforming, unusual, unwrapper, validate
+from .selection import Choice, Runner
 from .trace import stand_ins
 
 _modes_active = torch._C._len_torch_dispatch_stack
@@ -24,6 +24,7 @@ _functorch_active = torch._C._are_functorch_transforms_active
 _jit_tracing = torch._C._is_tracing
 _graph_task_id = torch._C._current_graph_task_id
 _grad_enabled = torch.is_grad_enabled
+_JIT = "torch.jit is tracing"
 
 
 class SpecRunner:
@@ -90,20 +91,31 @@ class Dispatcher:
             return self._composite(*tensors, *scalars, strict)
         if strict or self._ran_strictly:
             strict = self._strictness(tensors[0], scalars, strict)
-        if state.observer:
+        if state.observer and not unwrapper(tensors):
             state.observer(self.op, self.op.forward.inputs(*tensors, *scalars))
         route = None if forward_ad._current_level >= 0 else self._routes.recent((strict, scalars), tensors)
-        if route is None and not (_modes_active() or transforming() or _jit_tracing()):
-            route = self._routes.get(
-                (strict, scalars), tensors, functools.partial(self._route, tensors, scalars, strict)
-            )
-        if route is None:
+        if route is None and (route := self._find_route(tensors, scalars, strict)) is None:
             return self._call_indirectly(self.op.forward.inputs(*tensors, *scalars), strict)
         if not route:
             return self.op.fallback(self.op.forward.inputs(*tensors, *scalars))
         if _grad_enabled():
             return apply_direct(route, *tensors)
         return route.forward(tensors)[: self.op.results]
+
+    def has_kernel(self, tensors: tuple[Any, ...], scalars: tuple[Any, ...], strict: bool) -> bool:
+        """Whether a kernel takes this call, for callers that have a fallback of their own. Raises as the call would."""
+        if strict or self._ran_strictly:
+            strict = self._strictness(tensors[0], scalars, strict)
+        route = None if forward_ad._current_level >= 0 else self._routes.recent((strict, scalars), tensors)
+        if route is None:
+            route = self._find_route(tensors, scalars, strict)
+        if route is not None:
+            return bool(route)
+        validate(self.op, args := self.op.forward.inputs(*tensors, *scalars))
+        kernel, reason = Choice(None, _JIT) if _jit_tracing() else choose(self.op, args, strict)
+        if kernel is None:
+            refuse(self.op.name, reason, strict)
+        return kernel is not None
 
     def _strictness(self, first: Any, scalars: tuple[Any, ...], strict: bool) -> bool:
         """Checkpointing repeats a forward during the backward pass, where it must take the route it took before."""
@@ -118,6 +130,12 @@ class Dispatcher:
             put(self._ran_strictly, key, True)
         return strict
 
+    def _find_route(self, tensors: Tensors, scalars: tuple[Any, ...], strict: bool) -> Any:
+        """None unless the call is on plain tensors, in plain eager mode."""
+        if _modes_active() or transforming() or _jit_tracing():
+            return None
+        return self._routes.get((strict, scalars), tensors, functools.partial(self._route, tensors, scalars, strict))
+
     def _route(self, tensors: Tensors, scalars: tuple[Any, ...], strict: bool) -> Route | Literal[False]:
         """False stands for torch."""
         runner = load_forward(self.op, self.op.forward.inputs(*tensors, *scalars), strict)
@@ -129,11 +147,14 @@ class Dispatcher:
 
     def _call_indirectly(self, args: Any, strict: bool) -> Sequence[Tensor]:
         if _jit_tracing():
-            return self._fall_back(args, "torch.jit is tracing", strict)
+            return self._fall_back(args, _JIT, strict)
         return self._decide(args, strict)
 
     def _decide(self, args: Any, strict: bool) -> Sequence[Tensor]:
         validate(self.op, args)
+        unwrap = unwrapper(self.op.forward.split(args)[0])
+        if unwrap and (results := unwrap(self, args)) is not None:
+            return results
         kernel, reason = choose(self.op, args, strict)
         if kernel is None:
             return self._fall_back(args, reason, strict)

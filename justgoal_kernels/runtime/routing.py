@@ -1,5 +1,6 @@
 """Whether a call is valid, and whether it goes to a kernel or to torch. Nothing here is remembered."""
 
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -21,6 +22,14 @@ from .trace import stand_ins
 EMPTY = "an input is empty, so there is no kernel to run"
 _TRACEABLE = (*PLAIN, FakeTensor, FunctionalTensor)
 _functorch_active = torch._C._are_functorch_transforms_active
+
+# Runs an op on the plain tensors inside a subclass: (dispatcher, valid inputs) -> results, or None for torch.
+Unwrapper = Callable[[Any, Any], Sequence[Tensor] | None]
+UNWRAPPERS: dict[str, Unwrapper] = {}  # by the subclass's name, so that its module need not be imported
+
+
+def unwrapper(tensors: Sequence[Any]) -> Unwrapper | None:
+    return next(filter(None, (UNWRAPPERS.get(type(tensor).__name__) for tensor in tensors)), None)
 
 
 def transforming() -> bool:

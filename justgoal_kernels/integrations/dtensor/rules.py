@@ -1,0 +1,80 @@
+"""The axes along which each op runs on shards. Along any other, its inputs are gathered first."""
+
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any
+
+from torch import Tensor
+from torch.distributed.tensor import DTensor, Partial
+
+from ...runtime.definition import map_tensors
+from ...runtime.dispatch import Dispatcher
+from . import losses
+from .split import Axes, Split, arrived
+
+Rule = tuple[Mapping[str, Axes], Sequence[Axes]]  # the axes of the inputs by name, and of the results
+
+
+def _pointwise(a: Any, names: Sequence[str], whole: int, results: int) -> Rule:
+    """Any axis but the last `whole` ones. They count from the end, as broadcasting does."""
+    axes: Axes = {-dim: -dim for dim in range(whole + 1, max(getattr(a, name).ndim for name in names) + 1)}
+    return dict.fromkeys(names, axes), [axes] * results
+
+
+def _rotary(a: Any) -> Rule:
+    # Each of q and k has a result of its own, so neither can broadcast.
+    places = {"batch": 0, "heads": 1, "sequence": 2}
+    axes: Axes = {axis: dim for axis, dim in places.items() if a.q.size(dim) != 1 and a.k.size(dim) != 1}
+    table: Axes = {axis: dim for axis, dim in (("batch", -3), ("sequence", -2)) if axis in axes}
+    return {"q": axes, "k": axes, "cos": table, "sin": table}, [axes, axes]
+
+
+def _attention(a: Any) -> Rule | None:
+    if a.dropout_p:  # replicas must draw the same mask, which only DTensor's own random state gives
+        return None
+    dense = a.cu_seq_q is None
+    axes: Axes = {"batch": -4, "heads": -3} if dense else {"heads": 1}
+    lse: Axes = {"batch": -3, "heads": -2} if dense else {"heads": 0}
+    others: dict[str, Axes] = {"sinks": {"heads": 0}, "document_ids": {"batch": 0}}
+    return dict.fromkeys(("query", "key", "value", "attn_mask"), axes) | others, [axes, lse][: 1 + a.return_lse]
+
+
+def _token_logprobs(a: Any) -> Rule:
+    tokens: dict[Hashable, int] = {dim: dim for dim in range(a.target.ndim)}
+    return {"input": tokens, "target": tokens}, [tokens] * 3
+
+
+_RULES: dict[str, Callable[[Any], Rule | None]] = {
+    "rms_norm": lambda a: _pointwise(a, ["input"], 1, 1),
+    "layer_norm": lambda a: _pointwise(a, ["input"], 1, 1),
+    "add_rms_norm": lambda a: _pointwise(a, ["input", "residual"], 1, 2),
+    "glu": lambda a: _pointwise(a, ["gate", "up"], 0, 1),
+    "rope": _rotary,
+    "qk_norm_rope": _rotary,
+    "attention": _attention,
+    "token_logprobs": _token_logprobs,
+}
+
+
+def _whole(tensor: Tensor) -> Tensor:
+    """A parameter for a rank's own plain activations.
+
+    Its gradient is the mean over the ranks. That is right if they hold different data, as under FSDP2, and also if
+    they hold the same.
+    """
+    if isinstance(tensor, DTensor):
+        tensor = tensor.full_tensor(grad_placements=[Partial("avg")] * tensor.device_mesh.ndim)
+    return arrived(tensor)
+
+
+def run(dispatcher: Dispatcher, args: Any) -> Sequence[Tensor] | None:
+    """None leaves the call to torch."""
+    op = dispatcher.op
+    if not isinstance(args[0], DTensor):
+        return dispatcher(*op.forward.split(map_tensors(_whole, args)))
+    if op.name in ("cross_entropy", "linear_cross_entropy"):
+        return (losses.loss(dispatcher, args),)
+    if op.name not in _RULES or (rule := _RULES[op.name](args)) is None:
+        return None
+    split = Split(args, rule[0])
+    results = dispatcher(*op.forward.split(split.local_inputs()))
+    return [split.result(result, axes) for result, axes in zip(results, rule[1], strict=False)]
