@@ -1,37 +1,39 @@
-"""What an optimizer needs for sharded parameters."""
+"""What an optimizer needs for sharded parameters. It imports DTensor only once it has met one."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributed.tensor import DTensor, Partial, Replicate
 
-from .split import arrived
-
-
-def layout(param: Tensor) -> Hashable:
-    """Equal for parameters that are divided among the same ranks in the same way. None if it is no DTensor."""
-    return (param.device_mesh, param.placements) if isinstance(param, DTensor) else None
+Layout = tuple[Any, tuple[Any, ...]]  # a mesh, and the placements on it
 
 
-def shard(tensor: Any, param: Any, name: str) -> Tensor:
-    """This rank's part of a tensor that belongs to a sharded parameter, and that is to be changed in place."""
-    if layout(tensor) != layout(param):
-        raise ValueError(f"{name} must be sharded as its parameter is, {layout(param)}, not {layout(tensor)}")
-    return tensor.to_local()
+def layout_of(tensor: Any) -> Layout | None:
+    return (tensor.device_mesh, tensor.placements) if hasattr(tensor, "placements") else None
 
 
-def gradient_shard(param: Any) -> Tensor:
+def shards(tensors: Sequence[Any], layout: Layout, name: str) -> list[Tensor]:
+    """This rank's parts of tensors that are to be changed in place."""
+    for tensor in tensors:
+        if (found := layout_of(tensor)) != layout:
+            raise ValueError(f"{name} must be sharded as its parameter is, {layout}, but it is {found or 'plain'}")
+    return [tensor.to_local() for tensor in tensors]
+
+
+def gradient_shards(grads: Sequence[Any], layout: Layout) -> list[Tensor]:
     """Tensor parallelism leaves some gradients as partial sums, which are added up here."""
-    grad = param.grad
-    if grad.placements != param.placements:
-        grad = grad.redistribute(placements=param.placements)
-    return arrived(grad.to_local())
+    from .split import arrived
+
+    placed = [grad if layout_of(grad) in (layout, None) else grad.redistribute(*layout) for grad in grads]
+    return list(map(arrived, shards(placed, layout, "a gradient")))
 
 
-def global_norm(norms: Sequence[Tensor], param: Any) -> Tensor:
-    """The norm of whole tensors that are laid out as `param`, from the norms of this rank's shards."""
-    placements = [Replicate() if at.is_replicate() else Partial() for at in param.placements]
-    squares = torch.cat(list(norms)).square().sum(0, keepdim=True)
-    return arrived(DTensor.from_local(squares, param.device_mesh, placements).full_tensor()).sqrt()
+def whole_norm(norms: Tensor, layout: Layout) -> Tensor:
+    """The norm of whole tensors, as a vector of one, from the norms of this rank's shards of them."""
+    from torch.distributed.tensor import DTensor, Partial
+
+    mesh, placements = layout
+    squares = norms.square().sum(0, keepdim=True).to(mesh.device_type)  # FSDP2 may keep the shards on the CPU
+    total = DTensor.from_local(squares, mesh, [at if at.is_replicate() else Partial() for at in placements])
+    return torch.sqrt(total.full_tensor())

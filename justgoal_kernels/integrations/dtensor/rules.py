@@ -4,6 +4,7 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor
+from torch.distributed._functional_collectives import AsyncCollectiveTensor
 from torch.distributed.tensor import DTensor, Partial
 
 from ...runtime.definition import map_tensors
@@ -69,6 +70,8 @@ def _whole(tensor: Tensor) -> Tensor:
 def run(dispatcher: Dispatcher, args: Any) -> Sequence[Tensor] | None:
     """None leaves the call to torch."""
     op = dispatcher.op
+    if not any(isinstance(each, (DTensor, AsyncCollectiveTensor)) for each in args):  # a namesake
+        return None
     if not isinstance(args[0], DTensor):
         return dispatcher(*op.forward.split(map_tensors(_whole, args)))
     if op.name in ("cross_entropy", "linear_cross_entropy"):

@@ -1,0 +1,1 @@
+"""The checks that each rank of tests/test_distributed.py runs."""
