@@ -1,13 +1,15 @@
 """Optimizers with the arguments and the state_dict of `torch.optim`."""
 
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from .integrations.dtensor.parameters import Layout, gradient_shards, layout_of, shards, whole_norm
 from .ops.adamw import Step, adamw, step_in_torch
 from .ops.common import positive
+from .runtime.memo import PLAIN
 from .runtime.modes import state
 from .runtime.routing import refuse
 
@@ -16,12 +18,31 @@ __all__ = ["AdamW"]
 TENSORS_PER_CALL = 1024  # bounds the time that it takes to plan a call
 
 
+class _Batch(NamedTuple):
+    """Parameters that one call steps. With a layout they are DTensors, and `lists` holds this rank's shards."""
+
+    group: dict[str, Any]
+    layout: Layout | None
+    params: list[Tensor]
+    lists: dict[str, list[Tensor]]  # "param", "grad", and each kind of state
+
+
+def _moments(amsgrad: bool) -> tuple[str, ...]:
+    return ("exp_avg", "exp_avg_sq", *["max_exp_avg_sq"] * amsgrad)
+
+
+def _joined(vectors: list[Tensor]) -> Tensor:
+    return vectors[0] if len(vectors) == 1 else torch.cat([each.to(vectors[0].device) for each in vectors])
+
+
 class AdamW(torch.optim.AdamW):
     """`torch.optim.AdamW`, in a few launches for all parameters. `fused`, `foreach` and `capturable` change nothing.
 
     `max_grad_norm` clips the norm of all gradients together, inside the step, and leaves the gradients as they are.
     The norm before clipping is then in `grad_norm`. With `stochastic_rounding`, bfloat16 parameters and second moments
     round up or down at random, so that updates below one ulp add up.
+
+    Parameters may be DTensors, as FSDP2 and tensor parallelism make them. The norm is then that of all ranks' shards.
     """
 
     _step_supports_amp_scaling = True  # GradScaler then sets `grad_scale` and `found_inf`, and does not synchronise
@@ -61,33 +82,50 @@ class AdamW(torch.optim.AdamW):
         each = self.state[param]
         if not each:
             each["step"] = torch.zeros((), dtype=torch.float32, device=param.device)
-            for name in ("exp_avg", "exp_avg_sq", *["max_exp_avg_sq"] * amsgrad):
+            for name in _moments(amsgrad):
                 each[name] = torch.zeros_like(param)
         return each
 
-    def _batches(self) -> Iterator[tuple[dict[str, Any], list[Any]]]:
-        """The parameters that have gradients, in lists of one group, device and dtype."""
+    def _batches(self) -> Iterator[_Batch]:
+        """The parameters that have gradients, in lists of one group, device, dtype and layout.
+
+        The kinds come in the same order on every rank, which collectives and the rounding of replicas rely on.
+        """
         for group in self.param_groups:
-            kinds: dict[Any, list[Tensor]] = {}
+            kinds: dict[Any, tuple[list[Tensor], list[Tensor]]] = {}
             for param in group["params"]:
                 if (grad := param.grad) is not None:
                     if grad.is_sparse:
                         raise TypeError("AdamW takes no sparse gradients; use torch.optim.SparseAdam for those")
-                    kinds.setdefault((param.device, param.dtype, grad.dtype, param.numel() == 0), []).append(param)
-            for params in kinds.values():
-                for start in range(0, len(params), TENSORS_PER_CALL):
-                    yield group, params[start : start + TENSORS_PER_CALL]
+                    layout = None if type(param) in PLAIN else layout_of(param)
+                    empty = (param.to_local() if layout else param).numel() == 0  # these need no kernel
+                    kinds.setdefault((param.device, param.dtype, grad.dtype, layout), ([], []))[empty].append(param)
+            for (*_, layout), halves in kinds.items():
+                for params in halves:
+                    for start in range(0, len(params), TENSORS_PER_CALL):
+                        yield self._batch(group, layout, params[start : start + TENSORS_PER_CALL])
 
-    def _divisor(self, grads: list[list[Tensor]]) -> Tensor | None:
+    def _batch(self, group: dict[str, Any], layout: Layout | None, params: list[Any]) -> _Batch:
+        states = [self._state_of(param, group["amsgrad"]) for param in params]
+        lists = {name: [each[name] for each in states] for name in _moments(group["amsgrad"])} | {"param": params}
+        grads = [param.grad for param in params]
+        if layout:
+            lists = {name: shards(tensors, layout, name) for name, tensors in lists.items()}
+            grads = gradient_shards(grads, layout)
+        return _Batch(group, layout, params, lists | {"grad": grads, "step": [each["step"] for each in states]})
+
+    def _divisor(self, batches: list[_Batch]) -> Tensor | None:
         """What the gradients are divided by: the loss scale, times the factor by which their norm is too large."""
         scale = getattr(self, "grad_scale", None)
         if self.max_grad_norm is None:
             return scale
-        norms = [
-            torch.stack(torch._foreach_norm(each, 2, dtype=torch.promote_types(each[0].dtype, torch.float32)))
-            for each in grads
-        ]
-        norm = torch.linalg.vector_norm(torch.cat([each.to(norms[0].device) for each in norms])).float()
+        by_layout: dict[Layout | None, list[Tensor]] = {}
+        for batch in batches:
+            grads = batch.lists["grad"]
+            each = torch._foreach_norm(grads, 2, dtype=torch.promote_types(grads[0].dtype, torch.float32))
+            by_layout.setdefault(batch.layout, []).append(torch.stack(each))
+        norms = [whole_norm(_joined(each), layout) if layout else _joined(each) for layout, each in by_layout.items()]
+        norm = torch.linalg.vector_norm(_joined(norms)).float()
         self.grad_norm = norm if scale is None else norm / scale.to(norm.device)
         excess = ((self.grad_norm + 1e-6) / self.max_grad_norm).clamp(min=1.0)
         return excess if scale is None else excess * scale.to(norm.device)
@@ -104,25 +142,25 @@ class AdamW(torch.optim.AdamW):
                 loss = closure()
         with torch.no_grad():
             if batches := list(self._batches()):
-                grads = [[param.grad for param in params] for _, params in batches]
-                shared, salt = (self._divisor(grads), getattr(self, "found_inf", None)), 0
-                for (group, params), each in zip(batches, grads, strict=True):
-                    self._update(group, params, each, shared, salt)
-                    salt += len(params)
+                shared, salt = (self._divisor(batches), getattr(self, "found_inf", None)), 0
+                for batch in batches:
+                    self._update(batch.group, batch.lists, shared, salt)
+                    if batch.layout:  # a DTensor has a version of its own, apart from its shard's
+                        torch.autograd.graph.increment_version(batch.params)
+                    salt += len(batch.params)
         return loss
 
     def _update(
-        self, group: dict[str, Any], params: list[Tensor], grads: list[Tensor], shared: tuple[Any, ...], salt: int
+        self, group: dict[str, Any], lists: dict[str, list[Tensor]], shared: tuple[Any, ...], salt: int
     ) -> None:
-        device, lr, (beta1, beta2) = params[0].device, group["lr"], group["betas"]
-        states = [self._state_of(param, group["amsgrad"]) for param in params]
+        device, lr, (beta1, beta2) = lists["param"][0].device, group["lr"], group["betas"]
         on_gpu = isinstance(lr, Tensor) and lr.device.type != "cpu"
         scalars = [
             t if t is None else t.to(device, torch.float32).reshape(()) for t in (lr if on_gpu else None, *shared)
         ]
         step = Step._make(
             [
-                *(params, grads, *([each[name] for each in states] for name in ("exp_avg", "exp_avg_sq", "step"))),
+                *(lists[name] for name in ("param", "grad", "exp_avg", "exp_avg_sq", "step")),
                 *(*scalars, bool(group["maximize"]), self.stochastic_rounding, salt * self.stochastic_rounding),
                 *(0.0 if on_gpu else float(lr), 1 - float(beta1), 1 - float(beta2)),
                 *(float(group["eps"]), float(group["weight_decay"])),
@@ -130,6 +168,6 @@ class AdamW(torch.optim.AdamW):
         )
         if group["amsgrad"]:
             refuse("adamw", "no kernel takes amsgrad", state.strict)
-            step_in_torch(step, [each["max_exp_avg_sq"] for each in states])
+            step_in_torch(step, lists["max_exp_avg_sq"])
         else:
             adamw(step)

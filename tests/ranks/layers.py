@@ -113,12 +113,12 @@ def check_torchs_parallel_styles(mesh):
         assert_near(whole(ours.grad), truth.grad, 5)
 
 
-def check_compiled_and_inference(mesh):
-    compiled = torch.compile(rms_norm, fullgraph=True, backend="aot_eager")
+def check_inference(mesh):
     x, weight = leaf(2, 4, 64), leaf(64)
-    assert_sharded(mesh, compiled, support.naive_rms_norm, (x, Shard(1)), (weight, R), result=Shard(1))
-    with torch.inference_mode(), jg.strict():
-        assert_near(whole(rms_norm(spread(x, mesh, Shard(1)), weight)), support.naive_rms_norm(x, weight).double(), 3)
+    for inputs in ((spread(x, mesh, Shard(1)), weight), (x, spread(weight, mesh, Shard(0)))):
+        for mode in (torch.inference_mode, torch.no_grad):
+            with mode(), jg.strict():
+                assert_near(whole(rms_norm(*inputs)), support.naive_rms_norm(x.double(), weight))
 
 
 def check_the_override_leaves_dtensors_to_torch(mesh):

@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from support import DEVICE, assert_near, labels, leaf, naive_logprobs, naive_loss, wide
+from support import DEVICE, assert_near, labels, leaf, naive_logprobs, naive_loss, naive_rms_norm, wide
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
@@ -97,9 +97,17 @@ def check_a_loss_on_two_mesh_dimensions(mesh):
         assert_sharded(grid, jg.cross_entropy, naive_loss, *pairs, most=2 * TERMS)
 
 
-def check_a_compiled_loss(mesh):
-    compiled = torch.compile(jg.cross_entropy, fullgraph=True, backend="aot_eager")
-    assert_sharded(mesh, compiled, naive_loss, (leaf(TOKENS, CLASSES), Shard(1)), (edges(), None), result=R)
+def check_a_compiled_norm_and_loss(mesh):
+    def loss(x, scale, target):
+        return jg.cross_entropy(jg.rms_norm(x, None, scale, 1e-6).redistribute(placements=[Shard(1)]), target)
+
+    assert_sharded(
+        mesh,
+        torch.compile(loss, fullgraph=True, backend="aot_eager"),
+        lambda x, scale, target: naive_loss(naive_rms_norm(x, scale), target),
+        *((leaf(4, 64), Shard(0)), (leaf(64), R), (labels(4, 64), None)),
+        result=R,
+    )
 
 
 def check_plain_hidden_states_beside_a_sharded_head(mesh):

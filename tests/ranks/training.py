@@ -114,7 +114,9 @@ def check_an_overflow_on_one_rank_skips_the_step_on_all(mesh):
     value = leaf(4, 3, dtype=torch.float32)
     param, scaler = spread(value.detach().clone().requires_grad_(), mesh, Shard(0)), torch.amp.GradScaler(DEVICE)
     scaler.scale(param.sum()).backward()
-    param.grad = spread(torch.ones_like(value).index_fill(0, torch.tensor([3], device=DEVICE), torch.inf), mesh, Shard(0))
+    param.grad = spread(
+        torch.ones_like(value).index_fill(0, torch.tensor([3], device=DEVICE), torch.inf), mesh, Shard(0)
+    )
     scaler.step(jg.optim.AdamW([param]))
     assert torch.equal(whole(param), value)
 

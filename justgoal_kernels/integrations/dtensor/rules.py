@@ -5,12 +5,12 @@ from typing import Any
 
 from torch import Tensor
 from torch.distributed._functional_collectives import AsyncCollectiveTensor
-from torch.distributed.tensor import DTensor, Partial
+from torch.distributed.tensor import DTensor, Partial, Replicate
 
 from ...runtime.definition import map_tensors
 from ...runtime.dispatch import Dispatcher
 from . import losses
-from .split import Axes, Split, arrived
+from .split import Axes, Split, arrived, to_local
 
 Rule = tuple[Mapping[str, Axes], Sequence[Axes]]  # the axes of the inputs by name, and of the results
 
@@ -62,9 +62,10 @@ def _whole(tensor: Tensor) -> Tensor:
     Its gradient is the mean over the ranks. That is right if they hold different data, as under FSDP2, and also if
     they hold the same.
     """
-    if isinstance(tensor, DTensor):
-        tensor = tensor.full_tensor(grad_placements=[Partial("avg")] * tensor.device_mesh.ndim)
-    return arrived(tensor)
+    if not isinstance(tensor, DTensor):
+        return arrived(tensor)
+    dims = tensor.device_mesh.ndim
+    return to_local(tensor, [Replicate()] * dims, [Partial("avg")] * dims)
 
 
 def run(dispatcher: Dispatcher, args: Any) -> Sequence[Tensor] | None:

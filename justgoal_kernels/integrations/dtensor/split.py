@@ -29,6 +29,19 @@ def arrived(value: Any) -> Any:
     return _Wait.apply(value) if isinstance(value, AsyncCollectiveTensor) else value
 
 
+def _untracked(tensor: Tensor) -> Tensor:
+    """In inference_mode, torch 2.11 can neither make nor redistribute a DTensor that requires a gradient."""
+    return tensor if torch.is_grad_enabled() else tensor.detach()
+
+
+def to_local(tensor: DTensor, placements: Sequence[Placement], gradient: Sequence[Placement]) -> Tensor:
+    """This rank's part under `placements`. `gradient` says what the ranks' gradients of those parts will be."""
+    if tensor.requires_grad and not torch.is_grad_enabled():
+        local, mesh = _untracked(arrived(tensor.to_local())), tensor.device_mesh
+        tensor = DTensor.from_local(local, mesh, tensor.placements, shape=tensor.shape, stride=tensor.stride())
+    return arrived(tensor.redistribute(placements=placements).to_local(grad_placements=gradient))
+
+
 def _pieces(size: int, ranks: int) -> list[int]:
     """The sizes of the shards, as `torch.chunk` makes them."""
     step = -(-size // ranks)
@@ -93,12 +106,12 @@ class Split:
         axes = self._inputs.get(name, {})
         axes = {axis: dim for axis, dim in axes.items() if tensor.size(dim) != 1 or self._sizes(axis) == [1]}
         if not isinstance(tensor, DTensor):
-            tensor = DTensor.from_local(arrived(tensor), self.mesh, self._placements({}))
+            tensor = DTensor.from_local(_untracked(arrived(tensor)), self.mesh, self._placements({}))
         placements = self._placements(axes)
         # Where the ranks use one copy each for different work, each finds a part of its gradient.
         pairs = zip(self.axes, placements, strict=True)
         gradient = [at if axis is None or axis in axes else Partial() for axis, at in pairs]
-        return arrived(tensor.redistribute(placements=placements).to_local(grad_placements=gradient))
+        return to_local(tensor, placements, gradient)
 
     def _placements(self, axes: Axes) -> list[Placement]:
         return [Shard(axes[axis]) if axis in axes else Replicate() for axis in self.axes]
