@@ -155,7 +155,7 @@ def test_uncovered_calls_get_torchs_own_bits():
     for call, reason in (
         (lambda: norm(x.double()), "float64"),
         (lambda: norm(leaf(1, 16400)), "wider"),
-        (lambda: F.cross_entropy(logits, logits.softmax(-1)), "probabilities"),
+        (lambda: F.cross_entropy(logits, logits.detach().softmax(-1)), "probabilities"),
         (lambda: F.cross_entropy(leaf(1, 512, 3), labels()[None]), "not adjacent"),
         (lambda: sdpa(q, q, q, mask), "attn_mask"),
         (lambda: sdpa(q, q, q, dropout_p=0.5), "dropout_p"),

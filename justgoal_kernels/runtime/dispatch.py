@@ -15,7 +15,7 @@ from .autograd import Route, Wiring, apply_direct
 from .definition import OPS, Op, Spec, Tensors, first_tensor
 from .memo import PLAIN, Memo, put, signature
 from .modes import state
-from .routing import EMPTY, choose, is_empty, load_forward, refuse, transforming, unusual, unwrapper, validate
+from .routing import EMPTY, choose, is_empty, load_forward, refuse, transforming, unusual, unwrapper, validate, waited
 from .selection import Choice, Runner
 from .trace import stand_ins
 
@@ -40,6 +40,7 @@ class SpecRunner:
             return library.as_tuple(self.overload(*tensors, *scalars, strict))
         if runner := self.loaded(tensors, scalars, strict):
             return runner(tensors)
+        tensors = waited(tensors)
         if reason := "torch.func is at work" if _functorch_active() else unusual(tensors):
             refuse(self._title, reason, strict)
             return self._spec.reference(self._spec.inputs(*tensors, *scalars))

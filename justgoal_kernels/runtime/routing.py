@@ -32,6 +32,11 @@ def unwrapper(tensors: Sequence[Any]) -> Unwrapper | None:
     return next(filter(None, (UNWRAPPERS.get(type(tensor).__name__) for tensor in tensors)), None)
 
 
+def waited(tensors: Sequence[Any]) -> Tensors:
+    """Under tensor parallelism, an incoming gradient may be the result of a collective that is still under way."""
+    return [t.trigger_wait() if type(t).__name__ == "AsyncCollectiveTensor" else t for t in tensors]
+
+
 def transforming() -> bool:
     """Whether torch.func or forward-mode AD is at work. Those need plain torch ops."""
     return _functorch_active() or forward_ad._current_level >= 0
