@@ -71,10 +71,10 @@ def failure(info, sample):
         return type(error), str(error)
 
 
-def count(name, step):
+def count(name):
     info = find(name)
     torch.manual_seed(0)
-    samples = list(info.sample_inputs(DEVICE, HALF, requires_grad=True))[::step]
+    samples = list(info.sample_inputs(DEVICE, HALF, requires_grad=True))
     expected = [(run(info, sample), run(info, sample, torch.float64)) for sample in samples]
     errors = [each.sample_input for each in info.error_inputs(DEVICE)] if info.error_inputs_func else []
     raised = [failure(info, sample) for sample in errors]
@@ -88,4 +88,4 @@ def count(name, step):
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
-    print(json.dumps({name: count(name, int(sys.argv[1])) for name in sys.argv[2:]}))
+    print(json.dumps({name: count(name) for name in sys.argv[1:]}))

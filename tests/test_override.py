@@ -265,24 +265,35 @@ def test_a_compiled_graph_runs_the_kernels(training):
 
 
 @kernels
-def test_inductors_caches_follow_the_override(monkeypatch, tmp_path):
-    """The same function is compiled before, during and after. A stale cache of any kind would give the wrong graph."""
-    x, graphs = leaf(3, 64).detach(), []
+def test_inductors_caches_follow_the_override():
+    """One function is compiled before, during and after. A stale cache of any kind would give the wrong graph."""
+    function, inputs = CALLS["attention"][0], [tensor.detach() for tensor in CALLS["attention"][1]()]
+    # Attention leaves Inductor no code to build, and this option spares it probing the C++ compiler.
+    compiled, graphs = torch.compile(function, fullgraph=True, options={"cpp.vec_isa_ok": False}), []
 
     def run():
-        compiled(x)
+        compiled(*inputs)
         with library_ops() as names:
-            assert_near(compiled(x), norm(x.double()))
+            output = compiled(*inputs)
+        assert_near(output, function(*wide(*inputs)))
         graphs.append(names)
 
-    compiled = torch.compile(norm, fullgraph=True)
     run()
     with override():
         run()
         with torch.inference_mode():
             run()
     run()
-    assert graphs == [set(), {"rms_norm_forward"}, {"rms_norm_forward"}, set()]
+    assert graphs == [set(), {"attention_forward"}, {"attention_forward"}, set()]
+
+
+@kernels
+def test_dynamo_does_not_compile_the_override_itself():
+    graphs, x = [], leaf(3, 64)
+    skipped = torch.compiler.disable(lambda x: torch.rms_norm(x, (64,)), recursive=False)
+    with override(), reached() as names:
+        torch.compile(lambda x: skipped(x), backend=lambda graph, _: graphs.append(graph) or graph)(x)
+    assert (names, graphs) == (["rms_norm"], [])
 
 
 @kernels
@@ -297,9 +308,18 @@ def test_an_exported_program_holds_only_torchs_ops():
 OPINFOS = ["rms_norm", "layer_norm", "cross_entropy", "scaled_dot_product_attention"]
 
 
-@kernels
-@pytest.mark.parametrize("names", [[name] for name in OPINFOS] if DEVICE == "cuda" else [OPINFOS], ids="+".join)
-def test_torchs_own_samples_and_error_inputs(names):
-    counts = json.loads(python(ROOT / "tests/opinfo.py", 1, *names).stdout.splitlines()[-1])
+def assert_opinfos_pass(*names, **environment):
+    counts = json.loads(python(ROOT / "tests/opinfo.py", *names, **environment).stdout.splitlines()[-1])
     print(counts)
-    assert list(counts) == names and all(each["kernels when strict"] for each in counts.values())
+    assert tuple(counts) == names and all(each["kernels when strict"] for each in counts.values())
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", OPINFOS)
+def test_torchs_samples_on_the_gpu(name):
+    assert_opinfos_pass(name)
+
+
+@pytest.mark.slow
+def test_torchs_samples_in_the_interpreter():
+    assert_opinfos_pass(*OPINFOS, TRITON_INTERPRET=1)

@@ -33,7 +33,7 @@ class _OnKernels(torch.autograd.Function):
         dispatcher = DISPATCHERS["cross_entropy"]
         statistics: Any = dispatcher.forward(*dispatcher.op.forward.split(_call(logits, index, softcap)), strict)[1]
         peak, log_sum, _ = statistics.view(*index.shape, 3).unbind(-1)
-        masked = peak == -torch.inf
+        masked = (peak == -torch.inf) | (log_sum == -torch.inf)
         picked = capped(_pick(logits, index), softcap)
         peak, log_sum = peak.masked_fill(masked, torch.finfo(peak.dtype).min), log_sum.masked_fill(masked, 0)
         ctx.softcap, ctx.strict = softcap, strict
