@@ -78,12 +78,12 @@ def count(name):
     expected = [(run(info, sample), run(info, sample, torch.float64)) for sample in samples]
     errors = [each.sample_input for each in info.error_inputs(DEVICE)] if info.error_inputs_func else []
     raised = [failure(info, sample) for sample in errors]
-    counts = {"samples": len(samples), "errors": len(errors)}
     with override():
-        for title, strict in (("kernels", False), ("kernels when strict", True)):
-            counts[title] = sum(reaches_kernel(info, *pair, strict) for pair in zip(samples, expected, strict=True))
+        missed = [pair for pair in zip(samples, expected, strict=True) if not reaches_kernel(info, *pair, False)]
+        forced = sum(reaches_kernel(info, *pair, True) for pair in missed)
         assert all(raised) and [failure(info, sample) for sample in errors] == raised
-    return counts
+    kernels = len(samples) - len(missed)
+    return {"samples": len(samples), "kernels": kernels, "kernels when strict": kernels + forced, "errors": len(errors)}
 
 
 if __name__ == "__main__":

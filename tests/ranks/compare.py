@@ -44,7 +44,8 @@ def assert_sharded(mesh, function, oracle, *pairs, result=None, most=None, stric
     wanted = [index for index, tensor in enumerate(inputs) if tensor.requires_grad]
     truths = truth if isinstance(truth := oracle(*exact), tuple) else (truth,)
     grads = [torch.randn_like(truth) for truth in truths]
-    with traffic() as sizes, jg.strict() if strict else contextlib.nullcontext():
+    watch = contextlib.nullcontext() if most is None else traffic()
+    with watch as sizes, jg.strict() if strict else contextlib.nullcontext():
         outputs = output if isinstance(output := function(*inputs), tuple) else (output,)
         pairs = zip(grads, outputs, strict=True)
         incoming = [spread(grad.to(y.dtype), mesh, getattr(y, "placements", None)) for grad, y in pairs]
