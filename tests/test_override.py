@@ -2,7 +2,7 @@
 
 import contextlib
 import json
-import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -80,6 +80,13 @@ def test_it_nests_and_is_reversible_in_any_order():
     assert (tables(), torch.compiler.config.cache_key_tag) == (before, tag)
     with pytest.raises(RuntimeError, match="has been removed"), inner:
         pass
+
+
+def test_every_thread_compiles_under_a_tag_that_keeps_the_users():
+    with torch.compiler.config.patch(cache_key_tag="mine"), ThreadPoolExecutor(1) as pool:
+        with override("rms_norm"):
+            tag = pool.submit(lambda: torch.compiler.config.cache_key_tag).result()
+        assert tag.startswith("mine") and "rms_norm" in tag and torch.compiler.config.cache_key_tag == "mine"
 
 
 def test_a_wrong_name_or_setting_changes_nothing(settings):
@@ -176,6 +183,16 @@ def test_uncovered_calls_get_torchs_own_bits():
 
 
 @kernels
+def test_a_class_that_torch_wins_stays_with_torch():
+    q = leaf(1, 1, 8, 128)
+    if jg.explain(jg.attention, q, q, q, is_causal=True).forward:
+        pytest.skip("our kernel is the faster one on this card")
+    own = sdpa(q, q, q, is_causal=True)
+    with override(), reached() as names:
+        assert torch.equal(sdpa(q, q, q, is_causal=True), own) and names == []
+
+
+@kernels
 def test_errors_are_torchs_own():
     x, logits, (q, k, _) = leaf(3, 64), leaf(3, 512), CALLS["attention"][1]()
     four = torch.cat([q, q], 1)
@@ -220,14 +237,13 @@ def test_a_gradient_penalty_checkpointing_and_another_thread():
 
     def work():
         with jg.strict(), reached() as names:
-            found.extend([penalty(*inputs), names])
+            return penalty(*inputs), names
 
-    inputs, found = [leaf(*shape, dtype=torch.float32) for shape in ((3, 64), (64,), (64,))], []
-    with override():
-        (thread := threading.Thread(target=work)).start()
-        thread.join()
-    assert "layer_norm" in found[1]
-    for value, truth in zip(found[0], penalty(*wide(*inputs)), strict=True):
+    inputs = [leaf(*shape, dtype=torch.float32) for shape in ((3, 64), (64,), (64,))]
+    with override(), ThreadPoolExecutor(1) as pool:
+        values, names = pool.submit(work).result()
+    assert "layer_norm" in names
+    for value, truth in zip(values, penalty(*wide(*inputs)), strict=True):
         assert_near(value, truth, 10)
 
 
@@ -252,7 +268,8 @@ def operands():
 @kernels
 @pytest.mark.parametrize("training", [True, False])
 def test_a_compiled_graph_runs_the_kernels(training):
-    compiled, inputs = torch.compile(everything, fullgraph=True, backend="aot_eager", dynamic=training), operands()
+    backend = "inductor" if DEVICE == "cuda" else "aot_eager"
+    compiled, inputs = torch.compile(everything, fullgraph=True, backend=backend, dynamic=training), operands()
     with torch.inference_mode(not training), override():
         compiled(*inputs)
         with library_ops() as names:

@@ -1,6 +1,5 @@
 """`override`: sends torch's own calls to our kernels, through its dispatcher."""
 
-import re
 import sys
 import threading
 from collections import Counter
@@ -9,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._config_module import _UNSET_SENTINEL
 
 from ..runtime.modes import disabled_ops
 from ..runtime.routing import refuse
@@ -18,7 +18,6 @@ from .aten import REPLACEMENTS, is_strict
 # Autograd's key serves training and the compilers' traces, and the device's key serves inference_mode. Kernels for the
 # ops that these decompose into would miss Inductor, which has its own rules for those.
 _KEYS = ("AutogradCPU", "CPU") if INTERPRETING else ("AutogradCUDA", "CUDA")
-_TAG = re.compile(r"\[justgoal [^]]*\]")
 
 _lock = threading.Lock()
 _holders: Counter[str] = Counter()
@@ -59,8 +58,13 @@ def _tell_compiler() -> None:
 
     for replacement in REPLACEMENTS.values():
         getattr(torch.ops.aten, replacement.aten).default._dispatch_cache.clear()
-    tag = f"[justgoal {__version__} {' '.join(sorted(set(_libraries) - disabled_ops()))}]" if _libraries else ""
-    torch.compiler.config.cache_key_tag = _TAG.sub("", torch.compiler.config.cache_key_tag) + tag
+    # Assigning the tag would reach only this thread in newer torch, and would hide the user's own.
+    config: Any = torch.compiler.config
+    setting = config._config["cache_key_tag"]
+    setting.env_value_force = _UNSET_SENTINEL
+    if _libraries:
+        ops = " ".join(sorted(set(_libraries) - disabled_ops()))
+        setting.env_value_force = f"{config.cache_key_tag}[justgoal {__version__} {ops}]"
     if dynamo := sys.modules.get("torch._dynamo"):
         dynamo.reset_code_caches()
 

@@ -75,7 +75,7 @@ def check_a_sharded_head(mesh):
     same = partial(assert_sharded, mesh, jg.linear_cross_entropy, naive_head, result=R)
     same((x, R), (weight, Shard(0)), target, most=TOKENS * HIDDEN)
     same((x, Shard(0)), (weight, R), target)
-    with mock.patch.object(head, "LOGITS_PER_BLOCK", 305):  # the ranks then differ in their blocks of tokens
+    with mock.patch.object(head, "BLOCK_BYTES", 610):  # the ranks then differ in their blocks of tokens
         same((x, Shard(0)), (weight, Shard(0)), target, most=(TOKENS + 1) * HIDDEN)
 
     x, weight, bias = wide(x, weight, leaf(CLASSES))
