@@ -221,10 +221,10 @@ def test_errors_are_torchs_own():
 @kernels
 def test_our_own_fallback_ends_in_torch(settings):
     x = leaf(3, 64)
-    own = norm(x), sdpa(*[x[None, None]] * 3)
+    own = norm(x), sdpa(*[x[None, None]] * 3, is_causal=True)
     settings(JG_DISABLE=1)
     with override(), reached() as names:
-        assert all(map(torch.equal, (jg.rms_norm(x), jg.attention(*[x[None, None]] * 3)), own))
+        assert all(map(torch.equal, (jg.rms_norm(x), jg.attention(*[x[None, None]] * 3, is_causal=True)), own))
     assert names == ["rms_norm", "attention"]
 
 
