@@ -33,7 +33,7 @@ def run(rank, count, store, checks):
         start = time.process_time()
         try:
             check(mesh)
-            print(f"rank {rank}: {check.__name__} passed in {time.process_time() - start:.1f} s", flush=True)
+            os.write(1, f"rank {rank}: {check.__name__} passed in {time.process_time() - start:.1f} s\n".encode())
         except Exception:
             if count > 1:  # the others would wait for this rank in a collective
                 raise
@@ -50,5 +50,5 @@ with tempfile.TemporaryDirectory() as folder:
     if count == 1:
         run(0, 1, f"{folder}/store", checks)
     else:  # forked, so that the ranks share the imports
-        importlib.import_module("torch._dynamo")
+        importlib.import_module("torch._inductor.compile_fx" if not sys.argv[2:] else "torch._dynamo")
         torch.multiprocessing.start_processes(run, (count, f"{folder}/store", checks), count, start_method="fork")

@@ -90,6 +90,14 @@ def check_head_parallel_attention(mesh):
     )  # fmt: skip
 
 
+def check_dropout_on_sharded_heads(mesh):
+    q, outputs = spread(leaf(2, 4, 5, 8, dtype=torch.float64), mesh, Shard(1)), []
+    for operand in (q, q.to_local()):
+        torch.manual_seed(0)
+        outputs.append(jg.attention(operand, operand, operand, dropout_p=0.5))
+    assert outputs[0].placements == (Shard(1),) and torch.equal(outputs[0].to_local(), outputs[1])
+
+
 def check_two_mesh_dimensions(mesh):
     grid = init_device_mesh(DEVICE, (mesh.size() // 2, 2) if mesh.size() > 1 else (1, 1))
     x, weight = leaf(3, 5, 64), (leaf(64), [R, R])

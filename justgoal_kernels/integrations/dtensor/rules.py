@@ -29,9 +29,7 @@ def _rotary(a: Any) -> Rule:
     return {"q": axes, "k": axes, "cos": table, "sin": table}, [axes, axes]
 
 
-def _attention(a: Any) -> Rule | None:
-    if a.dropout_p:  # replicas must draw the same mask, which only DTensor's own random state gives
-        return None
+def _attention(a: Any) -> Rule:
     dense = a.cu_seq_q is None
     axes: Axes = {"batch": -4, "heads": -3} if dense else {"heads": 1}
     lse: Axes = {"batch": -3, "heads": -2} if dense else {"heads": 0}
@@ -44,7 +42,7 @@ def _token_logprobs(a: Any) -> Rule:
     return {"input": tokens, "target": tokens}, [tokens] * 3
 
 
-_RULES: dict[str, Callable[[Any], Rule | None]] = {
+_RULES: dict[str, Callable[[Any], Rule]] = {
     "rms_norm": lambda a: _pointwise(a, ["input"], 1, 1),
     "layer_norm": lambda a: _pointwise(a, ["input"], 1, 1),
     "add_rms_norm": lambda a: _pointwise(a, ["input", "residual"], 1, 2),
@@ -77,8 +75,11 @@ def run(dispatcher: Dispatcher, args: Any) -> Sequence[Tensor] | None:
         return dispatcher(*op.forward.split(map_tensors(_whole, args)))
     if op.name in ("cross_entropy", "linear_cross_entropy"):
         return (losses.loss(dispatcher, args),)
-    if op.name not in _RULES or (rule := _RULES[op.name](args)) is None:
+    if op.name not in _RULES:
         return None
-    split = Split(args, rule[0])
+    inputs, outputs = _RULES[op.name](args)
+    split = Split(args, inputs)
+    if getattr(args, "dropout_p", 0) and split.dims(None):  # only DTensor's own random state gives replicas one mask
+        return None
     results = dispatcher(*op.forward.split(split.local_inputs()))
-    return [split.result(result, axes) for result, axes in zip(results, rule[1], strict=False)]
+    return [split.result(result, axes) for result, axes in zip(results, outputs, strict=False)]
