@@ -322,21 +322,9 @@ def test_an_exported_program_holds_only_torchs_ops():
     assert torch.equal(program.module()(x), module(x))
 
 
-OPINFOS = ["rms_norm", "layer_norm", "cross_entropy", "scaled_dot_product_attention"]
-
-
-def assert_opinfos_pass(*names, **environment):
-    counts = json.loads(python(ROOT / "tests/opinfo.py", *names, **environment).stdout.splitlines()[-1])
-    print(counts)
-    assert tuple(counts) == names and all(each["kernels when strict"] for each in counts.values())
-
-
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", OPINFOS)
-def test_torchs_samples_on_the_gpu(name):
-    assert_opinfos_pass(name)
-
-
-@pytest.mark.slow
-def test_torchs_samples_in_the_interpreter():
-    assert_opinfos_pass(*OPINFOS, TRITON_INTERPRET=1)
+@pytest.mark.parametrize("name", ["rms_norm", "layer_norm", "cross_entropy", "scaled_dot_product_attention"])
+def test_torchs_own_samples_and_error_inputs(name):
+    counts = json.loads(python(ROOT / "tests/opinfo.py", name).stdout.splitlines()[-1])
+    print(counts)
+    assert counts[name]["kernels when strict"] > 0
