@@ -1,0 +1,34 @@
+"""Real ranks, in processes of their own. The checks are in tests/ranks/, and share one start of the ranks."""
+
+import pytest
+import torch
+from support import ROOT, python
+
+# One check of each way in which we lean on DTensor and FSDP2. The rest does not depend on torch's version.
+FOR_OLDER_TORCH = [
+    "check_what_cannot_be_divided_is_gathered",
+    "check_torchs_parallel_styles",
+    "check_inference",
+    "check_a_loss_on_two_mesh_dimensions",
+    "check_plain_hidden_states_beside_a_sharded_head",
+    "check_fsdp2",
+    "check_adamw_on_every_placement",
+]
+
+
+def run_ranks(*args, **environment):
+    output = python("-m", "ranks", *args, cwd=ROOT / "tests", OMP_NUM_THREADS=1, **environment).stdout
+    print(output)
+    return output
+
+
+def test_two_gloo_ranks():
+    checks = FOR_OLDER_TORCH if torch.__version__ < "2.14" else []
+    output = run_ranks(2, *checks, TRITON_INTERPRET=1, CUDA_VISIBLE_DEVICES="")
+    assert output.count("check_fsdp2 passed") == 2
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("module", ["layers", "losses", "training"])
+def test_one_nccl_rank(module):
+    assert "passed" in run_ranks(1, module)
