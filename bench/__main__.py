@@ -14,6 +14,7 @@ from justgoal_kernels.gate import Rejection
 from justgoal_kernels.gate.processes import Child, cpu_count
 from justgoal_kernels.gate.samples import Sample
 from justgoal_kernels.gate.stages import require_gpu
+from justgoal_kernels.runtime.errors import UsageError
 from justgoal_kernels.runtime.files import parse_record, read_text, write_record
 
 from . import report, rows
@@ -82,11 +83,27 @@ def _run(options: argparse.Namespace) -> dict[str, Any]:
     }
 
 
+def _read(path: Path) -> dict[str, Any]:
+    return parse_record(read_text(path), path, FORMAT, "machine", "ceilings", "rows", "host")
+
+
+def _updated(earlier: dict[str, Any], run: dict[str, Any]) -> dict[str, Any]:
+    """The earlier run, with the rows that were measured again in their places."""
+    for part in ("rows", "host", "growth"):
+        by_name = {(row["op"], row["case"]): row for each in (earlier, run) for row in each.get(part, ())}
+        earlier[part] = list(by_name.values())
+    return earlier
+
+
 def _main(options: argparse.Namespace) -> int:
     path = options.out.with_suffix(".json")
     if not options.report_only:
-        write_record(path, _run(options))
-    run = parse_record(read_text(path), path, FORMAT, "machine", "ceilings", "rows", "host")
+        earlier = _read(path) if options.update else None
+        if earlier and (gpu := earlier["machine"]["gpu"]) != require_gpu().name:
+            raise UsageError(f"{path} was measured on another GPU ({gpu}), so --update would mix two cards")
+        run = _run(options)
+        write_record(path, _updated(earlier, run) if earlier else run)
+    run = _read(path)
     print(tables := report.markdown(run))
     path.with_suffix(".md").write_text(tables, encoding="utf-8")
     report.plot(run, path.with_suffix(".png"))
@@ -99,6 +116,7 @@ if __name__ == "__main__":
     parser.add_argument("--out", type=Path, default=Path("build/bench"), help="the path of the files, without a suffix")
     parser.add_argument("--skip", action="append", default=[], metavar="PEER", help="leave this peer out")
     parser.add_argument("--jobs", type=positive, default=min(cpu_count(), 8), help="rows held on the GPU at once")
+    parser.add_argument("--update", action="store_true", help="keep the other ops' rows that the JSON has")
     parser.add_argument("--no-growth", action="store_true", help="leave out the runs on more tokens")
     parser.add_argument("--report-only", action="store_true", help="redraw from the JSON; needs no GPU")
     parser.set_defaults(run=_main)

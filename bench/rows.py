@@ -117,7 +117,7 @@ def _device_times(row: Row) -> dict[str, Any]:
     dispatch = explain_inputs(op, row.sample.trainable(row.args)[0])
     work = [spec.work(row.sample._replace(spec=spec.name).inputs("cuda", exact=False)) for spec in op.specs.values()]
     with jg.strict():
-        results = row.times(0.3)
+        results = row.times(1.0)
         if op.backward:
             forwards = {name: Contender(f, lambda: row.fresh()[0]) for name, f in row.functions.items()}
             for name, timing in interleave(forwards, ROUNDS, seconds_each=0.05).items():

@@ -1,6 +1,8 @@
 """Generated GPU kernels for LLM training in PyTorch, admitted by a gate of parity tests."""
 
 from . import nn, optim
+from .integrations import dtensor as _dtensor  # noqa: F401  registers the DTensor rules
+from .integrations.override import override
 from .integrations.patch import patch, register_attention, unpatch
 from .ops.attention.api import attention, varlen_attention
 from .ops.glu import geglu, swiglu
@@ -30,6 +32,7 @@ __all__ = [
     "linear_cross_entropy",
     "nn",
     "optim",
+    "override",
     "patch",
     "qk_norm_rope",
     "register_attention",

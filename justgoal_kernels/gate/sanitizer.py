@@ -24,6 +24,8 @@ TIMEOUT = 300
 def check(tool: str, runs: Sequence[tuple[Plan, Sample]]) -> None:
     if (program := find_tool("compute-sanitizer")) is None:
         raise Rejection("compute-sanitizer was not found; it comes with the CUDA toolkit")
+    if tool == "racecheck":  # it looks only at our kernels' shared memory, and can crash beside cuBLAS's
+        runs = [(Plan(**{**plan, "steps": list(launches(plan))}), sample) for plan, sample in runs]
     command = [program, "--tool", tool, "--error-exitcode", "9", "--print-limit", "2", "--show-backtrace", "no"]
     command += ["--report-api-errors", "no"] if tool == "memcheck" else []
     for name in sorted({step["name"] for plan, _ in runs for step in launches(plan)}):
