@@ -54,7 +54,9 @@ def test_every_case_from_forward_to_backward(op, case, mode):
     ulps = 12 if "score_shift" in case.params else 2
     for value, truth in zip(values, truths, strict=True):
         coarsest = max(value.dtype, args[0].dtype, key=lambda dtype: torch.finfo(dtype).eps)
-        for piece, true_piece in zip(*(torch.atleast_1d(t).chunk(case.pieces**2) for t in (value, truth)), strict=True):
+        # Rows are judged in pieces, so that a few wrong ones show. Sums over all rows are not: one element can cancel.
+        pieces = case.pieces**2 if value.numel() > 2**24 else 1
+        for piece, true_piece in zip(*(torch.atleast_1d(t).chunk(pieces) for t in (value, truth)), strict=True):
             assert_near(piece, true_piece, ulps, coarsest)
 
 

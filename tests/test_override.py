@@ -209,7 +209,8 @@ def test_errors_are_torchs_own():
         lambda: F.cross_entropy(logits, labels(), label_smoothing=1.5),
         lambda: sdpa(four, q, q),
         lambda: sdpa(q, k.float(), k),
-        lambda: sdpa(q, q[..., :8], q),
+        # Beside cuDNN, repeating this call has crashed inside torch 2.11's own kernel.
+        sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.MATH])(lambda: sdpa(q, q[..., :8], q)),
     ):
         with pytest.raises((RuntimeError, ValueError)) as own:
             call()
