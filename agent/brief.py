@@ -7,6 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from justgoal_kernels import launch
+from justgoal_kernels.gate import recorded
 from justgoal_kernels.gate.candidate import reference_source
 from justgoal_kernels.gate.samples import Sample, cases_of
 from justgoal_kernels.gate.static import MAX_BYTES
@@ -14,6 +15,7 @@ from justgoal_kernels.runtime.cases import Case
 from justgoal_kernels.runtime.definition import Op, Spec
 from justgoal_kernels.runtime.files import CSRC, PACKAGE, read_text
 from justgoal_kernels.runtime.plan import dtype_name
+from justgoal_kernels.runtime.shapes import Shape
 from justgoal_kernels.runtime.target import PORTABLE_ARCHS
 
 _TEMPLATE = """\
@@ -23,8 +25,6 @@ Write GPU kernels for {directions} of `{op}`. Make the timed cases below as fast
 {language} A profiler may be available: try `ncu`.
 
 ## Shape classes
-
-A kernel must be right on every input of the classes that it claims: any size, dtype, stride and option.
 
 {classes}
 
@@ -70,12 +70,12 @@ included; a list of such tables tries each table in turn.
 
 ## Constraints
 
-- Every output is compared with the reference in higher precision, on seeds, shapes and layouts that are not shown here.
+- Every output is compared with the reference in higher precision, on {unseen} that are not shown here.
   The worst element and the L2 error must stay within twice the reference's own error in the same dtype, or a few ulp.
 - Write every element of every output. {inputs} Touch no other memory. Keep no state between calls.
 - {products}
 - The same inputs give the same bits. compute-sanitizer must find nothing.
-- No autotuning, and no new compiled variant for each batch size or length. At most {kib} KiB of source per kernel.
+- No autotuning{variants}. At most {kib} KiB of source per kernel.
 - A kernel replaces the current one of its class only if it is faster beyond the noise, and no case is clearly slower.
 
 ## How to check
@@ -97,8 +97,8 @@ def _describe(value: Any) -> str:
     return f"{value:.4g}"
 
 
-def _describe_case(op: Op, case: Case) -> str:
-    args = Sample(op.name, "forward", case, 0).inputs("meta")
+def describe_case(op: Op, case: Case, spec: str = "forward") -> str:
+    args = Sample(op.name, spec, case, 0).inputs("meta")
     return ", ".join(f"{name}={_describe(value)}" for name, value in args._asdict().items() if value is not None)
 
 
@@ -115,25 +115,41 @@ def _arguments(spec: Spec) -> str:
     return f"- {spec.name}: inputs `{', '.join(spec.inputs._fields)}`; fills `{', '.join(spec.outputs + spec.updates)}`"
 
 
-def brief(op: Op, arch: str, classes: Sequence[str]) -> str:
+def _scope(op: Op, classes: Sequence[str], shape: Shape | None) -> str:
+    if not shape:
+        rule = "A kernel must be right on every input of the classes that it claims: any size, dtype, stride and option"
+        return f"{rule}.\n\n" + "\n".join(f"- `{name}`: {op.classes[name]}" for name in classes)
+    text = (
+        f"The only class is `{classes[0]}`, the timed case below. A kernel is run on exactly its sizes, dtypes, "
+        "strides and options, and may fix them all, but must be right for any values in the tensors."
+    )
+    if shape["gradients"]:
+        inputs = describe_case(op, recorded.cases_for(shape, classes[0])[0], "backward")
+        text += f"\n\nThe backward gets {inputs}." + " A gradient that its type lets be None may be." * (op.results > 1)
+    return text
+
+
+def brief(op: Op, arch: str, classes: Sequence[str], shape: Shape | None = None) -> str:
+    specs = [op.specs[name] for name in (recorded.specs_of(shape) if shape else op.specs)]
     language = f"Use Triton, or CUDA in a `.cu` file of the same name, for {arch} alone."
     if arch == "portable":
         language = f"Use Triton. The kernels must compile for {', '.join(PORTABLE_ARCHS)}, within each one's memory."
-    cases = [
-        f"- {case.name} (class `{name}`): {_describe_case(op, case)}" for case, name in cases_of(op, "timed", classes)
-    ]
+    timed = cases_of(op, "timed", classes, shape=shape)
+    cases = [f"- {case.name} (class `{name}`): {describe_case(op, case)}" for case, name in timed]
     return _TEMPLATE.format(
         op=op.name,
-        directions=" and ".join(f"the {name}" for name in op.specs),
-        names=" and ".join(f"`{name}*.py`" for name in op.specs),
+        directions=" and ".join(f"the {spec.name}" for spec in specs),
+        names=" and ".join(f"`{spec.name}*.py`" for spec in specs),
         inputs=f"Leave {'the other ' * bool(op.forward.updates)}inputs unchanged.",
         products=f"`matmul()` is {'' if op.forward.products else 'not '}allowed for this op.",
         arch=arch,
         language=language,
-        classes="\n".join(f"- `{name}`: {op.classes[name]}" for name in classes),
+        classes=_scope(op, classes, shape),
+        unseen="values" if shape else "seeds, shapes and layouts",
+        variants="" if shape else ", and no new compiled variant for each batch size or length",
         cases="\n".join(cases),
-        reference="\n\n".join(reference_source(*op.specs.values())).strip(),
-        arguments="\n".join(map(_arguments, op.specs.values())),
+        reference="\n\n".join(reference_source(*specs)).strip(),
+        arguments="\n".join(map(_arguments, specs)),
         helpers=_helpers(),
         kib=MAX_BYTES // 1024,
     )

@@ -4,15 +4,28 @@ import argparse
 from collections.abc import Sequence
 from pathlib import Path
 
-from justgoal_kernels.cli import positive, run_command
+from justgoal_kernels.cli import chosen_ops, positive, run_command
+from justgoal_kernels.runtime.errors import UsageError
 from justgoal_kernels.runtime.files import GENERATED
 
-from . import evaluate, ledger, promote, run_options, sweep, workspace
+from . import evaluate, ledger, promote, run_options, specialise, sweep, workspace
+
+
+def _chosen_goal(options: argparse.Namespace) -> workspace.Goal:
+    if not options.workload:
+        if options.shape or not options.op:
+            raise UsageError("--shape needs --workload" if options.shape else "name an op, or a --workload")
+        return workspace.make_goal(options.op, options.arch, options.classes)
+    if options.classes:
+        raise UsageError("--class does not go with --workload; choose one of its shapes with --shape")
+    calls = specialise.read_calls(options.workload, chosen_ops([options.op] if options.op else []))
+    return specialise.choose(specialise.estimated(calls, GENERATED, options.arch, options.arch), options.shape).goal
 
 
 def _goal(options: argparse.Namespace) -> None:
-    goal = workspace.make_goal(options.op, options.arch, options.classes)
-    folder = options.out or Path("workspaces") / f"{goal.op.name}-{goal.arch}"
+    goal = _chosen_goal(options)
+    name = f"{goal.op.name}-{goal.classes[0]}" if goal.shape else goal.op.name
+    folder = options.out or Path("workspaces") / f"{name}-{goal.arch}"
     workspace.create(folder, goal)
     print(f"The brief is {folder / 'BRIEF.md'}; candidates go in {folder / 'candidates'}.")
 
@@ -38,9 +51,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
     goal = commands.add_parser("goal", help="write a workspace with the brief for an op")
-    goal.add_argument("op", metavar="OP")
+    goal.add_argument("op", nargs="?", metavar="OP")
     goal.add_argument("--arch", default="portable", help=f"one of {', '.join(workspace.ARCHS)}; default: portable")
     goal.add_argument("--class", dest="classes", action="append", metavar="NAME", help="a shape class; default: all")
+    goal.add_argument("--workload", type=Path, metavar="FILE", help="what jg.record wrote; the goal is one shape of it")
+    goal.add_argument("--shape", metavar="NAME", help="as `regenerate --dry-run` lists it; default: the costliest")
     goal.add_argument("--out", type=Path, metavar="DIR", help="default: workspaces/OP-ARCH")
     goal.set_defaults(run=_goal)
 

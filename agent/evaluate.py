@@ -14,7 +14,7 @@ from justgoal_kernels.gate.samples import cases_of
 from justgoal_kernels.gate.stages import Gate, Trial, alive, require_gpu
 from justgoal_kernels.runtime.tree import Kernel, read_tree
 
-from . import ledger
+from . import ledger, plan
 from .workspace import Variant
 
 MIN_GAIN = 0.01
@@ -27,7 +27,10 @@ def incumbent_of(tree: Path, candidate: Candidate, shape_class: str) -> Kernel |
     return next((k for k in kernels if k.arch == candidate.arch and k.serves(candidate.spec, shape_class)), None)
 
 
-def _holder(tree: Path, candidate: Candidate, shape_class: str) -> Candidate | None:
+def _holder(tree: Path, card_arch: str, candidate: Candidate, shape_class: str) -> Candidate | None:
+    if shape := candidate.shape:  # it has no reason to exist unless it beats the general kernel
+        kernels = plan.contested_for(shape, candidate.spec, tree, candidate.arch, card_arch)
+        return Candidate.of(kernels[0]).confined(shape, shape_class) if kernels else None
     kernel = incumbent_of(tree, candidate, shape_class)
     return Candidate.of(kernel) if kernel else None
 
@@ -48,7 +51,7 @@ def _finalists(trials: Sequence[Trial]) -> list[Trial]:
     for trial in alive(trials):
         candidate = trial.candidate
         for name in candidate.classes:
-            cases = cases_of(candidate.definition[0], "timed", [name])
+            cases = cases_of(candidate.definition[0], "timed", [name], shape=candidate.shape)
             score = math.prod(trial.findings["screen"][case.name] for case, _ in cases)
             slot = (candidate.op, candidate.spec, candidate.arch, name)
             if slot not in best or score < best[slot][0]:
@@ -57,14 +60,14 @@ def _finalists(trials: Sequence[Trial]) -> list[Trial]:
 
 
 def _admit_fastest(gate: Gate, trials: Sequence[Trial], rival_of: Rivals) -> None:
-    rivals: dict[str, Trial] = {}
+    rivals: dict[tuple[str, ...], Trial] = {}
     for _ in range(ATTEMPTS):
         if not (finalists := _finalists(trials)):
             return
         for trial in finalists:
             for name in trial.candidate.classes:
                 if rival := rival_of(trial.candidate, name):
-                    trial.incumbents[name] = rivals.setdefault(rival.name, Trial(rival))
+                    trial.incumbents[name] = rivals.setdefault((rival.name, *rival.classes), Trial(rival))
         gate.admit(finalists)
 
 
@@ -77,6 +80,7 @@ def _verdict(variant: Variant, trial: Trial, machine: dict[str, Any] | None, fin
         "constants": {name: repr(value) for name, value in variant.constants.items()},
         "gate": VERSION,
         "machine": machine,
+        **({"shape": candidate.shape} if candidate.shape else {}),
     }
     if trial.failure:
         verdict |= {"status": "rejected", "stage": trial.failure[0], "reason": trial.failure[1]}
@@ -85,6 +89,7 @@ def _verdict(variant: Variant, trial: Trial, machine: dict[str, Any] | None, fin
         wins = [name for name in candidate.classes if beats_incumbent([t for t in times if t["class"] == name])]
         incumbents = {name: each.candidate.hashes["source"] for name, each in trial.incumbents.items()}
         verdict |= {"status": "passed", "wins": wins, "incumbents": incumbents, "hashes": candidate.hashes}
+        verdict |= {"rivals": incumbents} if candidate.shape else {}
     else:
         verdict["status"] = "screened" if "screen" in findings else "compiled" if "compiled" in findings else "unrun"
     kept = {key: value for key, value in findings.items() if key != "errors" or verdict["status"] == "passed"}
@@ -109,8 +114,9 @@ def evaluate(
             machine = gate.machine()
             if card:
                 gate.screen(trials)
-            if depth == "admit":
-                _admit_fastest(gate, trials, functools.partial(_holder, tree) if isinstance(tree, Path) else tree)
+            if card and depth == "admit":
+                rivals = functools.partial(_holder, tree, card.arch) if isinstance(tree, Path) else tree
+                _admit_fastest(gate, trials, rivals)
         finished = True
     finally:
         pairs = [_verdict(variant, trial, machine, finished) for variant, trial in zip(variants, trials, strict=True)]

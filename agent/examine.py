@@ -16,7 +16,7 @@ from . import evaluate, ledger, workspace
 def _verify(request: dict[str, Any], folder: Path) -> dict[str, Any]:
     trials = [Trial(Candidate(**each)) for each in request["kernels"]]
     with contextlib.closing(Gate(require_gpu(), log=lambda line: print(line, flush=True))) as gate:
-        gate.admit(trials)
+        (gate.measure if request["job"] == "time" else gate.admit)(trials)
         machine = gate.machine()
     return {"machine": machine, "trials": [{"failure": each.failure, "findings": each.findings} for each in trials]}
 
@@ -34,7 +34,7 @@ def _evaluate(request: dict[str, Any], folder: Path) -> dict[str, Any]:
 
 def main(folder: Path) -> None:
     request = json.loads((folder / "request.json").read_text())
-    answer = {"verify": _verify, "evaluate": _evaluate}[request["job"]](request, folder)
+    answer = {"verify": _verify, "time": _verify, "evaluate": _evaluate}[request["job"]](request, folder)
     (folder / "answer.json").write_text(json.dumps(answer))
 
 

@@ -87,9 +87,12 @@ class Judge:
             raise Unjudged(answer["error"])
         return answer
 
-    def verify(self, kernels: Sequence[Candidate], home: Path) -> dict[str, Any]:
-        """The `machine`, and `trials` with each kernel's `failure` and `findings` from the whole gate."""
-        request = {"job": "verify", "kernels": list(map(dataclasses.asdict, kernels))}
+    def verify(self, kernels: Sequence[Candidate], home: Path, job: str = "verify") -> dict[str, Any]:
+        """The `machine`, and `trials` with each kernel's `failure` and `findings`.
+
+        They come from the whole gate, or for the job "time" from the timed cases alone.
+        """
+        request = {"job": job, "kernels": list(map(dataclasses.asdict, kernels))}
         with tempfile.TemporaryDirectory(prefix="jg-judge-") as name:
             return dict(self._ask(request, Path(name), home, kernels[0].op))
 

@@ -14,6 +14,7 @@ from justgoal_kernels.gate.candidate import Candidate
 from justgoal_kernels.runtime.errors import UsageError
 from justgoal_kernels.runtime.files import locked, parse_record, read_text
 from justgoal_kernels.runtime.fingerprint import digest
+from justgoal_kernels.runtime.workload import checked_shape
 
 from . import sweep
 
@@ -80,5 +81,6 @@ def candidate_of(verdict: Record, records: Sequence[Record]) -> Candidate:
     if source is None:
         raise UsageError(f"the ledger lacks the source of {verdict['name']}")
     constants = {name: sweep.parse_option(f"{name}={text}")[1][0] for name, text in verdict["constants"].items()}
+    shape = checked_shape(verdict["shape"]) if "shape" in verdict else None
     claim = (verdict["name"], verdict["op"], verdict["spec"], verdict["arch"], tuple(verdict["classes"]))
-    return Candidate(*claim, sweep.apply(source["python"], constants), source["cuda"], verdict["origin"])
+    return Candidate(*claim, sweep.apply(source["python"], constants), source["cuda"], verdict["origin"], shape)

@@ -6,10 +6,12 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from justgoal_kernels.gate import recorded
 from justgoal_kernels.gate.candidate import Candidate
 from justgoal_kernels.runtime.definition import Op
 from justgoal_kernels.runtime.errors import UsageError
 from justgoal_kernels.runtime.files import GENERATED
+from justgoal_kernels.runtime.shapes import Shape
 from justgoal_kernels.runtime.tree import Kernel, read_tree
 
 from . import workspace
@@ -48,6 +50,7 @@ class Task:
     slots: Mapping[str, Slot]
     state: str = "missing"
     reason: str = ""
+    shape: Shape | None = None  # a recorded shape, which `shape_class` then names
 
     @classmethod
     def parse(cls, record: Mapping[str, Any]) -> "Task":
@@ -59,7 +62,7 @@ class Task:
 
     @property
     def goal(self) -> workspace.Goal:
-        return workspace.make_goal(self.op, self.arch, [self.shape_class])
+        return workspace.make_goal(self.op, self.arch, [self.shape_class], self.shape)
 
     @property
     def gap(self) -> float | None:
@@ -85,6 +88,12 @@ def contested(tree: Path, op: str, arch: str, card_arch: str) -> list[Kernel]:
     """The kernels that one in `tree/op/arch` would replace or hide on this card, in the order that calls try them."""
     folders = list(dict.fromkeys((t, a) for t in (tree, GENERATED) for a in (card_arch, "portable")))
     return [k for t, a in folders[folders.index((tree, arch)) :] for k in read_tree(t, op) if k.arch == a]
+
+
+def contested_for(shape: Shape, spec: str, tree: Path, arch: str, card_arch: str) -> list[Kernel]:
+    """Of those, the ones that could serve a recorded shape: its own, and the general ones of its class."""
+    classes = recorded.name_of(shape), recorded.general_class(shape)
+    return [k for k in contested(tree, shape["op"], arch, card_arch) if any(k.serves(spec, name) for name in classes)]
 
 
 def _task(tree: Path, op: Op, arch: str, shape_class: str, standings: Mapping[Kernel, Standing]) -> Task:

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from justgoal_kernels.gate import recorded
 from justgoal_kernels.gate.candidate import Candidate
 from justgoal_kernels.gate.evidence import evidence_of, staleness
 from justgoal_kernels.runtime.definition import find_op
@@ -14,6 +15,8 @@ from justgoal_kernels.runtime.tree import read_tree
 from . import ledger, swap
 from .evaluate import incumbent_of
 from .workspace import ARCHS
+
+_MISPLACED = "a kernel for one shape belongs in a tree of your own; pass --tree DIR"
 
 
 def _time(verdict: ledger.Record, shape_class: str) -> float:
@@ -33,7 +36,9 @@ def _install(tree: Path, candidate: Candidate, verdict: ledger.Record, classes: 
                     for suffix in (".py", ".cu", ".json"):
                         path.with_suffix(suffix).unlink(missing_ok=True)
         names = (spec, f"{spec}_{classes[0].replace('-', '_')}", f"{spec}_{verdict['id'][:8]}")
-        path = next(draft / f"{name}.py" for name in names if not (draft / f"{name}.py").exists())
+        path = next(
+            draft / f"{name}.py" for name in names[bool(candidate.shape) :] if not (draft / f"{name}.py").exists()
+        )
         write_record(path.with_suffix(".json"), evidence_of(candidate, classes, verdict["machine"], verdict))
         if candidate.cuda is not None:
             write_atomically(path.with_suffix(".cu"), candidate.cuda.encode())
@@ -49,7 +54,8 @@ def _is_open(tree: Path, candidate: Candidate, verdict: ledger.Record, shape_cla
     won = shape_class in verdict["wins"]
     if rival := verdict.get("rivals", {}).get(shape_class):
         kernels = [kernel for each in (tree, GENERATED) for kernel in read_tree(each, candidate.op)]
-        if not (won and any(k.hash == rival and k.serves(candidate.spec, shape_class) for k in kernels)):
+        names = {shape_class, recorded.general_class(candidate.shape) if candidate.shape else shape_class}
+        if not (won and any(k.hash == rival and k.serves(candidate.spec, name) for k in kernels for name in names)):
             return False
     holder = incumbent_of(tree, candidate, shape_class)
     return holder is None or (won and holder.hash == verdict["incumbents"].get(shape_class))
@@ -71,7 +77,8 @@ def promote(tree: Path, files: Sequence[Path]) -> Iterator[str]:
                 raise UsageError(f"the verdict on {verdict['name']} names an unknown architecture or direction")
             candidate = ledger.candidate_of(verdict, records)
             classes = [name for name in candidate.classes if _is_open(tree, candidate, verdict, name)]
-            if classes and (reason := staleness(candidate, verdict)):
+            misplaced = _MISPLACED if candidate.shape and tree.resolve() == GENERATED else None
+            if classes and (reason := misplaced or staleness(candidate, verdict)):
                 yield f"skipped {candidate.op}/{candidate.arch}/{candidate.name}: {reason}"
                 continue
             for name in classes:

@@ -12,8 +12,9 @@ from justgoal_kernels.runtime.errors import UsageError
 from justgoal_kernels.runtime.files import locked, write_atomically
 from justgoal_kernels.runtime.target import TARGETS, Target, current_target
 from justgoal_kernels.runtime.tree import Kernel, read_sources
+from justgoal_kernels.runtime.workload import Call
 
-from . import ledger, plan, progress, promote, report, runs, submissions, survey, swap
+from . import ledger, plan, progress, promote, report, runs, specialise, submissions, survey, swap
 from .attempt import Attempt
 from .author import Author
 from .budget import Limits
@@ -28,13 +29,16 @@ class Scope:
     chosen: Sequence[tuple[Op, str]]  # ops with shape classes
     arch: str | None  # None for the card's
     tree: Path
+    calls: Sequence[Call] = ()  # of a workload, whose shapes are then the goals
+    top: int = 0  # how many of them
 
     def arch_on(self, card: Target | None) -> str:
         return self.arch or (card.arch if card and card.arch in TARGETS else "portable")
 
     @property
     def identity(self) -> dict[str, object]:
-        return {"goals": [f"{op.name} {name}" for op, name in self.chosen], "tree": str(self.tree)}
+        workload = {"workload": list(map(dataclasses.asdict, self.calls)), "top": self.top} if self.calls else {}
+        return {"goals": [f"{op.name} {name}" for op, name in self.chosen], "tree": str(self.tree)} | workload
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,7 +58,13 @@ class Site:
 
 def dry_run(scope: Scope) -> None:
     arch = scope.arch_on(card := current_target())
-    standings = survey.on_record(scope.tree, arch, card.arch if card and arch == "portable" else arch, scope.chosen)
+    card_arch = card.arch if card and arch == "portable" else arch
+    if scope.calls:
+        goals = specialise.estimated(scope.calls, scope.tree, arch, card_arch)
+        print(f"The plan for {arch}, from FLOP and byte counts. A run times the {len(goals)} shapes first.\n")
+        progress.emit(report.plan_table(specialise.tasks(goals, scope.top)))
+        return
+    standings = survey.on_record(scope.tree, arch, card_arch, scope.chosen)
     print(f"The plan for {arch}, from the evidence on record. A run verifies the kernels first.\n")
     progress.emit(report.plan_table(plan.tasks(scope.tree, arch, scope.chosen, standings)))
 
@@ -84,6 +94,13 @@ def check(scope: Scope, site: Site) -> bool:
     return not gaps and all(each.state == "ok" for each in standings.values())
 
 
+def _plan_workload(scope: Scope, site: Site, card: Target, run: runs.Run) -> None:
+    goals = specialise.estimated(scope.calls, scope.tree, scope.arch_on(card), card.arch)
+    with tempfile.TemporaryDirectory(prefix=".verify-", dir=site.work) as home:
+        tasks = specialise.tasks(specialise.measured(goals, site.judge, site.executor, Path(home)), scope.top)
+    run.save(kernels={}, tasks={task.name: dataclasses.asdict(task) for task in tasks})
+
+
 def _make_plan(scope: Scope, site: Site, card: Target, run: runs.Run) -> None:
     standings = _verify(scope, site, card, refresh=True)
     for kernel, standing in standings.items():
@@ -99,6 +116,8 @@ def _make_plan(scope: Scope, site: Site, card: Target, run: runs.Run) -> None:
 
 def _unmended(scope: Scope, card: Target, run: runs.Run) -> list[str]:
     """What is still wrong with the tree."""
+    if scope.calls:
+        return problems(scope.tree)
     arch, found = scope.arch_on(card), []
     standings = survey.on_record(scope.tree, arch, card.arch, scope.chosen)
     for kernel, standing in standings.items():
@@ -122,7 +141,7 @@ def regenerate(scope: Scope, site: Site, author: Author, limits: Limits, restart
     identity = scope.identity | author.identity | {"arch": scope.arch_on(card), "gpu": card.name}
     with runs.opened(site.work, "regenerate", identity, restart) as run:
         if "tasks" not in run.record:
-            _make_plan(scope, site, card, run)
+            (_plan_workload if scope.calls else _make_plan)(scope, site, card, run)
         tasks = list(map(plan.Task.parse, run.record["tasks"].values()))
         progress.emit(report.plan_table(tasks))
         attempts = [Attempt(task, run.folder, author, site.judge, limits, tree) for task in tasks]
@@ -137,6 +156,8 @@ def regenerate(scope: Scope, site: Site, author: Author, limits: Limits, restart
         text = report.release(run, tasks, tree, author, faults)
         write_atomically(run.folder / "report.md", text.encode())
         progress.emit(f"\n{text}\nThis report is {run.folder / 'report.md'}")
+        if scope.calls:
+            print(f"Set JG_KERNEL_PATH={tree} to use the kernels that were promoted")
         if left:
             print(f"{left} goals were not begun, since the run reached a limit")
         run.save(finished=not left)

@@ -87,9 +87,12 @@ def release(run: Run, tasks: Sequence[Task], tree: Path, author: Author, faults:
         table(("Goal", "Spec", "Case", "Before, us", "After, us", "Speed-up", "Result"), cases),
         "## Goals",
         table(("Goal", "State before", "Passed", "Spent", "Ending"), map(_goal_row, tasks, folders)),
-        "## Kernels before the run",
-        kernel_table((label, state, reason) for label, (state, reason, _) in run.record["kernels"].items()),
     ]
+    if "workload" in identity:
+        sections += ["## The workload before the run", plan_table(tasks)]
+    else:
+        kernels = ((label, state, reason) for label, (state, reason, _) in run.record["kernels"].items())
+        sections += ["## Kernels before the run", kernel_table(kernels)]
     if faults:
         sections += ["## Still wrong", "\n".join(f"- {' '.join(fault.split())}" for fault in faults)]
     return "\n\n".join(sections) + "\n"

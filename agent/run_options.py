@@ -8,11 +8,13 @@ from typing import Any
 
 from justgoal_kernels.cli import chosen_ops, positive
 from justgoal_kernels.runtime.errors import UsageError
-from justgoal_kernels.runtime.files import PACKAGE
+from justgoal_kernels.runtime.files import GENERATED, PACKAGE
 
-from . import author, compare, executors, model, plan, regenerate, workspace
+from . import author, compare, executors, model, plan, regenerate, specialise, workspace
 from .budget import Amount, Limits
 from .judge import Judge
+
+TOP = 10  # goals of a workload
 
 
 def _minutes(text: str) -> float:
@@ -27,6 +29,18 @@ def _minutes(text: str) -> float:
 def _scope(options: argparse.Namespace) -> regenerate.Scope:
     chosen = plan.chosen_classes(chosen_ops(options.ops), options.classes)
     return regenerate.Scope(chosen, options.arch, options.tree.expanduser().resolve())
+
+
+def _workload_scope(options: argparse.Namespace) -> regenerate.Scope:
+    tree = options.tree.expanduser().resolve()
+    if options.check:
+        raise UsageError("--check takes no --workload; to verify its kernels, set JG_KERNEL_PATH and run `jg verify`")
+    if options.classes:
+        raise UsageError("--class does not go with --workload, whose shapes are the classes")
+    if tree == GENERATED and not options.dry_run:
+        raise UsageError("--workload needs --out DIR: kernels for one shape belong in a tree of your own")
+    calls = specialise.read_calls(options.workload, chosen_ops(options.ops))
+    return regenerate.Scope((), options.arch, tree, calls, options.top or TOP)
 
 
 def _site(options: argparse.Namespace) -> regenerate.Site:
@@ -74,7 +88,9 @@ def _amount(options: argparse.Namespace, scope: str) -> Amount:
 
 
 def _regenerate(options: argparse.Namespace) -> int:
-    scope = _scope(options)
+    if options.top and not options.workload:
+        raise UsageError("--top needs --workload")
+    scope = _workload_scope(options) if options.workload else _scope(options)
     if options.dry_run:
         regenerate.dry_run(scope)
         return 0
@@ -138,6 +154,10 @@ def add_commands(commands: Any) -> list[argparse.ArgumentParser]:
     mode = release.add_mutually_exclusive_group()
     mode.add_argument("--dry-run", action="store_true", help="show the plan; needs no GPU and no model")
     mode.add_argument("--check", action="store_true", help="only verify; needs no model, and changes nothing")
+    add = release.add_argument_group("your own shapes").add_argument
+    add("--workload", type=Path, metavar="FILE", help="what jg.record wrote; each shape becomes a goal")
+    add("--out", dest="tree", type=Path, default=GENERATED, metavar="DIR", help="the tree to write, as --tree")
+    add("--top", type=positive, metavar="N", help=f"the shapes that take most time; default: {TOP}")
     _add_shared(release)
     _add_limits(release, "run", math.inf, math.inf, math.inf)
     release.set_defaults(run=_regenerate)

@@ -19,7 +19,7 @@ from .judge import Judge
 from .plan import Standing, contested
 
 
-def _on_record(kernel: Kernel) -> Standing:
+def standing_of(kernel: Kernel) -> Standing:
     times = kernel.evidence["times"]
     try:
         candidate = Candidate.of(kernel)
@@ -34,7 +34,7 @@ def _on_record(kernel: Kernel) -> Standing:
 def on_record(tree: Path, arch: str, card_arch: str, chosen: Sequence[tuple[Op, str]]) -> dict[Kernel, Standing]:
     """Needs no GPU."""
     return {
-        kernel: _on_record(kernel)
+        kernel: standing_of(kernel)
         for op in dict.fromkeys(op for op, _ in chosen)
         for kernel in contested(tree, op.name, arch, card_arch)
         if any((op, name) in chosen for name in kernel.evidence["classes"])

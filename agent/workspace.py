@@ -4,12 +4,15 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from justgoal_kernels.gate import recorded
 from justgoal_kernels.gate.candidate import Candidate
 from justgoal_kernels.runtime.definition import Op, find_op
 from justgoal_kernels.runtime.errors import UsageError
 from justgoal_kernels.runtime.files import parse_record, read_text, write_atomically, write_record
+from justgoal_kernels.runtime.shapes import Shape
 from justgoal_kernels.runtime.target import TARGETS
 from justgoal_kernels.runtime.tree import read_sources
+from justgoal_kernels.runtime.workload import checked_shape
 
 from . import brief, sweep
 
@@ -21,6 +24,11 @@ class Goal(NamedTuple):
     op: Op
     arch: str
     classes: tuple[str, ...]
+    shape: Shape | None = None  # a recorded shape, which the only class then names
+
+    @property
+    def specs(self) -> list[str]:
+        return recorded.specs_of(self.shape) if self.shape else list(self.op.specs)
 
 
 class Variant(NamedTuple):
@@ -37,10 +45,15 @@ def _checked_classes(classes: Any, known: Sequence[str]) -> tuple[str, ...]:
     return tuple(name for name in known if name in classes)
 
 
-def make_goal(op_name: str, arch: str, classes: Any) -> Goal:
+def make_goal(op_name: str, arch: str, classes: Any, shape: Any = None) -> Goal:
     op = find_op(op_name)
     if arch not in ARCHS:
         raise UsageError(f"unknown architecture {arch!r}; the choices are {', '.join(ARCHS)}")
+    if shape is not None:
+        shape = checked_shape(shape)
+        if reason := recorded.obstacle(shape) if shape["op"] == op.name else f"it is a call of {shape['op']}":
+            raise UsageError(f"the shape can be no goal for {op.name}: {reason}")
+        return Goal(op, arch, (recorded.name_of(shape),), shape)
     return Goal(op, arch, _checked_classes(classes or list(op.classes), list(op.classes)))
 
 
@@ -50,19 +63,20 @@ def read_goal(folder: Path) -> Goal:
         raise UsageError(f"{folder} is no workspace, since it has no goal.json; make one with `jg-agent goal OP`")
     record = parse_record(read_text(path), path, GOAL_FORMAT, "op", "arch", "classes")
     try:
-        return make_goal(str(record["op"]), record["arch"], record["classes"])
+        return make_goal(str(record["op"]), record["arch"], record["classes"], record.get("shape"))
     except UsageError as error:
         raise UsageError(f"{path}: {error}") from None
 
 
 def write_goal(folder: Path, goal: Goal) -> None:
     record = {"format": GOAL_FORMAT, "op": goal.op.name, "arch": goal.arch, "classes": goal.classes}
-    write_record(folder / "goal.json", record)
+    write_record(folder / "goal.json", record | ({"shape": goal.shape} if goal.shape else {}))
 
 
 def create(folder: Path, goal: Goal) -> None:
     """Writes the workspace, or brings its brief up to date. Candidates are left as they are."""
-    if (folder / "goal.json").exists() and read_goal(folder)[:2] != goal[:2]:
+    before = read_goal(folder) if (folder / "goal.json").exists() else goal
+    if (before.op, before.arch, before.shape) != (goal.op, goal.arch, goal.shape):
         raise UsageError(f"{folder} is the workspace of another goal; choose another folder with --out")
     (folder / "candidates").mkdir(parents=True, exist_ok=True)
     write_goal(folder, goal)
@@ -73,8 +87,8 @@ def create(folder: Path, goal: Goal) -> None:
 
 def _variants(path: Path, sweeps: Mapping[str, list[Any]], origin: dict[str, Any]) -> Iterator[Variant]:
     goal = read_goal(path.resolve().parents[1])
-    if (spec := next((name for name in goal.op.specs if path.name.startswith(name)), None)) is None:
-        raise UsageError("a candidate's name must start with forward or backward")
+    if (spec := next((name for name in goal.specs if path.name.startswith(name)), None)) is None:
+        raise UsageError(f"a candidate's name must start with {' or '.join(goal.specs)}")
     template, cuda = read_sources(path)
     try:
         template, directives = sweep.take_directives(template)
@@ -85,9 +99,8 @@ def _variants(path: Path, sweeps: Mapping[str, list[Any]], origin: dict[str, Any
         classes = _checked_classes(constants.pop("CLASSES", directives.get("CLASSES", goal.classes)), goal.classes)
         name = " ".join([path.stem, *(f"{key}={value!r}".replace(" ", "") for key, value in constants.items())])
         source = sweep.apply(template, constants)
-        yield Variant(
-            Candidate(name, goal.op.name, spec, goal.arch, classes, source, cuda, origin), template, constants
-        )
+        candidate = Candidate(name, goal.op.name, spec, goal.arch, classes, source, cuda, origin, goal.shape)
+        yield Variant(candidate, template, constants)
 
 
 def read_variants(paths: Sequence[Path], sweeps: Mapping[str, list[Any]], origin: dict[str, Any]) -> list[Variant]:

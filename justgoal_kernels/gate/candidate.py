@@ -3,13 +3,14 @@
 import ast
 import functools
 import inspect
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from ..runtime.definition import OPS, Op, Spec
 from ..runtime.files import PACKAGE
 from ..runtime.fingerprint import cuda_tokens, definitions, digest, headers_of, python_tokens, source_hash
+from ..runtime.shapes import Shape
 from ..runtime.tree import Kernel, read_sources
 
 TRITON_LIB = "justgoal_kernels.triton_lib"
@@ -25,12 +26,17 @@ class Candidate:
     python: str
     cuda: str | None = None
     origin: dict[str, Any] = field(default_factory=dict)
+    shape: Shape | None = None  # the one recorded shape that it is for, which its only class then names
 
     @classmethod
     def of(cls, kernel: Kernel) -> "Candidate":
         evidence, op = kernel.evidence, kernel.path.parents[1].name
         claim = (op, evidence["spec"], kernel.arch, tuple(evidence["classes"]))
-        return cls(kernel.label, *claim, *read_sources(kernel.path), origin=evidence.get("origin", {}))
+        return cls(kernel.label, *claim, *read_sources(kernel.path), evidence.get("origin", {}), kernel.shape)
+
+    def confined(self, shape: Shape, name: str) -> "Candidate":
+        """The same source, with a claim to this shape alone."""
+        return replace(self, classes=(name,), shape=shape)
 
     @property
     def definition(self) -> tuple[Op, Spec]:

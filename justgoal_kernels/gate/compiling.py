@@ -4,6 +4,7 @@ import re
 import subprocess
 import tempfile
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -30,8 +31,11 @@ class _ViewsOnly(TorchDispatchMode):
 
 
 def trace_sample(path: Path, sample: Sample, target: Target) -> Trace:
+    return _trace(import_kernel(path), sample, target)
+
+
+def _trace(kernel: ModuleType, sample: Sample, target: Target) -> Trace:
     trace = Trace(*sample.definition, stand_ins(sample.inputs("meta")), target)
-    kernel = import_kernel(path)
     with _ViewsOnly():
         if reason := trace.refusal(kernel):
             raise Rejection(f"supports() refuses a case of its class: {reason}")
@@ -64,7 +68,15 @@ def _resources(step: Step, target: Target) -> dict[str, int]:
 def compile_sample(path: Path, sample: Sample, target: Target) -> dict[str, Any]:
     """The plan, and the resources of each GPU function in it."""
     try:
-        plan = trace_sample(path, sample, target).compile()
+        kernel = import_kernel(path)
+        plan = _trace(kernel, sample, target).compile()
+        # A training process keeps the module, and traces it again for each new call signature.
+        try:
+            repeats = _trace(kernel, sample, target).compile() == plan
+        except Rejection:
+            repeats = False
+        if not repeats:
+            raise Rejection("launch() keeps state: a second call with the same arguments launches something else")
     except KernelError as error:
         raise Rejection(str(error)[:1500]) from error
     steps = {(step["binary"], step["name"]): step for step in launches(plan)}.values()

@@ -6,11 +6,23 @@ from typing import Any
 
 from ..runtime.definition import OPS
 from ..runtime.errors import KernelError, UsageError
+from ..runtime.shapes import signature
+from ..runtime.trace import stand_ins
 from ..runtime.tree import EVIDENCE_FORMAT, read_kernel
-from . import VERSION
+from . import VERSION, recorded
 from .candidate import Candidate
+from .samples import Sample
 
 _FINDINGS = ("sanitizer", "times", "errors", "compiled")
+
+
+def _confinement(candidate: Candidate) -> dict[str, Any]:
+    """For a kernel of one shape: that shape, and the calls that the gate ran, to which selection keeps it."""
+    if not candidate.shape:
+        return {}
+    cases = recorded.cases_for(candidate.shape, candidate.classes[0])
+    calls = [stand_ins(Sample(candidate.op, candidate.spec, case, 0).inputs("meta")) for case in cases]
+    return {"shape": candidate.shape, "signatures": sorted({signature(*candidate.definition, args) for args in calls})}
 
 
 def evidence_of(
@@ -21,6 +33,7 @@ def evidence_of(
         "gate": VERSION,
         "spec": candidate.spec,
         "classes": list(classes),
+        **_confinement(candidate),
         "hashes": candidate.hashes,
         "origin": candidate.origin,
         "machine": dict(machine),

@@ -10,6 +10,8 @@ from torch import Tensor
 from ..runtime.cases import Case, Draw
 from ..runtime.definition import OPS, Op, Spec, Tensors, first_tensor, map_tensors
 from ..runtime.dispatch import DISPATCHERS
+from ..runtime.shapes import Shape
+from . import recorded
 
 # (scale, offset) of the data: plain; large; small and negated; far from zero mean.
 DISTRIBUTIONS = ((1.0, 0.0), (4.0, 0.0), (0.01, -0.01), (1.0, -2.0))
@@ -31,12 +33,14 @@ class Sample(NamedTuple):
     def draw(self, device: str) -> tuple[Any, list[Tensor | None]]:
         """The forward's inputs, and the gradients of its results."""
         op, draw = OPS[self.op], Draw(self.case, device, self.seed, *self.distribution)
-        args = op.example(draw, **draw.params)
+        args = recorded.example(draw, self.case.shape) if self.case.shape else op.example(draw, **draw.params)
         results = op.forward.allocate(map_tensors(lambda tensor: tensor.to("meta"), args))
         grads = [
             draw.data(result.shape, result.dtype) if result is not None and index in self.case.graded else None
             for index, result in enumerate(results[: op.results])
         ]
+        if self.case.shape:  # not recorded, but in a model a gradient comes back in the layout of its result
+            grads = [g if g is None else recorded.laid_out(g, like) for g, like in zip(grads, results, strict=False)]
         return args, grads
 
     def needs(self, args: Any) -> list[bool]:
@@ -70,8 +74,12 @@ def _classes(op: Op, seed: int) -> list[str]:
     return [op.classify(Sample(op.name, "forward", case, seed).inputs("meta")) for case in op.cases]
 
 
-def cases_of(op: Op, kind: str, classes: Collection[str], seed: int = 0) -> list[tuple[Case, str]]:
-    """The op's cases of one kind that fall in these shape classes, each with its class."""
+def cases_of(
+    op: Op, kind: str, classes: Collection[str], seed: int = 0, shape: Shape | None = None
+) -> list[tuple[Case, str]]:
+    """The op's cases of one kind that fall in these shape classes, each with its class. A `shape` has its own."""
+    if shape:
+        return [(case, name) for name in classes for case in recorded.cases_for(shape, name) if case.kind == kind]
     pairs = zip(op.cases, _classes(op, seed), strict=True)
     return [(case, name) for case, name in pairs if case.kind == kind and name in classes]
 

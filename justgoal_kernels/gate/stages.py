@@ -90,7 +90,8 @@ class Gate:
         return dict(self._on_gpu("machine", extra_seconds=60)) | {"seed": self.seed} if self.card else None
 
     def _cases(self, trial: Trial, kind: str) -> list[tuple[Case, str]]:
-        return cases_of(trial.candidate.definition[0], kind, trial.candidate.classes, self.seed)
+        candidate = trial.candidate
+        return cases_of(candidate.definition[0], kind, candidate.classes, self.seed, candidate.shape)
 
     def _one_per_class(self, trial: Trial, kind: str) -> list[Case]:
         return list({name: case for case, name in reversed(self._cases(trial, kind))}.values())
@@ -209,6 +210,12 @@ class Gate:
                         sample = self._sample(trial, case)
                         times = self._on_gpu("measure", *plans, sample, rivals, extra_seconds=BASELINE_SECONDS)
                         trial.note("times", case.name, {"class": shape_class} | times)
+
+    def measure(self, trials: Sequence[Trial]) -> None:
+        """The timed cases alone, checked and timed beside eager torch."""
+        self.static(trials)
+        self.compile(trials, ("timed",))
+        self.time(trials, rivals=("torch",))
 
     def admit(self, trials: Sequence[Trial]) -> None:
         """All five stages."""

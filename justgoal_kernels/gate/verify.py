@@ -64,7 +64,7 @@ def _remember(card: Target, trials: dict[Kernel, Trial]) -> None:
         for kernel, trial in trials.items():
             if trial.failure and trial.failure[0] == "static":
                 continue  # a fault of these files, which says nothing about the admitted source on this card
-            times = trial.findings.get("times") or results.get(kernel.hash, {}).get("times")
-            results[kernel.hash] = {"failure": trial.failure and trial.failure[1][:200], "times": times}
+            times = trial.findings.get("times") or results.get(kernel.key, {}).get("times")
+            results[kernel.key] = {"failure": trial.failure and trial.failure[1][:200], "times": times}
         write_record(path, {"format": VERIFIED_FORMAT, "kernels": results})
     dispatch.reload()

@@ -23,6 +23,7 @@ class Case:
     frozen: tuple[str, ...] = ()  # inputs that need no gradient
     graded: tuple[int, ...] = (0, 1)  # the results that receive a gradient, of those that there are
     pieces: int = 1  # a case too large for its reference is checked in this many slices of the first axis
+    shape: Any = None  # a recorded `Shape`, which takes the place of the op's `example`
 
 
 class Draw:

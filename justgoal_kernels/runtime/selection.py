@@ -14,6 +14,7 @@ from torch import Tensor
 from .definition import Op, Spec
 from .errors import FallbackError, UsageError
 from .files import cache_dir, parse_record, read_text
+from .shapes import signature
 from .target import INTERPRETER, Target, target_of
 from .trace import Trace
 from .tree import Kernel, installed
@@ -57,22 +58,32 @@ def forget() -> None:
 
 
 def _times(kernel: Kernel, target: Target) -> dict[str, Any]:
-    if times := verified(target).get(kernel.hash, {}).get("times"):
+    if times := verified(target).get(kernel.key, {}).get("times"):
         return dict(times)
     return dict(kernel.evidence["times"]) if kernel.evidence["machine"]["capability"] == target.capability else {}
 
 
 def _fault(kernel: Kernel, shape_class: str, target: Target) -> str | None:
-    failure = verified(target).get(kernel.hash, {}).get("failure")
+    failure = verified(target).get(kernel.key, {}).get("failure")
     return f"failed `jg verify` on this card ({failure})" if failure else _broken.get((kernel, shape_class))
 
 
 def torch_is_better(op: Op, forward: Kernel, shape_class: str, target: Target) -> str | None:
     """The never-slower rule, on forward + backward time: the reason to leave this class to torch, if there is one."""
+    usable = [kernel for kernel in _kernels(op, target) if not _fault(kernel, shape_class, target)]
+
+    def first(spec: str, name: str) -> Kernel | None:
+        return next((kernel for kernel in usable if kernel.serves(spec, name)), None)
+
+    if forward.shape:  # its own times decide if they cover every direction, and else those of the general kernels
+        own = forward.evidence["classes"][0]
+        if all((kernel := first(spec, own)) and _times(kernel, target) for spec in op.specs):
+            shape_class = own
+        else:
+            forward = first("forward", shape_class) or forward
     parts = [_times(forward, target)]
     if op.backward:
-        usable = (k for k in _kernels(op, target) if not _fault(k, shape_class, target))
-        if (backward := next((k for k in usable if k.serves("backward", shape_class)), None)) is None:
+        if (backward := first("backward", shape_class)) is None:
             return f"there is no backward kernel for the class {shape_class}"
         parts.append(_times(backward, target))
     ratios = [
@@ -105,9 +116,11 @@ def choose(op: Op, spec: Spec, args: Any, device: torch.device, strict: bool) ->
         return Choice(None, "Triton's interpreter computes bfloat16 wrongly")
     if (shape_class := op.classify(args)) not in op.classes:
         return Choice(None, shape_class)
-    refusals = []
-    for kernel in _kernels(op, target):
-        if kernel.serves(spec.name, shape_class):
+    refusals, kernels = [], [kernel for kernel in _kernels(op, target) if kernel.evidence["spec"] == spec.name]
+    seen = signature(op, spec, args) if any(kernel.shape for kernel in kernels) else None
+    for kernel in kernels:
+        # The gate has seen a kernel for one shape on nothing else, so its own `supports` is not believed.
+        if seen in kernel.evidence.get("signatures", ()) if kernel.shape else kernel.serves(spec.name, shape_class):
             try:
                 reason = _fault(kernel, shape_class, target) or Trace(op, spec, args, target).refusal(kernel.module)
             except Exception as error:

@@ -51,6 +51,16 @@ class Kernel:
     def hash(self) -> str:
         return str(self.evidence["hashes"]["source"])
 
+    @property
+    def shape(self) -> Any:
+        """The one recorded `Shape` that it was admitted for, or None for a general kernel."""
+        return self.evidence.get("shape")
+
+    @property
+    def key(self) -> str:
+        """What `jg verify` files its results under. One source may serve several recorded shapes."""
+        return f"{self.hash} {self.evidence['classes'][0]}" if self.shape else self.hash
+
     def serves(self, spec: str, shape_class: str) -> bool:
         return self.evidence["spec"] == spec and shape_class in self.evidence["classes"]
 
@@ -68,14 +78,17 @@ def read_kernel(path: Path) -> Kernel:
 
 
 def read_tree(tree: Path, op: str) -> list[Kernel]:
-    """The op's kernels of every architecture. One without readable evidence is left out, with a warning."""
+    """The op's kernels of every architecture, those for one shape first.
+
+    One without readable evidence is left out, with a warning.
+    """
     kernels = []
     for path in sorted((tree / op).glob("*/*.py")):
         try:
             kernels.append(read_kernel(path))
         except UsageError as error:
             warnings.warn(f"ignoring the kernel {path}: {error}", stacklevel=2)
-    return kernels
+    return sorted(kernels, key=lambda kernel: not kernel.shape)
 
 
 def trees() -> list[Path]:
