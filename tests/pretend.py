@@ -50,6 +50,8 @@ class PretendGate(Gate):
                 rival = {"incumbent": _microseconds(trial.incumbents[name])} if name in trial.incumbents else {}
                 trial.note("times", case.name, times | rival)
 
+    measure = admit
+
 
 def examine_without_gpu(folder):
     fakes = {"Gate": PretendGate, "require_gpu": lambda: CARD}

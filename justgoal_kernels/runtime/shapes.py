@@ -1,6 +1,7 @@
 """One call of an op as plain data: sizes, strides, dtypes and options, but no values."""
 
 import json
+import math
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, TypedDict
 
@@ -101,7 +102,7 @@ def _value(spec: Spec, name: str, value: Any) -> Any:
         return None if value is None else _tensor(name, value)
     if kind is int:
         return whole(name, value)
-    if type(value) not in ((bool,) if kind is bool else (int, float)):
+    if type(value) not in ((bool,) if kind is bool else (int, float)) or math.isnan(value):
         raise UsageError(f"{name} should be {'true or false' if kind is bool else 'a number'}, not {_shown(value)}")
     return kind(value)
 

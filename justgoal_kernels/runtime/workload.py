@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import json
 import os
-import sys
 import tempfile
 import warnings
 from collections.abc import Iterable, Iterator
@@ -148,9 +147,7 @@ def record(path: str | os.PathLike[str]) -> Iterator[None]:
             call.count += 1
             call.backward += bool(shape["gradients"])
 
-    # Setting the stance imports the compiler, which takes seconds. If it is not loaded, nothing is compiled yet.
-    eager = torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else contextlib.nullcontext()
-    with eager, observed(observe):
+    with torch.compiler.set_stance("force_eager"), observed(observe):
         yield
     if found := _merged(_readable(calls.values())):
         write(file, found)

@@ -1,0 +1,139 @@
+"""Tests the gate itself: the share of faulty kernels that it catches, and whether it ever rejects a shipped one."""
+
+import argparse
+import collections
+import contextlib
+import dataclasses
+import json
+import os
+import secrets
+import sys
+import tempfile
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from pathlib import Path
+from typing import Any
+
+from justgoal_kernels.cli import chosen_ops, positive, run_command
+from justgoal_kernels.gate.candidate import Candidate
+from justgoal_kernels.gate.processes import cpu_count
+from justgoal_kernels.gate.stages import Gate, Trial, require_gpu
+from justgoal_kernels.runtime.errors import UsageError
+from justgoal_kernels.runtime.files import GENERATED
+from justgoal_kernels.runtime.target import TARGETS, Target
+from justgoal_kernels.runtime.tree import read_tree
+
+from .mutations_edits import mutants, with_helpers
+from .mutations_lab import Lab, samples_of
+
+FORMAT = 1
+GOAL = 0.98  # the share to catch
+Record = dict[str, Any]
+Write = Callable[[Record], None]
+
+
+def shipped(ops: Sequence[str], arch: str) -> list[Candidate]:
+    kernels = [kernel for op in chosen_ops(ops) for kernel in read_tree(GENERATED, op.name)]
+    return [Candidate.of(kernel) for kernel in kernels if kernel.arch in ("portable", arch)]
+
+
+def with_one_class(candidate: Candidate, seed: int) -> Candidate:
+    """Each class needs compiles of its own, so a mutant claims one, which the seed chooses."""
+    return dataclasses.replace(candidate, classes=(candidate.classes[seed % len(candidate.classes)],))
+
+
+def summary(results: Sequence[Record]) -> Record:
+    counts = collections.Counter(result["outcome"] for result in results)
+    caught = counts["caught"] + counts["crashed"]
+    changed = caught + counts["survived"]
+    slight = sum(result["outcome"] == "survived" and result["change"] <= 1 for result in results)
+    share = caught / changed if changed else None
+    return {"outcomes": dict(counts), "changed": changed, "share": share, "survivors_within_an_ulp": slight}
+
+
+def _mutate(options: argparse.Namespace, target: Target, write: Write) -> bool:
+    originals = [with_one_class(with_helpers(each), options.seed) for each in shipped(options.ops, target.arch)]
+    chosen = mutants(originals, options.seed)[: options.mutants]
+    for original in originals:  # meta tensors are not for many threads at once, and these lists are kept
+        samples_of(original, options.seed), samples_of(original, options.seed + 1)
+    chosen.sort(key=lambda mutant: mutant.original.op not in ("attention", "adamw"))  # the slowest must not come last
+    workers, results = 0 if options.compile_only else options.workers, []
+    # Asking CUDA itself whether there is a GPU would leave it unusable in the workers that fork from their server.
+    os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
+    with contextlib.ExitStack() as stack:
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="jg-mutants-")))
+        lab = Lab(target, folder, options.seed, options.jobs, workers, options.seconds)
+        stack.callback(lab.close)
+        pool = ThreadPoolExecutor(options.jobs + 2 * workers)
+        stack.callback(pool.shutdown, cancel_futures=True)
+        stack.callback(setattr, lab, "deadline", 0)
+        pending = {pool.submit(lab.examine, mutant): mutant for mutant in chosen}
+        for future in as_completed(pending):
+            results.append(result := pending[future].record | future.result())
+            write({"type": "mutant", **result})
+            if len(results) % 25 == 0:
+                print(f"{len(results)} of {len(chosen)}: {summary(results)['outcomes']}", flush=True)
+    write({"type": "summary", **(total := summary(results))})
+    for each in sorted(results, key=lambda each: (each["outcome"], -each.get("change", 0))):
+        if each["outcome"] in ("survived", "error"):
+            detail = each.get("reason") or f"changes results by {each['change']:.2g} ulp"
+            print(f"{each['outcome']} {each['where']} ({each['class']}): {each['old']} -> {each['new']}; {detail}")
+    print(f"{len(results)} mutants: {', '.join(f'{count} {name}' for name, count in total['outcomes'].items())}")
+    if total["changed"]:
+        print(f"the gate caught {total['share']:.1%} of the {total['changed']} that change any bit of a result")
+        print(f"{total['survivors_within_an_ulp']} survivors change none by more than an ulp of the largest element")
+    complete = not {"error", "unfinished"} & set(total["outcomes"])
+    return complete and (options.compile_only or (total["share"] or 0) >= GOAL)
+
+
+def _fresh_seeds(options: argparse.Namespace, card: Target, write: Write) -> bool:
+    candidates, passed = shipped(options.ops, card.arch), True
+    with contextlib.closing(Gate(None if options.compile_only else card, options.jobs)) as gate:
+        for seed in range(options.seed, options.seed + options.seeds):
+            gate.seed, trials = seed, list(map(Trial, candidates))
+            gate.compile(trials, ("parity",))
+            if gate.card:
+                gate.parity(trials)
+            rejected = {trial.candidate.name: ": ".join(trial.failure) for trial in trials if trial.failure}
+            cases = sum(isinstance(e, dict) for trial in trials for e in trial.findings.get("errors", {}).values())
+            write({"type": "seed", "seed": seed, "kernels": len(trials), "cases": cases, "rejected": rejected})
+            print(
+                f"seed {seed}: {len(trials)} kernels, {cases} cases passed; rejected: {rejected or 'none'}", flush=True
+            )
+            passed &= not rejected
+    return passed
+
+
+def _run(options: argparse.Namespace) -> int:
+    chosen_ops(options.ops)
+    if options.out.exists():
+        raise UsageError(f"{options.out} exists already; remove it, or name another file")
+    target = TARGETS["sm90"] if options.compile_only else require_gpu()
+    options.out.parent.mkdir(parents=True, exist_ok=True)
+    with options.out.open("x") as file:
+
+        def write(record: Record) -> None:
+            print(json.dumps({"format": FORMAT, **record}), file=file, flush=True)
+
+        write({"type": "run", "gpu": target.name or None, "arch": target.arch, "seed": options.seed})
+        return int(not (_fresh_seeds if options.seeds else _mutate)(options, target, write))
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="python -m bench.mutations", description=__doc__)
+    add = parser.add_argument
+    add("ops", nargs="*", metavar="OP", help="default: every op")
+    add("--out", type=Path, required=True, metavar="FILE", help="JSON lines, written as results come")
+    add("--mutants", type=positive, default=240, metavar="N", help="default: 240")
+    add("--seeds", type=positive, metavar="N", help="in place of mutants, run the shipped kernels' parity N times")
+    add("--seed", type=positive, default=1 + secrets.randbelow(2**30), help="default: a fresh one")
+    add("--seconds", type=positive, default=600, help="after which no mutant starts another case; default: 600")
+    add("--jobs", type=positive, default=cpu_count(), help="parallel compilers; default: one per CPU")
+    add("--workers", type=positive, default=8, help="the most processes to share the GPU; default: 8")
+    add("--compile-only", action="store_true", help="compile for sm90 and run nothing; needs no GPU")
+    parser.set_defaults(run=_run)
+    return run_command(parser, argv)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,80 @@
+"""The mutation test of the gate, with the GPU's answers scripted."""
+
+import ast
+import collections
+
+import pytest
+import torch
+
+from bench import mutations, mutations_device, mutations_edits, mutations_lab
+from justgoal_kernels.gate import Rejection, static
+from justgoal_kernels.runtime.target import TARGETS
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture(scope="module")
+def originals():
+    return [mutations.with_one_class(mutations_edits.with_helpers(each), 1) for each in mutations.shipped([], "sm90")]
+
+
+def test_mutants_are_distinct_and_spread_over_kernels_and_kinds(originals):
+    chosen = mutations_edits.mutants(originals, 1)[:240]
+    sources = {(each.python, each.cuda) for each in [*originals, *(mutant.candidate for mutant in chosen)]}
+    assert len(sources) == len(originals) + 240
+    assert {mutant.original for mutant in chosen} == set(originals)
+    kinds = collections.Counter(mutant.mutation.kind for mutant in chosen)
+    assert all(kinds[kind] >= 30 for kind in mutations_edits.KINDS)
+    for original in originals:  # or its mutants would be rejected for nothing
+        static.check(original)
+    for mutant in chosen:
+        ast.parse(mutant.candidate.python)
+
+
+def test_a_change_is_seen_with_no_tolerance():
+    before = torch.tensor([1.0, 0.25, torch.nan, -torch.inf], dtype=torch.bfloat16)
+    assert mutations_device.change(before.clone(), before) is None
+    for index, value, ulps in ((1, 0.25 + 2**-9, 0.25), (0, torch.nan, 1e9), (2, 0.0, 1e9), (3, 0.0, 1e9)):
+        assert mutations_device.change(before.index_fill(0, torch.tensor(index), value), before) == ulps
+
+
+@pytest.mark.parametrize(
+    ("answers", "outcome"),
+    [
+        ({}, "unchanged"),
+        ({"compare": 0.5}, "survived"),
+        ({"compare, other sizes": 7.0, "parity of the mutant": "wrong"}, "survived"),
+        ({"compare, other sizes": "an illegal memory access"}, "survived"),
+        ({"compare": 9.0, "parity of the mutant": "wrong"}, "caught"),
+        ({"compare": 9.0, "parity of the mutant": "wrong", "parity of the original": "wrong"}, "error"),
+        ({"compare": 9.0, "parity of the mutant": "CUDA out of memory"}, "error"),
+        ({"compare": "timed out after 5 s"}, "crashed"),
+        ({"compare": "CUDA out of memory"}, "error"),
+        ({"compile_sample": "a type error"}, "invalid"),
+    ],
+)
+def test_only_a_real_rejection_counts_as_a_catch(originals, tmp_path, monkeypatch, answers, outcome):
+    original = originals[0]
+
+    class Scripted:
+        def call(self, function, *args, timeout):
+            name = function.__name__ + ", other sizes" * (function.__name__ == "compare" and args[1].seed != 1)
+            answer = answers.get(f"parity of the {args[0]}" if name == "parity" else name)
+            if isinstance(answer, str):
+                raise Rejection(answer)
+            if name == "compile_sample":
+                return {"plan": "original" if args[0].read_text() == original.python else "mutant"}
+            return {"free_bytes": 2**40, "prepare": 0.0}.get(name, answer)
+
+    monkeypatch.setattr(mutations_lab, "Child", Scripted)
+    lab = mutations_lab.Lab(TARGETS["sm90"], tmp_path, seed=1, jobs=1, workers=1, seconds=60)
+    mutant = mutations_edits.mutants([original], 1)[0]
+    assert lab.examine(mutant)["outcome"] == outcome
+    lab.deadline = 0
+    assert lab.examine(mutant) == {"outcome": "unfinished"}
+
+
+def test_the_share_is_of_those_that_change_results():
+    outcomes = ["caught", "caught", "crashed", "survived", "unchanged", "invalid", "error"]
+    total = mutations.summary([{"outcome": outcome, "change": 2.0} for outcome in outcomes])
+    assert (total["changed"], total["share"], total["survivors_within_an_ulp"]) == (4, 0.75, 0)
