@@ -4,7 +4,7 @@ import dataclasses
 import functools
 from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from justgoal_kernels.gate import recorded
 from justgoal_kernels.gate.candidate import Candidate
@@ -24,6 +24,22 @@ MAX_TIMED = 64  # shapes; the rest keep their estimates
 _FLOPS_PER_US, _BYTES_PER_US, _LAUNCH_US = 600e6, 2.8e6, 3.0
 
 
+def _attention_flops(a: Any) -> float:
+    """The op's own count reads the values of a whole mask."""
+    keys = a.key.shape[-2] if a.cu_seq_k is None else a.max_k
+    seen = min(keys, sum(keys / 2 if limit < 0 else limit + 0.5 for limit in (a.left, a.right)))
+    return float(2 * a.query.numel() // a.query.shape[-1] * seen * (a.query.shape[-1] + a.value.shape[-1]))
+
+
+def _estimate_us(sample: Sample) -> float:
+    args = sample.inputs("meta")
+    if sample.op == "attention":
+        flops, moved = _attention_flops(args) * (2.5 if sample.spec == "backward" else 1), 0
+    else:
+        flops, moved = sample.definition[1].work(args)
+    return max(flops / _FLOPS_PER_US, moved / _BYTES_PER_US, _LAUNCH_US)
+
+
 class Ranked(NamedTuple):
     task: Task
     call: Call
@@ -31,9 +47,8 @@ class Ranked(NamedTuple):
     def _each_us(self, spec: str) -> float:
         if times := self.task.slots[spec].times.get(self.task.shape_class):
             return float(min(times["us"], times["torch"]))
-        sample = Sample(self.task.op, spec, recorded.cases_for(self.call.shape, self.task.shape_class)[0], 0)
-        flops, moved = sample.definition[1].work(sample.inputs("meta"))
-        return max(flops / _FLOPS_PER_US, moved / _BYTES_PER_US, _LAUNCH_US)
+        case = recorded.cases_for(self.call.shape, self.task.shape_class)[0]
+        return _estimate_us(Sample(self.task.op, spec, case, 0))
 
     @property
     def us(self) -> float:

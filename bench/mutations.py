@@ -57,7 +57,8 @@ def _mutate(options: argparse.Namespace, target: Target, write: Write) -> bool:
     for original in originals:  # meta tensors are not for many threads at once, and these lists are kept
         samples_of(original, options.seed), samples_of(original, options.seed + 1)
     chosen.sort(key=lambda mutant: mutant.original.op not in ("attention", "adamw"))  # the slowest must not come last
-    workers, results = 0 if options.compile_only else options.workers, []
+    workers = 0 if options.compile_only else options.workers
+    results: list[Record] = []
     # Asking CUDA itself whether there is a GPU would leave it unusable in the workers that fork from their server.
     os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
     with contextlib.ExitStack() as stack:

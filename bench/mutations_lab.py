@@ -23,8 +23,13 @@ from .mutations_edits import Mutant
 
 PROBES = 3  # cases with another seed, and so other sizes, which only the comparison of bits sees
 HANG_SECONDS, CASE_SECONDS = 5, 120
-HEAVY_FLOPS = 2e10
+HEAVY_LOGITS = 10**8
 _FAULTS = "timed out|illegal|misaligned|launch fail|assert|invalid (pc|address)|process crashed"
+
+
+def _is_heavy(sample: Sample) -> bool:
+    args = sample.inputs("meta")
+    return "linear_weight" in args._fields and args.target.numel() * len(args.linear_weight) > HEAVY_LOGITS
 
 
 @functools.cache
@@ -32,7 +37,7 @@ def samples_of(candidate: Candidate, seed: int) -> list[Sample]:
     """The gate's parity cases, with the slow ones last, and without those that need the whole card."""
     cases = cases_of(candidate.definition[0], "parity", candidate.classes, seed)
     samples = [Sample(candidate.op, candidate.spec, case, seed) for case, _ in cases if case.pieces == 1]
-    return sorted(samples, key=lambda sample: sample.definition[1].work(sample.inputs("meta"))[0] > HEAVY_FLOPS)
+    return sorted(samples, key=_is_heavy)
 
 
 class Lab:

@@ -6,7 +6,7 @@ import shutil
 
 import pytest
 import torch
-from justgoal_kernels.agent import evaluate, promote, workspace
+from justgoal_kernels.agent import brief, evaluate, promote, specialise, workspace
 from justgoal_kernels.agent.cli import main
 from pretend import CARD, PretendGate
 from regeneration import bench_fixture, command_that_writes, kernel  # noqa: F401
@@ -139,6 +139,8 @@ def test_the_gate_runs_the_call_that_was_recorded(op, case):
     needs = [name for name, need in zip(op.forward.tensors, sample.needs(args), strict=True) if need]
     shape = workload.checked_shape(json.loads(json.dumps(shape_of(op, args, needs))))
     assert recorded.obstacle(shape) is None
+    (goal,) = specialise.estimated([workload.Call(shape, 1, int(bool(needs)))], GENERATED, "sm90", "sm90")
+    assert goal.us > 0 and goal.task.shape_class in brief.brief(*goal.task.goal)
     ((timed, _),) = cases_of(op, "timed", ["it"], shape=shape)
     drawn = sample._replace(case=timed).inputs("cpu")
     assert signature(op, op.forward, stand_ins(drawn)) == signature(op, op.forward, args)
@@ -196,8 +198,8 @@ def test_the_workspace_path(recording, tmp_path, monkeypatch, capsys):
     folder, tree = tmp_path / "space", tmp_path / "tree"
     goal = ["goal", "--workload", str(recording), "--out", str(folder)]
     assert main([*goal, "--shape", rows[2][1].strip()]) == 0
-    brief = (folder / "BRIEF.md").read_text()
-    assert "input=bfloat16[64, 4096]" in brief and "backward" not in brief and "may fix them all" in brief
+    text = (folder / "BRIEF.md").read_text()
+    assert "input=bfloat16[64, 4096]" in text and "backward" not in text and "may fix them all" in text
     assert main(goal) == 2 and "the workspace of another goal" in capsys.readouterr().err
 
     for speed, count in ((1.0, 0), (3.0, 1)):  # as fast as the general kernel is not enough
