@@ -99,7 +99,9 @@ def _describe(value: Any) -> str:
 
 def describe_case(op: Op, case: Case, spec: str = "forward") -> str:
     args = Sample(op.name, spec, case, 0).inputs("meta")
-    return ", ".join(f"{name}={_describe(value)}" for name, value in args._asdict().items() if value is not None)
+    exact = op.specs[spec].scalars if case.shape else ()  # a kernel may fix these, so it needs every digit
+    named = [(name, value) for name, value in args._asdict().items() if value is not None]
+    return ", ".join(f"{name}={value if name in exact else _describe(value)}" for name, value in named)
 
 
 def _helpers() -> str:

@@ -134,6 +134,7 @@ def verdict_file(tmp_path):
         source = ledger.source_record(SHIPPED.read_text() + extra, SHIPPED.with_suffix(".cu").read_text())
         content = {key: value for key, value in real.items() if key not in ("id", "format", "kind")}
         content |= {"source": source["id"], "constants": {}, "incumbents": {}, "gate": kernel.evidence["gate"]}
+        content["wins"] = content["classes"]  # whatever it won against the incumbent of its day
         content["hashes"] = ledger.candidate_of(content, [source]).hashes
         verdict = ledger.verdict_record(content | changes)
         ledger.append(tmp_path / f"{verdict['id']}.jsonl", [source, verdict])

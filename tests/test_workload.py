@@ -140,7 +140,8 @@ def test_the_gate_runs_the_call_that_was_recorded(op, case):
     shape = workload.checked_shape(json.loads(json.dumps(shape_of(op, args, needs))))
     assert recorded.obstacle(shape) is None
     (goal,) = specialise.estimated([workload.Call(shape, 1, int(bool(needs)))], GENERATED, "sm90", "sm90")
-    assert goal.us > 0 and goal.task.shape_class in brief.brief(*goal.task.goal)
+    text = brief.brief(*goal.task.goal)
+    assert goal.us > 0 and all(f"{name}={getattr(args, name)!r}" in text for name in op.forward.scalars)
     ((timed, _),) = cases_of(op, "timed", ["it"], shape=shape)
     drawn = sample._replace(case=timed).inputs("cpu")
     assert signature(op, op.forward, stand_ins(drawn)) == signature(op, op.forward, args)
