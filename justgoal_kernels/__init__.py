@@ -19,6 +19,7 @@ from .runtime.explain import explain
 from .runtime.files import PACKAGE as _PACKAGE
 from .runtime.files import ROOT as _ROOT
 from .runtime.modes import strict
+from .runtime.workload import record
 
 __version__ = "0.1.0"
 __all__ = [
@@ -35,6 +36,7 @@ __all__ = [
     "override",
     "patch",
     "qk_norm_rope",
+    "record",
     "register_attention",
     "rms_norm",
     "rope",

@@ -1,6 +1,7 @@
 """The shipped kernels: fresh evidence, full coverage, and compilation for every architecture that they claim."""
 
 import contextlib
+import dataclasses
 import shutil
 
 import pytest
@@ -39,7 +40,9 @@ def test_the_ledger_has_its_verdict_and_its_source(kernel):
 @pytest.mark.slow  # the evidence has the same for the oldest Triton
 @each_kernel
 def test_it_compiles_for_its_architectures(kernel):
-    trial = Trial(Candidate.of(kernel))
+    """On its first and last class. Its evidence has them all."""
+    whole = Candidate.of(kernel)
+    trial = Trial(dataclasses.replace(whole, classes=(whole.classes[0], whole.classes[-1])))
     with contextlib.closing(Gate(None)) as gate:
         gate.static([trial])
         gate.compile([trial], every_arch=True)

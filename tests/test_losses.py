@@ -72,7 +72,7 @@ def test_the_fused_fallback_in_blocks(options, monkeypatch):
 
 
 def test_the_fused_fallback_keeps_no_logits_and_adds_in_float32(monkeypatch):
-    monkeypatch.setattr(head, "BLOCK_BYTES", 8 * 64)
+    monkeypatch.setattr(head, "BLOCK_BYTES", 24 * 64)
     x, weight = torch.ones(1200, 1, dtype=torch.bfloat16), torch.zeros(64, 1, dtype=torch.bfloat16, requires_grad=True)
     saved = []
     with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t.numel()) or t, lambda t: t):

@@ -128,5 +128,5 @@ def signature(op: Op, spec: Spec, args: Any) -> str:
             return dtype_name(value.dtype), tuple(value.shape), value.stride()
         return spec.types[name](value) if name in spec.scalars else value
 
-    values = Trace(op, spec, args, TARGETS["sm90"])._values
+    values = Trace(op, spec, args, TARGETS["sm90"]).values
     return digest(f"{name}={seen(name, value)}" for name, value in values.items() if name not in spec.varying)

@@ -58,12 +58,12 @@ class Trace:
         self._buffers: list[Any] = []
         self._indices: dict[int, int] = {}  # of the buffers, by storage
         self._names = spec.tensor_names(args)
-        self._values = args._asdict() | {name: Number(index) for index, name in enumerate(spec.varying)}
+        self.values = args._asdict() | {name: Number(index) for index, name in enumerate(spec.varying)}
         for name in spec.tensors:
-            value = self._values[name]
-            self._values[name] = [self._bind(name, t) for t in value] if name in spec.lists else self._bind(name, value)
+            value = self.values[name]
+            self.values[name] = [self._bind(name, t) for t in value] if name in spec.lists else self._bind(name, value)
         for name, output in zip(spec.outputs, spec.allocate(args), strict=True):
-            self._values[name] = self._bind(name, output)
+            self.values[name] = self._bind(name, output)
 
     @property
     def programs(self) -> list[Program]:
@@ -87,11 +87,11 @@ class Trace:
 
     def _call(self, function: Callable[..., Any]) -> Any:
         names = inspect.signature(function).parameters
-        if unknown := [name for name in names if name not in self._values]:
-            raise KernelError(f"{function.__name__}() takes {unknown[0]!r}, which is none of {', '.join(self._values)}")
+        if unknown := [name for name in names if name not in self.values]:
+            raise KernelError(f"{function.__name__}() takes {unknown[0]!r}, which is none of {', '.join(self.values)}")
         token = _current.set(self)
         try:
-            return function(**{name: self._values[name] for name in names})
+            return function(**{name: self.values[name] for name in names})
         finally:
             _current.reset(token)
 
