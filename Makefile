@@ -8,6 +8,8 @@ WORKERS := -n auto --maxprocesses 12
 
 unexport PYTHONDONTWRITEBYTECODE
 test-%: export JG_CACHE_DIR ?= $(CURDIR)/build/cache
+# The workers fill the cores already.
+test-%: export OMP_NUM_THREADS ?= 1
 
 .PHONY: demo test lint test-newest test-oldest test-gpu bench release
 .NOTPARALLEL:

@@ -42,8 +42,9 @@ def test_the_reported_ops_run_and_attention_gets_no_dense_mask(family):
             model(**batch(layout))
         assert {name for name, _ in seen} == FAMILIES[family][1] - NOT_OPS
         first, _ = attentions = [args for name, args in seen if name == "attention"]
-        whole = layout == "plain" or (family, layout) == ("gpt_oss", "packed")  # its masks ignore position_ids
-        assert all(a.attn_mask is None and (a.document_ids is None) == whole for a in attentions)
+        assert all(a.attn_mask is None for a in attentions)
+        if (family, layout) != ("gpt_oss", "packed"):  # whether its masks read position_ids depends on the version
+            assert all((a.document_ids is None) == (layout == "plain") for a in attentions)
         assert first.left == (7 if windowed else -1)
 
 

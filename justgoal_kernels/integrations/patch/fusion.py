@@ -5,6 +5,7 @@ import functools
 import inspect
 import re
 from collections.abc import Collection
+from types import FunctionType
 from typing import Any, NamedTuple
 
 import torch.nn.functional as F
@@ -70,7 +71,7 @@ def _spellings(forward: Any, functions: Collection[Any]) -> list[str]:
 
 def rotary_functions(forward: Any) -> list[str]:
     names = (name for name in forward.__code__.co_names if re.search("rotary|rope", name))
-    return [name for name in names if inspect.isfunction(forward.__globals__.get(name))]
+    return [name for name in names if isinstance(forward.__globals__.get(name), (FunctionType, nn.Module))]
 
 
 def own_forward(module: nn.Module) -> Any:
@@ -92,7 +93,7 @@ def recipe(module: nn.Module, forward: Any, skip: Collection[str]) -> Recipe:
         modules = [name for name, plan in plans.items() if isinstance(plan, Activation)]
         found = found._replace(activations=(*modules, *_spellings(forward, (F.silu, F.gelu))))
     for name in rotary_functions(forward) if "rotary" not in skip else ():
-        if rotation := rotary.recognise(forward.__globals__[name]):
+        if rotation := rotary.recognise(forward.__globals__[name], (forward.__module__, name)):
             found = found._replace(rotate=name, rotation=rotation)
     if "loss" not in skip and "loss_function" in names and (loss := head.recognise(module)):
         output = module.get_output_embeddings() if "head" not in skip else None  # type: ignore[operator]

@@ -1,6 +1,7 @@
 """Recognises a model's `rotate(q, k, cos, sin)` by what it computes, and runs it, with the norms of q and k."""
 
 import functools
+import importlib
 import itertools
 from typing import Any, NamedTuple
 
@@ -10,7 +11,7 @@ from torch import Tensor
 from ...ops.rotary.qk_norm import qk_norm_rope
 from ...ops.rotary.rope import rope
 from .norms import parameter, rms_plan
-from .probe import agree, attempt, noise
+from .probe import agree, attempt, noise, probing
 from .swap import PLAN, Function
 
 
@@ -19,6 +20,20 @@ class Rotation(NamedTuple):
     interleaved: bool
     channels: int  # that one value of cos turns
     promotes: bool  # a wider cos widens the results
+    home: tuple[str, str]  # the function's module, and its name there
+
+    # Where `kernels` is installed, transformers makes the function a module of a local class, which can neither be
+    # pickled nor keep its identity in a copy.
+    def __reduce__(self) -> Any:
+        return _find, self.home
+
+    def __deepcopy__(self, _: Any) -> "Rotation":
+        return self
+
+
+def _find(module: str, name: str) -> Rotation | None:
+    with probing():
+        return recognise(getattr(importlib.import_module(module), name), (module, name))
 
 
 def _plan(owner: Any, function: Function, q: Any, k: Any, cos: Any) -> Rotation | None:
@@ -58,7 +73,7 @@ def norm_rotate(
 
 
 @functools.cache
-def recognise(function: Function) -> Rotation | None:
+def recognise(function: Function, home: tuple[str, str]) -> Rotation | None:
     """The op must agree with the function at every width of cos that the function takes."""
     q, k = noise(2, 6, 5, 16), noise(2, 3, 5, 16)
     tables = [(noise(2, 5, width), noise(2, 5, width)) for width in (16, 8, 4)]
@@ -74,5 +89,5 @@ def recognise(function: Function) -> Rotation | None:
     for interleaved, channels in itertools.product((False, True), (1, 2)):
         if attempt(matches, interleaved, channels):
             half = attempt(function, q.bfloat16(), k.bfloat16(), *ran[0][0])
-            return Rotation(function, interleaved, channels, half is None or half[0].dtype != torch.bfloat16)
+            return Rotation(function, interleaved, channels, half is None or half[0].dtype != torch.bfloat16, home)
     return None
