@@ -95,10 +95,11 @@ def plot(run: Run, path: Path) -> None:
         ]
         if points:
             xs, ys = zip(*points, strict=True)
-            panel.scatter(xs, ys, s=90 if name == "jg" else 28, marker=marker, label=name, zorder=3)
+            style: dict[str, Any] = {"s": 90, "color": "black"} if name == "jg" else {"s": 28}
+            panel.scatter(xs, ys, marker=marker, label=name, zorder=3, **style)
     panel.set(xlim=(0, 1.04), ylim=(len(rows) - 0.5, -0.5))
     panel.set_yticks(range(len(rows)), [f"{row['op']}: {row['case']}" for row in rows], fontsize=8)
     panel.set_xlabel(f"forward + backward speed, as a share of the fastest\n({run['machine']['gpu']})")
     panel.grid(alpha=0.3)
-    figure.legend(loc="outside upper right", ncols=10, fontsize=8)
+    figure.legend(loc="outside upper right", ncols=11, fontsize=8)
     figure.savefig(path, dpi=100)

@@ -97,6 +97,14 @@ def test_the_published_tables_are_those_of_the_stored_run():
     assert (ROOT / "bench/results/h100.md").read_text() == report.markdown(run)
 
 
+def test_an_update_replaces_only_the_rows_that_were_measured_again():
+    from bench.__main__ import _updated
+
+    earlier = {"rows": [{"op": op, "case": "a", "us": 1} for op in ("rope", "glu")], "host": []}
+    run = _updated(earlier, {"rows": [{"op": "rope", "case": "a", "us": 2}], "host": [], "growth": []})
+    assert [(row["op"], row["us"]) for row in run["rows"]] == [("rope", 2), ("glu", 1)]
+
+
 @pytest.mark.slow
 def test_the_report_shows_a_failed_peer_as_failed(tmp_path):
     run = json.loads((ROOT / "bench/results/h100.json").read_text())

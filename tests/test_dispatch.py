@@ -240,3 +240,10 @@ def test_a_dispatch_mode_sees_calls_that_are_remembered():
             torch.autograd.grad(norm(x), x, x.detach())
     expected = ["justgoal.rms_norm_forward.default", "justgoal.rms_norm_backward.default"]
     assert [name for name in seen if "justgoal" in name] == expected * 2
+
+
+def test_a_call_that_repeats_a_tensor_is_remembered_too():
+    x, y, table = torch.ones(3), torch.ones(3), memo.Memo()
+    table.get("options", (x, None, x, x), lambda: "route")
+    calls = [(x, None, x, x), (x, None, y, y), (x, None, x, y.double())]
+    assert [table.recent("options", tensors) for tensors in calls] == ["route", "route", None]
