@@ -11,9 +11,13 @@ def emit(text: str) -> None:
     print(text.encode(encoding, "backslashreplace").decode(encoding), flush=True)
 
 
-def show(label: str, text: str, width: int | None = WIDTH) -> None:
+def one_line(text: str) -> str:
     """Models write some of this text, so nothing in it may drive the terminal."""
-    line = "".join(filter(str.isprintable, " ".join(text.split())))
+    return "".join(filter(str.isprintable, " ".join(text.split())))
+
+
+def show(label: str, text: str, width: int | None = WIDTH) -> None:
+    line = one_line(text)
     emit(f"[{label}] {line if width is None or len(line) <= width else line[: width - 3] + '...'}")
 
 

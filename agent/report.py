@@ -9,6 +9,7 @@ from justgoal_kernels.runtime.tree import read_tree
 from . import budget, ledger
 from .author import Author
 from .plan import Task
+from .progress import one_line
 from .runs import Run
 from .submissions import verdicts_in
 from .transcript import Transcript
@@ -16,7 +17,7 @@ from .transcript import Transcript
 
 def table(head: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     def clean(text: str) -> str:
-        return "".join(filter(str.isprintable, " ".join(text.split()))).replace("|", "\\|")[:400]
+        return one_line(text).replace("|", "\\|")[:400]
 
     cells = [list(map(clean, row)) for row in [head, ["---"] * len(head), *rows]]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]

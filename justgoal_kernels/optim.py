@@ -45,8 +45,6 @@ class AdamW(torch.optim.AdamW):
     Parameters may be DTensors, as FSDP2 and tensor parallelism make them. The norm is then that of all ranks' shards.
     """
 
-    _step_supports_amp_scaling = True  # GradScaler then sets `grad_scale` and `found_inf`, and does not synchronise
-
     def __init__(
         self, *args: Any, max_grad_norm: float | None = None, stochastic_rounding: bool = False, **kwargs: Any
     ) -> None:
@@ -56,6 +54,7 @@ class AdamW(torch.optim.AdamW):
         self.grad_norm: Tensor | None = None
         if self.defaults["differentiable"] and (self.max_grad_norm or self.stochastic_rounding):
             raise ValueError("differentiable=True goes with neither max_grad_norm nor stochastic_rounding")
+        # GradScaler then sets `grad_scale` and `found_inf`, and does not synchronise.
         self._step_supports_amp_scaling = not self.defaults["differentiable"]
 
     def __getstate__(self) -> dict[str, Any]:

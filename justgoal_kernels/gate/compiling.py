@@ -30,10 +30,6 @@ class _ViewsOnly(TorchDispatchMode):
         return func(*args, **(kwargs or {}))
 
 
-def trace_sample(path: Path, sample: Sample, target: Target) -> Trace:
-    return _trace(import_kernel(path), sample, target)
-
-
 def _trace(kernel: ModuleType, sample: Sample, target: Target) -> Trace:
     trace = Trace(*sample.definition, stand_ins(sample.inputs("meta")), target)
     with _ViewsOnly():

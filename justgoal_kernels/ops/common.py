@@ -42,6 +42,11 @@ def positive(name: str, value: Any) -> float:
     return result
 
 
+def cap(softcap: Any) -> float:
+    """Kernels take 0 for no softcap."""
+    return 0.0 if softcap is None else positive("softcap", softcap)
+
+
 def require_tensor(name: str, value: Any) -> None:
     if not isinstance(value, Tensor):
         raise TypeError(f"{name} must be a tensor, not {type(value).__name__}")

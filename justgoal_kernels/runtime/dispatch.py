@@ -13,14 +13,24 @@ from torch.utils._python_dispatch import _disable_current_modes
 from . import library, memo, selection
 from .autograd import Route, Wiring, apply_direct
 from .definition import OPS, Op, Spec, Tensors, first_tensor
-from .memo import PLAIN, Memo, put, signature
+from .memo import PLAIN, Memo, modes_active, put, signature
 from .modes import state
-from .routing import EMPTY, choose, is_empty, load_forward, refuse, transforming, unusual, unwrapper, validate, waited
+from .routing import (
+    EMPTY,
+    choose,
+    functorch_active,
+    is_empty,
+    load_forward,
+    refuse,
+    transforming,
+    unusual,
+    unwrapper,
+    validate,
+    waited,
+)
 from .selection import Choice, Runner
 from .trace import stand_ins
 
-_modes_active = torch._C._len_torch_dispatch_stack
-_functorch_active = torch._C._are_functorch_transforms_active
 _jit_tracing = torch._C._is_tracing
 _graph_task_id = torch._C._current_graph_task_id
 _grad_enabled = torch.is_grad_enabled
@@ -41,10 +51,10 @@ class SpecRunner:
         if runner := self.loaded(tensors, scalars, strict):
             return runner(tensors)
         tensors = waited(tensors)
-        if reason := "torch.func is at work" if _functorch_active() else unusual(tensors):
+        if reason := "torch.func is at work" if functorch_active() else unusual(tensors):
             refuse(self._title, reason, strict)
             return self._spec.reference(self._spec.inputs(*tensors, *scalars))
-        if _modes_active() or signature(tensors) is None:
+        if modes_active() or signature(tensors) is None:
             return library.as_tuple(self.overload(*tensors, *scalars, strict))
         return self._run_plain(tensors, scalars, strict)
 
@@ -133,7 +143,7 @@ class Dispatcher:
 
     def _find_route(self, tensors: Tensors, scalars: tuple[Any, ...], strict: bool) -> Any:
         """None unless the call is on plain tensors, in plain eager mode."""
-        if _modes_active() or transforming() or _jit_tracing():
+        if modes_active() or transforming() or _jit_tracing():
             return None
         return self._routes.get((strict, scalars), tensors, functools.partial(self._route, tensors, scalars, strict))
 
@@ -174,7 +184,7 @@ class Updater:
             state.observer(op, args)
         tensors, scalars = op.forward.split(args)
         runner = self._runners.recent((strict, scalars), tensors)
-        if runner is None and not _modes_active():
+        if runner is None and not modes_active():
             runner = self._runners.get((strict, scalars), tensors, lambda: load_forward(op, args, strict) or False)
         if runner:
             runner(tensors, op.forward.numbers(args))

@@ -21,7 +21,7 @@ from .trace import stand_ins
 
 EMPTY = "an input is empty, so there is no kernel to run"
 _TRACEABLE = (*PLAIN, FakeTensor, FunctionalTensor)
-_functorch_active = torch._C._are_functorch_transforms_active
+functorch_active = torch._C._are_functorch_transforms_active
 
 # Runs an op on the plain tensors inside a subclass: (dispatcher, valid inputs) -> results, or None for torch.
 Unwrapper = Callable[[Any, Any], Sequence[Tensor] | None]
@@ -39,7 +39,7 @@ def waited(tensors: Sequence[Any]) -> Tensors:
 
 def transforming() -> bool:
     """Whether torch.func or forward-mode AD is at work. Those need plain torch ops."""
-    return _functorch_active() or forward_ad._current_level >= 0
+    return functorch_active() or forward_ad._current_level >= 0
 
 
 def unusual(tensors: Tensors) -> str | None:

@@ -12,12 +12,13 @@ from ..common import (
     HALF,
     KERNEL_DTYPES,
     broadcasts,
+    cap,
     compute_dtype,
     empty,
     empty_heads,
     integer,
     number,
-    positive,
+    require_floating,
     total_bytes,
     with_autocast,
 )
@@ -110,9 +111,9 @@ def _options(
     left, right = integer("window_size[0]", window_size[0]), integer("window_size[1]", window_size[1])
     if left < -1 or right < -1:
         raise ValueError(f"window_size takes counts of keys, or -1 for no limit, not {window_size!r}")
-    cap = 0.0 if softcap is None else positive("softcap", softcap)
+    limit = cap(softcap)
     scale = 1 / math.sqrt(query.size(-1) or 1) if scale is None else number("scale", scale)
-    return scale, left, 0 if is_causal else right, bottom_right, cap
+    return scale, left, 0 if is_causal else right, bottom_right, limit
 
 
 def _call(tensors: tuple[Any, ...], scalars: tuple[Any, ...]) -> Any:
@@ -123,8 +124,7 @@ def _call(tensors: tuple[Any, ...], scalars: tuple[Any, ...]) -> Any:
 def _check_operands(a: Forward) -> None:
     q, k, v = a.query, a.key, a.value
     rows, heads = (-2, -3) if a.cu_seq_q is None else (0, 1)
-    if not q.is_floating_point():
-        raise TypeError(f"query must be a floating-point tensor, not {q.dtype}")
+    require_floating(a, "query")
     for name, tensor in (("query", q), ("key", k), ("value", v)):
         if a.cu_seq_q is not None and tensor.ndim != 3:
             raise ValueError(f"{name} must be [T, H, D], but its shape is {list(tensor.shape)}")
@@ -153,8 +153,7 @@ def _check(a: Forward) -> None:
     if a.sinks is not None:
         if q.ndim < 3 or a.sinks.shape != (q.shape[-3 if a.cu_seq_q is None else 1],):
             raise ValueError(f"sinks must hold one logit per query head, but its shape is {list(a.sinks.shape)}")
-        if not a.sinks.is_floating_point():
-            raise TypeError(f"sinks must be a floating-point tensor, not {a.sinks.dtype}")
+        require_floating(a, "sinks")
     for name in ("document_ids", "cu_seq_q", "cu_seq_k"):
         if (tensor := getattr(a, name)) is not None and tensor.dtype not in (torch.int32, torch.int64):
             raise TypeError(f"{name} must be int32 or int64, not {tensor.dtype}")

@@ -10,7 +10,7 @@ from torch import Tensor
 from ...runtime.cases import Case, Draw
 from ...runtime.definition import Op, Spec, Tensors
 from ...runtime.dispatch import register
-from ..common import compute_dtype, integer, positive, total_bytes, with_autocast
+from ..common import cap, compute_dtype, integer, positive, total_bytes, with_autocast
 from . import head, options
 from .head import over_tokens, rounded_gradients
 from .softmax import cap_slope, capped, counted, peak_and_log_sum
@@ -36,7 +36,7 @@ def token_logprobs(
 
     The logits are `F.linear(input, linear_weight, linear_bias)`, capped, and then divided by the temperature.
     """
-    scalars = positive("temperature", temperature), options.cap(softcap), integer("ignore_index", ignore_index)
+    scalars = positive("temperature", temperature), cap(softcap), integer("ignore_index", ignore_index)
     return TokenLogprobs(*with_autocast(_call, (input, linear_weight, linear_bias, options.labels(target)), scalars, 2))
 
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ...runtime.cases import Draw
-from ..common import compute_dtype, integer, number, positive, require_floating
+from ..common import cap, compute_dtype, integer, number, require_floating
 from .softmax import MEAN, NONE, SUM
 
 _REDUCTIONS = {"none": NONE, "mean": MEAN, "sum": SUM}
@@ -23,10 +23,6 @@ VARIATIONS: dict[str, dict[str, Any]] = {
     "softcap": {"softcap": 3.0, "z_loss": 0.01},
     "everything": {"weight": torch.bfloat16, "label_smoothing": 0.1, "softcap": 30.0, "z_loss": 0.01, "ignored": 0.3},
 }
-
-
-def cap(softcap: Any) -> float:
-    return 0.0 if softcap is None else positive("softcap", softcap)
 
 
 def scalars(
