@@ -1,0 +1,186 @@
+"""`jg-agent forecast collect`: sweeps the ledger's sources widely, slow corners included, for few GPU seconds.
+
+Each candidate is screened on one short case. Compiling needs no GPU and leaves launch plans behind, so the GPU only
+checks and times. Both steps go on from where they were stopped.
+"""
+
+import contextlib
+import itertools
+import json
+import random
+import time
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from justgoal_kernels.gate import VERSION
+from justgoal_kernels.gate.stages import Gate, Trial, require_gpu
+from justgoal_kernels.runtime import cache
+from justgoal_kernels.runtime.cases import Case
+from justgoal_kernels.runtime.definition import OPS
+from justgoal_kernels.runtime.plan import launches
+from justgoal_kernels.runtime.target import TARGETS, Target
+
+from .. import ledger
+from ..ledger import Record
+from .source import Code, code_of
+
+GRID = {  # by the name of a constant
+    "TILE": (128, 256, 512, 1024, 2048, 4096, 8192),
+    "WARPS": (1, 2, 4, 8, 16, 32),
+    "PER_THREAD": (1, 2, 4, 8, 16, 32, 64),
+    "GROUPS": (32, 64, 128, 256, 512, 1024, 2048),
+    "WARPS_PER_SM": (4, 8, 16, 32, 64),
+    "PER_SM": (1, 2, 4, 8, 16, 32),
+    "PACKS": (1, 2, 3, 4, 6, 8),
+    "BLOCK": (64, 128, 256, 384, 512, 1024),
+    "STAGES": (2, 3, 4, 6),
+}
+LONGEST_US = 600  # of a case's fastest kernel
+CASES = 2  # for each family, its shortest
+MAX_THREADS = 1024  # more compile, but their launch fails and takes the worker along
+BATCH = 64  # candidates between saves
+_CLAIM = ("op", "spec", "arch", "classes", "source", "origin")
+
+
+class _OneCase(Gate):
+    """A candidate's name ends with the only case that it runs."""
+
+    def _cases(self, trial: Trial, kind: str) -> list[tuple[Case, str]]:
+        return [pair for pair in super()._cases(trial, kind) if trial.candidate.name.endswith(f" @ {pair[0].name}")]
+
+
+def compile_for(target: Target | None, gate: Gate, trials: Sequence[Trial]) -> None:
+    """With a gate that was made for no card, and so has no worker on one."""
+    with contextlib.closing(gate):
+        gate.card = target
+        gate.static(trials)
+        gate.compile(trials, ("timed",))
+
+
+def _code(verdict: Record, sources: dict[str, Record]) -> Code:
+    source = sources[verdict["source"]]
+    return code_of(source["python"], source["cuda"], verdict["constants"])
+
+
+def _sweep(seed: Record, code: Code, cases: Sequence[str]) -> Iterator[Record]:
+    names = [name for name in GRID if name in code.numbers]
+    points = list(itertools.product(*(GRID[name] for name in names))) if names and cases else []
+    random.Random(code.structure).shuffle(points)
+    for point, case in zip(points, itertools.cycle(cases)):
+        constants = seed["constants"] | dict(zip(names, map(repr, point), strict=True))
+        name = " ".join([seed["name"].split()[0], *map("=".join, constants.items()), "@", case])
+        yield {key: seed[key] for key in _CLAIM} | {"name": name, "constants": constants, "gate": VERSION}
+
+
+def _in_turn(streams: Sequence[Iterator[Record]]) -> Iterator[Record]:
+    return filter(None, itertools.chain.from_iterable(itertools.zip_longest(*streams)))
+
+
+def proposals(records: Sequence[Record], arch: str) -> Iterator[Record]:
+    """Unfinished verdicts, from the families in turn, and within a family from its sources in turn."""
+    sources = {record["id"]: record for record in records if record["kind"] == "source"}
+    seeds: dict[tuple[str, ...], dict[str, Record]] = defaultdict(dict)
+    fastest: dict[tuple[str, ...], dict[str, float]] = defaultdict(dict)
+    for verdict in records:
+        usable = verdict.get("status") in ("screened", "passed") and "shape" not in verdict and verdict["op"] in OPS
+        if usable and verdict["arch"] in ("portable", arch) and " @ " not in verdict["name"]:
+            family = verdict["op"], verdict["spec"], verdict["arch"]
+            seeds[family][_code(verdict, sources).structure] = verdict
+            for case, us in verdict.get("screen", {}).items():
+                fastest[family][case] = min(us, fastest[family].get(case, us))
+    streams = []
+    for family, members in seeds.items():
+        if OPS[family[0]].specs[family[1]].products:  # its truth takes far longer than its kernel
+            continue
+        times = fastest[family]
+        cases = [case for case in sorted(times, key=times.__getitem__) if times[case] <= LONGEST_US][:CASES]
+        sweeps = [
+            _sweep(v, _code(v, sources), [c for c in cases if c in v.get("screen", {})]) for v in members.values()
+        ]
+        streams.append(_in_turn(sweeps))
+    return _in_turn(streams)
+
+
+def _outcome(verdict: Record, trial: Trial, status: str) -> Record:
+    content = {key: value for key, value in verdict.items() if key not in ("format", "kind", "id", "plans", "target")}
+    failure = trial.failure and {"status": "rejected", "stage": trial.failure[0], "reason": trial.failure[1]}
+    return content | trial.findings | (failure or {"status": status})
+
+
+class Collection:
+    """`known` are the records to start from. Plans are kept in the ledger `plans`, and verdicts go to `out`."""
+
+    def __init__(self, known: Sequence[Record], plans: Path, out: Path, jobs: int | None) -> None:
+        for path in (plans, out):
+            ledger.append(path, [])
+        self._plans, self._out, self._jobs = plans, out, jobs
+        self._records = [*known, *ledger.read(out)]
+        self._sources = {each["id"]: each for each in self._records if each["kind"] == "source"}
+        judged = [each for each in self._records if each.get("machine") and "compiled" in each]
+        self._judged = {self._key(each) for each in judged}
+        self.measured = {self._key(each) for each in judged if "screen" in each and each["status"] != "rejected"}
+
+    def _key(self, verdict: Record) -> str:
+        return _code(verdict, self._sources).key
+
+    def _trial(self, verdict: Record) -> Trial:
+        candidate = ledger.candidate_of(verdict, [self._sources[verdict["source"]]])
+        return Trial(candidate, plans=verdict.get("plans", {}))
+
+    def _prepared(self, target: Target) -> tuple[set[str], list[Record]]:
+        """The candidates that need no compiling, and of those the ones to screen. No two launch the same."""
+        done, distinct = set(self._judged), dict[str, Record]()
+        for verdict in ledger.read(self._plans):
+            steps = [step for plan in verdict["plans"].values() for step in launches(plan)]
+            usable = verdict["target"] == list(target[:3]) and verdict["source"] in self._sources
+            if usable and all(cache.entry(step["binary"]).exists() for step in steps):
+                done.add(self._key(verdict))
+                if steps and all(step["threads"] <= MAX_THREADS for step in steps):
+                    distinct.setdefault(json.dumps(verdict["plans"]), verdict)
+        return done, [verdict for verdict in distinct.values() if self._key(verdict) not in self._judged]
+
+    def compile(self, count: int, card: Target | None) -> list[Record]:
+        """Compiles until `count` candidates are measured or ready, or the grid is used up. Returns the ready ones."""
+        target = card or TARGETS["sm90"]
+        queue = proposals(self._records, target.arch)
+        while True:
+            done, ready = self._prepared(target)
+            print(f"{len(self.measured)} candidates are measured, and {len(ready)} ready", flush=True)
+            missing = min(max(count - len(self.measured) - len(ready), 0), BATCH)
+            if not (batch := list(itertools.islice((v for v in queue if self._key(v) not in done), missing))):
+                return ready
+            trials = list(map(self._trial, batch))
+            compile_for(target, _OneCase(None, self._jobs, log=lambda _: None), trials)
+            outcomes = [
+                _outcome(verdict, trial, "compiled") | {"plans": trial.plans, "target": target[:3]}
+                for verdict, trial in zip(batch, trials, strict=True)
+            ]
+            ledger.append(self._plans, map(ledger.verdict_record, outcomes))
+
+    def measure(self, count: int, seconds: float) -> None:
+        began, card = time.monotonic(), require_gpu()
+        with contextlib.closing(_OneCase(card, timeout=10, log=lambda _: None)) as gate:
+            ready = self.compile(count, card)
+            # By case, to compute each truth once. CUDA goes last: a wild constant can crash it, which costs seconds.
+            ready.sort(key=lambda v: (v["arch"] != "portable", v["op"], v["spec"], *v["plans"]))
+            machine, failing = gate.machine(), set[str]()
+            for start in range(0, len(ready), BATCH):
+                records = []
+                try:
+                    for verdict in ready[start : start + BATCH]:
+                        if time.monotonic() - began > seconds:
+                            return
+                        if verdict["source"] in failing:
+                            continue
+                        trial, before = self._trial(verdict), time.monotonic()
+                        gate.screen([trial])
+                        spent = {"machine": machine, "seconds": round(time.monotonic() - before, 4)}
+                        outcome = _outcome(verdict, trial, "screened") | spent
+                        records += [self._sources[verdict["source"]], ledger.verdict_record(outcome)]
+                        if trial.failure:  # the rest of its sweep waits for the next run
+                            failing.add(verdict["source"])
+                        else:
+                            self.measured.add(self._key(verdict))
+                finally:
+                    ledger.append(self._out, records)

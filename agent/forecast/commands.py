@@ -1,0 +1,163 @@
+"""`jg-agent forecast`, and the options that other commands take for it."""
+
+import argparse
+import math
+from pathlib import Path
+from typing import Any
+
+from justgoal_kernels.cli import positive
+from justgoal_kernels.gate.stages import Gate, Trial, alive
+from justgoal_kernels.runtime.errors import UsageError
+from justgoal_kernels.runtime.files import GENERATED
+from justgoal_kernels.runtime.target import TARGETS, current_target
+
+from .. import ledger, model, sweep, workspace
+from . import collect, data, triage
+from .forecaster import DATA, KINDS, LOCAL_MODEL, Forecaster, Recipe, needs_extra
+
+MIN_CONTEXT = 128  # tokens, which the facts alone take
+_FOLDER_HELP = f"default: {triage.FOLDER}"
+
+
+def _rows(options: argparse.Namespace) -> list[data.Measurement]:
+    paths = options.data or [path for path in (data.SHIPPED, GENERATED / ledger.NAME) if path.exists()]
+    if not paths:
+        raise UsageError("name a ledger or a data set; only a checkout has its own")
+    return data.read(paths)
+
+
+def _recipes(options: argparse.Namespace, kinds: list[str]) -> list[Recipe]:
+    local, hosted = {"local", "blend"}.intersection(kinds), "hosted" in kinds
+    if (options.local_model and not local) or ((options.hosted_model or options.base_url) and not hosted):
+        raise UsageError("--local-model needs --kind local or blend; --hosted-model and --base-url need --kind hosted")
+    if options.context < MIN_CONTEXT:
+        raise UsageError(f"--context must be {MIN_CONTEXT} or more, to hold the facts about a candidate")
+    name = options.local_model or LOCAL_MODEL
+    if (folder := Path(name).expanduser()).is_dir():
+        name = str(folder.resolve())
+    models = {"local": name, "blend": name, "hosted": options.hosted_model or model.DEFAULT}
+    return [Recipe(kind, models.get(kind), options.base_url, options.context, options.steps) for kind in kinds]
+
+
+def _train(options: argparse.Namespace) -> None:
+    (recipe,), rows = _recipes(options, [options.kind]), _rows(options)
+    options.out.mkdir(parents=True, exist_ok=True)  # a wrong folder should fail before the work
+    print(f"training on {data.census(rows)}", flush=True)
+    (forecaster := Forecaster.train(recipe, rows)).save(options.out)
+    print(f"The forecaster is in {options.out}." + " It has too little data, and will defer." * (not forecaster.gpus))
+
+
+def _triage(options: argparse.Namespace, refit: bool) -> triage.Triage:
+    folder, tree = (path.expanduser().resolve() for path in (options.forecaster or triage.FOLDER, options.tree))
+    return triage.Triage(folder, options.measure or triage.MEASURE, tree, refit)
+
+
+def _machine(folder: Path) -> dict[str, Any]:
+    if card := current_target():
+        return {"gpu": card.name, "capability": card.capability}
+    gpus = data.grouped(data.read([folder / DATA]), lambda row: row.setting[:2])
+    if not gpus:
+        raise UsageError("there is no GPU here, and the forecaster has seen none")
+    return dict(zip(("gpu", "capability"), max(gpus, key=lambda gpu: len(gpus[gpu])), strict=True))
+
+
+def _rank(options: argparse.Namespace) -> int:
+    choose = _triage(options, refit=False)
+    variants = workspace.read_variants(options.paths, dict(map(sweep.parse_option, options.sweep)), {})
+    trials, machine = [Trial(variant.candidate) for variant in variants], _machine(choose.folder)
+    target = current_target() or TARGETS.get(f"sm{machine['capability']}")
+    collect.compile_for(target, Gate(None, options.jobs), trials)
+    notes = zip(alive(trials), choose(alive(trials), machine), strict=True)
+    print(f"Forecasts for the {machine['gpu']}, the best first:")
+    for trial, note in sorted(notes, key=lambda pair: -pair[1].get("speedup", math.inf)):
+        print(f"{trial.candidate.op}/{trial.candidate.name}: {triage.describe(note)}")
+    for trial in trials:
+        if trial.failure:
+            print(f"{trial.candidate.op}/{trial.candidate.name}: rejected: {': '.join(trial.failure)}")
+    return int(not alive(trials))
+
+
+def _report(options: argparse.Namespace) -> None:
+    if options.folds < 2:
+        raise UsageError("--folds must be 2 or more")
+    with needs_extra():
+        from .report import report
+    recipes = _recipes(options, list(dict.fromkeys(["trees", *options.kind])))
+    print(report(_rows(options), recipes, options.folds, options.out) + f"\nThis report is in {options.out}")
+
+
+def _export(options: argparse.Namespace) -> None:
+    if options.out.suffix != ".gz":
+        raise UsageError(f"a data set's name ends in .gz, and {options.out} does not")
+    data.write(options.out, rows := _rows(options))
+    print(f"{options.out} holds {data.census(rows)}")
+
+
+def _collect(options: argparse.Namespace) -> None:
+    own = options.tree / ledger.NAME
+    collection = collect.Collection(ledger.read(own), options.plans, options.ledger or own, options.jobs)
+    if options.compile_only:
+        collection.compile(options.candidates, current_target())
+    else:
+        collection.measure(options.candidates, options.seconds)
+        print(f"{len(collection.measured)} candidates are measured")
+
+
+def _add_models(parser: argparse.ArgumentParser) -> None:
+    add, usual = parser.add_argument, Recipe()
+    add("--local-model", metavar="NAME", help=f"on the Hugging Face hub, or a folder; default: {LOCAL_MODEL}")
+    add("--context", type=positive, default=usual.context, metavar="TOKENS", help=f"default: {usual.context}")
+    add("--steps", type=positive, default=usual.steps, metavar="N", help=f"of fine-tuning; default: {usual.steps}")
+    add("--hosted-model", metavar="NAME", help=f"default: {model.DEFAULT}")
+    add("--base-url", metavar="URL", help="another server that speaks the Messages API")
+
+
+def add_commands(commands: Any) -> None:
+    parser = commands.add_parser("forecast", help="learn from the ledger which candidates deserve GPU time")
+    command = parser.add_subparsers(required=True, metavar="COMMAND").add_parser
+
+    train = command("train", help="fit and calibrate a forecaster")
+    train.add_argument("--kind", choices=list(KINDS), default=Recipe().kind, help=f"default: {Recipe().kind}")
+    train.add_argument("--out", type=Path, default=triage.FOLDER, metavar="DIR", help=_FOLDER_HELP)
+
+    rank = command("rank", help="compile candidates and order them by forecast; needs no GPU")
+    rank.add_argument("paths", nargs="+", type=Path, metavar="PATH", help="workspaces, or candidates in them")
+    rank.add_argument("--sweep", action="append", default=[], metavar="NAME=A,B", help="try each value of a constant")
+    add_options(rank)
+
+    report = command("report", help="judge forecasters on held-out families and ops, beside trees and random order")
+    report.add_argument("--kind", choices=("local", "hosted"), action="append", default=[], help="also judge this one")
+    report.add_argument("--folds", type=positive, default=3, metavar="N", help="default: 3")
+    report.add_argument("--out", type=Path, default=Path("workspaces/forecast-report"), metavar="DIR")
+
+    export = command("export", help="write the measurements as a compact data set")
+    export.add_argument("--out", type=Path, default=data.SHIPPED, metavar="FILE", help="default: the checkout's")
+
+    gather = command("collect", help="measure wide sweeps of the ledger's sources; it resumes")
+    add = gather.add_argument
+    add("--candidates", type=positive, default=2000, metavar="N", help="with those on record; default: 2000")
+    add("--compile-only", action="store_true", help="prepare the plans; needs no GPU")
+    add("--seconds", type=positive, default=math.inf, metavar="N", help="screen nothing after so many")
+    add("--plans", type=Path, default=Path("workspaces/forecast-plans.jsonl"), metavar="FILE", help="the compiled work")
+    add("--ledger", type=Path, metavar="FILE", help="where verdicts go; default: the tree's ledger")
+
+    for each in (train, report):
+        _add_models(each)
+    for each in (train, report, export):
+        each.add_argument("data", nargs="*", type=Path, metavar="FILE", help="ledgers and data sets; default: shipped")
+    for each in (rank, gather):
+        each.add_argument("--jobs", type=positive, help="parallel compilers; default: one per CPU")
+        each.add_argument("--tree", type=Path, default=GENERATED, metavar="DIR", help="default: the shipped kernels")
+    for each, run in ((train, _train), (rank, _rank), (report, _report), (export, _export), (gather, _collect)):
+        each.set_defaults(run=run)
+
+
+def add_options(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("measuring only what a forecaster picks").add_argument
+    add("--forecaster", type=Path, nargs="?", const=triage.FOLDER, metavar="DIR", help=_FOLDER_HELP)
+    add("--measure", type=positive, metavar="K", help=f"the best forecasts of each class; default: {triage.MEASURE}")
+
+
+def chosen_triage(options: argparse.Namespace, refit: bool = False) -> triage.Triage | None:
+    """Either option turns it on."""
+    return _triage(options, refit) if options.forecaster or options.measure else None
