@@ -7,13 +7,15 @@ checks and times. Both steps go on from where they were stopped.
 import contextlib
 import itertools
 import json
+import math
 import random
 import time
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from justgoal_kernels.gate import VERSION
+from justgoal_kernels.gate.samples import cases_of
 from justgoal_kernels.gate.stages import Gate, Trial, require_gpu
 from justgoal_kernels.runtime import cache
 from justgoal_kernels.runtime.cases import Case
@@ -40,7 +42,6 @@ LONGEST_US = 600  # of a case's fastest kernel
 CASES = 2  # for each family, its shortest
 MAX_THREADS = 1024  # more compile, but their launch fails and takes the worker along
 BATCH = 64  # candidates between saves
-_CLAIM = ("op", "spec", "arch", "classes", "source", "origin")
 
 
 class _OneCase(Gate):
@@ -63,14 +64,16 @@ def _code(verdict: Record, sources: dict[str, Record]) -> Code:
     return code_of(source["python"], source["cuda"], verdict["constants"])
 
 
-def _sweep(seed: Record, code: Code, cases: Sequence[str]) -> Iterator[Record]:
+def _sweep(seed: Record, code: Code, cases: Mapping[str, str]) -> Iterator[Record]:
+    """`cases` have their shape classes."""
     names = [name for name in GRID if name in code.numbers]
     points = list(itertools.product(*(GRID[name] for name in names))) if names and cases else []
     random.Random(code.structure).shuffle(points)
     for point, case in zip(points, itertools.cycle(cases)):
         constants = seed["constants"] | dict(zip(names, map(repr, point), strict=True))
         name = " ".join([seed["name"].split()[0], *map("=".join, constants.items()), "@", case])
-        yield {key: seed[key] for key in _CLAIM} | {"name": name, "constants": constants, "gate": VERSION}
+        own = {"name": name, "classes": [cases[case]], "constants": constants, "gate": VERSION}
+        yield {key: seed[key] for key in ("op", "spec", "arch", "source", "origin")} | own
 
 
 def _in_turn(streams: Sequence[Iterator[Record]]) -> Iterator[Record]:
@@ -83,20 +86,22 @@ def proposals(records: Sequence[Record], arch: str) -> Iterator[Record]:
     seeds: dict[tuple[str, ...], dict[str, Record]] = defaultdict(dict)
     fastest: dict[tuple[str, ...], dict[str, float]] = defaultdict(dict)
     for verdict in records:
-        usable = verdict.get("status") in ("screened", "passed") and "shape" not in verdict and verdict["op"] in OPS
-        if usable and verdict["arch"] in ("portable", arch) and " @ " not in verdict["name"]:
+        usable = "screen" in verdict and verdict["status"] != "rejected" and "shape" not in verdict
+        if usable and verdict["op"] in OPS and verdict["arch"] in ("portable", arch) and " @ " not in verdict["name"]:
             family = verdict["op"], verdict["spec"], verdict["arch"]
             seeds[family][_code(verdict, sources).structure] = verdict
-            for case, us in verdict.get("screen", {}).items():
+            for case, us in verdict["screen"].items():
                 fastest[family][case] = min(us, fastest[family].get(case, us))
     streams = []
     for family, members in seeds.items():
-        if OPS[family[0]].specs[family[1]].products:  # its truth takes far longer than its kernel
+        op, times = OPS[family[0]], fastest[family]
+        if op.specs[family[1]].products:  # its truth takes far longer than its kernel
             continue
-        times = fastest[family]
-        cases = [case for case in sorted(times, key=times.__getitem__) if times[case] <= LONGEST_US][:CASES]
+        classes = {case.name: name for case, name in cases_of(op, "timed", op.classes)}
+        cases = sorted((case for case in classes if times.get(case, math.inf) <= LONGEST_US), key=times.__getitem__)
         sweeps = [
-            _sweep(v, _code(v, sources), [c for c in cases if c in v.get("screen", {})]) for v in members.values()
+            _sweep(seed, _code(seed, sources), {case: classes[case] for case in cases[:CASES] if case in seed["screen"]})
+            for seed in members.values()
         ]
         streams.append(_in_turn(sweeps))
     return _in_turn(streams)
