@@ -67,13 +67,11 @@ def _rank(options: argparse.Namespace) -> int:
     trials, machine = [Trial(variant.candidate) for variant in variants], _machine(choose.folder)
     target = current_target() or TARGETS.get(f"sm{machine['capability']}")
     collect.compile_for(target, Gate(None, options.jobs), trials)
-    notes = zip(alive(trials), choose(alive(trials), machine), strict=True)
+    choose(alive(trials), machine)
     print(f"Forecasts for the {machine['gpu']}, the best first:")
-    for trial, note in sorted(notes, key=lambda pair: -pair[1].get("speedup", math.inf)):
-        print(f"{trial.candidate.op}/{trial.candidate.name}: {triage.describe(note)}")
-    for trial in trials:
-        if trial.failure:
-            print(f"{trial.candidate.op}/{trial.candidate.name}: rejected: {': '.join(trial.failure)}")
+    for trial in sorted(trials, key=lambda each: -each.findings.get("forecast", {}).get("speedup", 0)):
+        outcome = f" is rejected: {trial.failure[1]}" if trial.failure else triage.describe(trial.findings["forecast"])
+        print(f"{trial.candidate.op}/{trial.candidate.name}{outcome}")
     return int(not alive(trials))
 
 
@@ -160,4 +158,8 @@ def add_options(parser: argparse.ArgumentParser) -> None:
 
 def chosen_triage(options: argparse.Namespace, refit: bool = False) -> triage.Triage | None:
     """Either option turns it on."""
-    return _triage(options, refit) if options.forecaster or options.measure else None
+    if not (options.forecaster or options.measure):
+        return None
+    if getattr(options, "depth", None) == "compile":
+        raise UsageError("--compile-only measures nothing; to see the forecasts, run `jg-agent forecast rank`")
+    return _triage(options, refit)

@@ -13,6 +13,7 @@ from justgoal_kernels.gate.candidate import Candidate
 from justgoal_kernels.gate.samples import cases_of
 from justgoal_kernels.gate.stages import Trial
 from justgoal_kernels.runtime.files import GENERATED
+from justgoal_kernels.runtime.fingerprint import digest
 from justgoal_kernels.runtime.tree import read_sources, read_tree
 
 from .. import ledger
@@ -25,6 +26,7 @@ from .source import code_of
 FOLDER = Path("workspaces") / "forecaster"
 MEASURE = 8
 RANDOM_SHARE = 0.05  # of the rest, and at least one
+_OUTCOMES = {"best": "among the best", "deferred": "deferred", "random": "drawn at random", None: "not to be measured"}
 Note = dict[str, Any]  # a verdict's `forecast`
 
 
@@ -39,10 +41,13 @@ def _mean_speedup(forecasts: Sequence[Forecast]) -> float:
     return statistics.geometric_mean(each.speedup for each in forecasts)
 
 
-def describe(note: Note) -> str:
+def describe(note: Note | None) -> str:
+    """As the end of a candidate's line."""
+    if note is None:
+        return ""
     forecast = f"forecast {note['speedup']:.2f}x" if "speedup" in note else "no forecast"
     reason = f", since {note['deferral']}" if "deferral" in note else ""
-    return f"{forecast}, " + (f"chosen as {note['chosen']}{reason}" if note["chosen"] else "left unmeasured")
+    return f" [{forecast}, {_OUTCOMES[note['chosen']]}{reason}]"
 
 
 @dataclass(frozen=True)
@@ -56,6 +61,10 @@ class Triage:
 
     def __post_init__(self) -> None:
         read_recipe(self.folder)  # a wrong folder should fail before the work
+
+    @property
+    def label(self) -> str:
+        return f"forecaster {read_recipe(self.folder)[0].kind} {self.count}"
 
     def _incumbent(self, candidate: Candidate, setting: Setting) -> Entry | None:
         for tree in (self.tree, GENERATED):
@@ -85,8 +94,8 @@ class Triage:
                 found.append((trial, name, Question(setting, entry, incumbents[key])))
         return found
 
-    def __call__(self, trials: Sequence[Trial], machine: dict[str, Any]) -> list[Note]:
-        """A note for each of these compiled candidates."""
+    def __call__(self, trials: Sequence[Trial], machine: Any) -> list[Trial]:
+        """The ones to measure, of these compiled candidates. Each gets its note."""
         asked = self._questions(trials, machine)
         forecasts = self._forecaster().forecast([question for *_, question in asked])
         slots: dict[tuple[str, ...], dict[Trial, list[Forecast]]] = defaultdict(lambda: defaultdict(list))
@@ -100,7 +109,27 @@ class Triage:
             speedups = {trial: _mean_speedup(own) for trial, own in slot.items() if trial not in deferred}
             for trial, reason in choose(speedups, deferred, self.count, random.Random()).items():
                 reasons[trial].append(reason)
-        return [_note(cases[trial], min(reasons[trial], default=None)) for trial in trials]
+        notes = {_key(trial.candidate): _note(cases[trial], min(reasons[trial], default=None)) for trial in trials}
+        return follow(notes, trials, machine)
+
+    def notes(self, records: Sequence[ledger.Record]) -> dict[str, Note]:
+        """For a gate in a sandbox, which has no model and no network: from its verdicts after compiling alone."""
+        verdicts = [record for record in records if record.get("status") == "compiled"]
+        trials = [Trial(ledger.candidate_of(v, records), findings={"compiled": v["compiled"]}) for v in verdicts]
+        if trials:
+            self(trials, verdicts[0]["machine"])
+        return {_key(trial.candidate): trial.findings["forecast"] for trial in trials}
+
+
+def _key(candidate: Candidate) -> str:
+    return digest([repr((candidate.op, candidate.arch, candidate.name, candidate.classes, candidate.python, candidate.cuda))])
+
+
+def follow(notes: Mapping[str, Note], trials: Sequence[Trial], machine: Any) -> list[Trial]:
+    """The trials that these notes choose."""
+    for trial in trials:
+        trial.findings["forecast"] = notes.get(_key(trial.candidate), {"chosen": None})
+    return [trial for trial in trials if trial.findings["forecast"]["chosen"]]
 
 
 def _note(cases: Mapping[str, Forecast], chosen: str | None) -> Note:
