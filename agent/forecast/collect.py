@@ -83,8 +83,8 @@ def _in_turn(streams: Sequence[Iterator[Record]]) -> Iterator[Record]:
 def proposals(records: Sequence[Record], arch: str) -> Iterator[Record]:
     """Unfinished verdicts, from the families in turn, and within a family from its sources in turn."""
     sources = {record["id"]: record for record in records if record["kind"] == "source"}
-    seeds: dict[tuple[str, ...], dict[str, Record]] = defaultdict(dict)
-    fastest: dict[tuple[str, ...], dict[str, float]] = defaultdict(dict)
+    seeds: dict[tuple[str, str, str], dict[str, Record]] = defaultdict(dict)
+    fastest: dict[tuple[str, str, str], dict[str, float]] = defaultdict(dict)
     for verdict in records:
         usable = "screen" in verdict and verdict["status"] != "rejected" and "shape" not in verdict
         if usable and verdict["op"] in OPS and verdict["arch"] in ("portable", arch) and " @ " not in verdict["name"]:
@@ -100,7 +100,9 @@ def proposals(records: Sequence[Record], arch: str) -> Iterator[Record]:
         classes = {case.name: name for case, name in cases_of(op, "timed", op.classes)}
         cases = sorted((case for case in classes if times.get(case, math.inf) <= LONGEST_US), key=times.__getitem__)
         sweeps = [
-            _sweep(seed, _code(seed, sources), {case: classes[case] for case in cases[:CASES] if case in seed["screen"]})
+            _sweep(
+                seed, _code(seed, sources), {case: classes[case] for case in cases[:CASES] if case in seed["screen"]}
+            )
             for seed in members.values()
         ]
         streams.append(_in_turn(sweeps))

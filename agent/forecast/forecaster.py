@@ -38,7 +38,7 @@ class Recipe(NamedTuple):
     kind: str = "trees"
     model: str | None = None
     base_url: str | None = None
-    context: int = 2048  # tokens that a local model reads
+    context: int = 1024  # tokens that a local model reads
     steps: int = 500  # of a local model, before its calibration and again after it
 
 

@@ -33,7 +33,7 @@ class Pool(NamedTuple):
 class Estimate(NamedTuple):
     value: float
     interval: tuple[float, float] | None  # 95%
-    count: int
+    pools: int
 
     def __str__(self) -> str:
         return f"{self.value:.2f}" + (" ({:.2f} to {:.2f})".format(*self.interval) if self.interval else "")

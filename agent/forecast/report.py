@@ -111,7 +111,7 @@ def _column(outcome: Outcome, count: int) -> dict[str, object]:
     pools = outcome.pools
     ranks = metrics.estimate([(p.cluster, r) for p in pools if (r := metrics.rank_correlation(p)) is not None])
     cells: dict[str, object] = {
-        f"Rank correlation, {ranks.count if ranks else 0} pools": ranks,
+        f"Rank correlation, {ranks.pools if ranks else 0} pools": ranks,
         "Brier score": metrics.estimate([(p.cluster, metrics.brier(p)) for p in pools]),
         "Calibration error": metrics.estimate(
             [(p.cluster, metrics.confidences(p)) for p in pools], metrics.calibration_error

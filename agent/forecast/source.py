@@ -42,7 +42,8 @@ class _WithoutProse(ast.NodeTransformer):
 
 @functools.cache
 def _structure(python: str, cuda: str) -> str:
-    return digest([python, "".join(cuda.split())])
+    """Python versions unparse brackets and quotes differently, so those do not count."""
+    return digest([re.sub(r"""[()'"]""", "", python), "".join(cuda.split())])
 
 
 @functools.cache

@@ -1,5 +1,6 @@
 """Which compiled candidates get the GPU: the best forecasts, the deferred ones, and a few at random."""
 
+import gc
 import math
 import random
 import statistics
@@ -8,6 +9,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+
+import torch
 
 from justgoal_kernels.gate.candidate import Candidate
 from justgoal_kernels.gate.samples import cases_of
@@ -98,6 +101,8 @@ class Triage:
         """The ones to measure, of these compiled candidates. Each gets its note."""
         asked = self._questions(trials, machine)
         forecasts = self._forecaster().forecast([question for *_, question in asked])
+        gc.collect()
+        torch.cuda.empty_cache()  # a local model must leave the GPU to the gate
         slots: dict[tuple[str, ...], dict[Trial, list[Forecast]]] = defaultdict(lambda: defaultdict(list))
         cases: dict[Trial, dict[str, Forecast]] = defaultdict(dict)
         for (trial, name, question), forecast in zip(asked, forecasts, strict=True):
@@ -122,7 +127,9 @@ class Triage:
 
 
 def _key(candidate: Candidate) -> str:
-    return digest([repr((candidate.op, candidate.arch, candidate.name, candidate.classes, candidate.python, candidate.cuda))])
+    return digest(
+        [repr((candidate.op, candidate.arch, candidate.name, candidate.classes, candidate.python, candidate.cuda))]
+    )
 
 
 def follow(notes: Mapping[str, Note], trials: Sequence[Trial], machine: Any) -> list[Trial]:
