@@ -41,7 +41,7 @@ GRID = {  # by the name of a constant
 LONGEST_US = 600  # of a case's fastest kernel
 CASES = 2  # for each family, its shortest
 MAX_THREADS = 1024  # more compile, but their launch fails and takes the worker along
-BATCH = 64  # candidates between saves
+COMPILED, SCREENED = 64, 192  # candidates between saves
 
 
 class _OneCase(Gate):
@@ -154,7 +154,7 @@ class Collection:
         while True:
             done, ready = self._prepared(target)
             print(f"{len(self.measured)} candidates are measured, and {len(ready)} ready", flush=True)
-            missing = min(max(count - len(self.measured) - len(ready), 0), BATCH)
+            missing = min(max(count - len(self.measured) - len(ready), 0), COMPILED)
             if not (batch := list(itertools.islice((v for v in queue if self._key(v) not in done), missing))):
                 return ready
             trials = list(map(self._trial, batch))
@@ -172,10 +172,10 @@ class Collection:
             # By case, to compute each truth once. CUDA goes last: a wild constant can crash it, which costs seconds.
             ready.sort(key=lambda v: (v["arch"] != "portable", v["op"], v["spec"], *v["plans"]))
             machine, failing = gate.machine(), set[str]()
-            for start in range(0, len(ready), BATCH):
+            for start in range(0, len(ready), SCREENED):
                 records = []
                 try:
-                    for verdict in ready[start : start + BATCH]:
+                    for verdict in ready[start : start + SCREENED]:
                         if time.monotonic() - began > seconds:
                             return
                         if verdict["source"] in failing:
