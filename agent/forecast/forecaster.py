@@ -163,7 +163,7 @@ def read_recipe(folder: Path) -> tuple[Recipe, dict[str, float]]:
         "context": isinstance(recipe.context, int) and recipe.context > 0,
         "steps": isinstance(recipe.steps, int) and recipe.steps > 0,
         "temperatures": isinstance(temperatures, dict)
-        and tuple(temperatures) == KINDS.get(str(recipe.kind))
+        and set(temperatures) == set(KINDS.get(str(recipe.kind), ()))
         and all(isinstance(each, int | float) and each > 0 for each in temperatures.values()),
     }
     if wrong := next((name for name, holds in sound.items() if not holds), None):
