@@ -1,7 +1,9 @@
 """The brief: a goal and its constraints, with no advice on how to reach it."""
 
+import ast
 import inspect
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 from torch import Tensor
@@ -113,6 +115,22 @@ def _helpers() -> str:
     return "\n\n".join(texts)
 
 
+def _reference(specs: Sequence[Spec]) -> str:
+    """The references, after the values of constants such as `A, B = 0, 1`, which `reference_source` leaves out."""
+    parts = reference_source(*specs)
+    used = {node.id for part in parts for node in ast.walk(ast.parse(part)) if isinstance(node, ast.Name)}
+    texts = map(read_text, sorted(Path(inspect.getfile(specs[0].reference)).parent.glob("*.py")))
+    constants = [
+        ast.unparse(node) + "\n"
+        for text in texts
+        if any(part in text for part in parts)
+        for node in ast.parse(text).body
+        if isinstance(node, ast.Assign) and isinstance(names := node.targets[0], ast.Tuple)
+        if used.intersection(map(ast.unparse, names.elts))
+    ]
+    return "\n\n".join([*constants, *parts]).strip()
+
+
 def _arguments(spec: Spec) -> str:
     return f"- {spec.name}: inputs `{', '.join(spec.inputs._fields)}`; fills `{', '.join(spec.outputs + spec.updates)}`"
 
@@ -150,7 +168,7 @@ def brief(op: Op, arch: str, classes: Sequence[str], shape: Shape | None = None)
         unseen="values" if shape else "seeds, shapes and layouts",
         variants="" if shape else ", and no new compiled variant for each batch size or length",
         cases="\n".join(cases),
-        reference="\n\n".join(reference_source(*specs)).strip(),
+        reference=_reference(specs),
         arguments="\n".join(map(_arguments, specs)),
         helpers=_helpers(),
         kib=MAX_BYTES // 1024,
