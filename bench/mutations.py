@@ -5,7 +5,6 @@ import collections
 import contextlib
 import dataclasses
 import json
-import os
 import secrets
 import sys
 import tempfile
@@ -17,17 +16,20 @@ from typing import Any
 from justgoal_kernels.cli import chosen_ops, positive, run_command
 from justgoal_kernels.gate.candidate import Candidate
 from justgoal_kernels.gate.processes import cpu_count
-from justgoal_kernels.gate.stages import Gate, Trial, require_gpu
+from justgoal_kernels.gate.stages import require_gpu
 from justgoal_kernels.runtime.errors import UsageError
 from justgoal_kernels.runtime.files import GENERATED
 from justgoal_kernels.runtime.target import TARGETS, Target
 from justgoal_kernels.runtime.tree import read_tree
 
+from . import mutations_seeds
 from .mutations_edits import mutants, with_helpers
-from .mutations_lab import Lab, samples_of
+from .mutations_lab import Lab
+from .mutations_workers import samples_of
 
 FORMAT = 1
 GOAL = 0.98  # the share to catch
+SIZES = ("small", "large")  # of cases; a large one is past 2^31 elements, and needs the whole card
 Record = dict[str, Any]
 Write = Callable[[Record], None]
 
@@ -59,8 +61,6 @@ def _mutate(options: argparse.Namespace, target: Target, write: Write) -> bool:
     chosen.sort(key=lambda mutant: mutant.original.op not in ("attention", "adamw"))  # the slowest must not come last
     workers = 0 if options.compile_only else options.workers
     results: list[Record] = []
-    # Asking CUDA itself whether there is a GPU would leave it unusable in the workers that fork from their server.
-    os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
     with contextlib.ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="jg-mutants-")))
         lab = Lab(target, folder, options.seed, options.jobs, workers, options.seconds)
@@ -89,17 +89,14 @@ def _mutate(options: argparse.Namespace, target: Target, write: Write) -> bool:
 
 def _fresh_seeds(options: argparse.Namespace, card: Target, write: Write) -> bool:
     candidates, passed = shipped(options.ops, card.arch), True
-    with contextlib.closing(Gate(None if options.compile_only else card, options.jobs)) as gate:
-        for seed in range(options.seed, options.seed + options.seeds):
-            gate.seed, trials = seed, list(map(Trial, candidates))
-            gate.compile(trials, ("parity",))
-            if gate.card:
-                gate.parity(trials)
-            rejected = {trial.candidate.name: ": ".join(trial.failure) for trial in trials if trial.failure}
-            cases = sum(isinstance(e, dict) for trial in trials for e in trial.findings.get("errors", {}).values())
-            write({"type": "seed", "seed": seed, "kernels": len(trials), "cases": cases, "rejected": rejected})
+    seeds, runs = range(options.seed, options.seed + options.seeds), not options.compile_only
+    for size in [options.only] if options.only else SIZES:
+        workers = options.workers if runs else options.jobs
+        for result in mutations_seeds.results(candidates, seeds, size == "large", card, workers, runs):
+            write({"type": "seed", "size": size, "kernels": len(candidates), **result})
+            count, rejected = f"{result['cases']} {size} cases passed", result["rejected"]
             print(
-                f"seed {seed}: {len(trials)} kernels, {cases} cases passed; rejected: {rejected or 'none'}", flush=True
+                f"seed {result['seed']}: {len(candidates)} kernels, {count}; rejected: {rejected or 'none'}", flush=True
             )
             passed &= not rejected
     return passed
@@ -107,6 +104,8 @@ def _fresh_seeds(options: argparse.Namespace, card: Target, write: Write) -> boo
 
 def _run(options: argparse.Namespace) -> int:
     chosen_ops(options.ops)
+    if options.only and not options.seeds:
+        raise UsageError("--only chooses among the cases of --seeds, which is not given")
     if options.out.exists():
         raise UsageError(f"{options.out} exists already; remove it, or name another file")
     target = TARGETS["sm90"] if options.compile_only else require_gpu()
@@ -127,10 +126,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     add("--out", type=Path, required=True, metavar="FILE", help="JSON lines, written as results come")
     add("--mutants", type=positive, default=240, metavar="N", help="default: 240")
     add("--seeds", type=positive, metavar="N", help="in place of mutants, run the shipped kernels' parity N times")
+    add("--only", choices=SIZES, help="with --seeds: the cases below 2^31 elements, or those past it")
     add("--seed", type=positive, default=1 + secrets.randbelow(2**30), help="default: a fresh one")
     add("--seconds", type=positive, default=600, help="after which no mutant starts another case; default: 600")
     add("--jobs", type=positive, default=cpu_count(), help="parallel compilers; default: one per CPU")
-    add("--workers", type=positive, default=8, help="the most processes to share the GPU; default: 8")
+    add("--workers", type=positive, default=8, help="processes that share the GPU; default: 8")
     add("--compile-only", action="store_true", help="compile for sm90 and run nothing; needs no GPU")
     parser.set_defaults(run=_run)
     return run_command(parser, argv)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from justgoal_kernels.gate import Rejection
+from justgoal_kernels.gate.device import share_memory
 from justgoal_kernels.gate.guards import GuardedRun
 from justgoal_kernels.gate.samples import DISTRIBUTIONS, Sample
 from justgoal_kernels.runtime.plan import Plan
@@ -41,8 +42,6 @@ def prepare(original: Plan, sample: Sample) -> float:
     """Runs the original. Returns the seconds that it took, from which a hang of the mutant can be told."""
     began = time.monotonic()
     _prepared.clear()
-    if torch.cuda.memory_reserved() > 2**32:  # other workers share the card
-        torch.cuda.empty_cache()
     for distribution in DISTRIBUTIONS:
         args = sample._replace(distribution=distribution).inputs("cuda")
         _prepared.append((args, _outputs(original, sample, args)))
@@ -60,4 +59,5 @@ def compare(mutant: Plan, sample: Sample) -> float | None:
             _prepared.clear()
             return WHOLLY
         changes += [change(ours, theirs) for ours, theirs in pairs if ours is not None]
+    share_memory()
     return max((each for each in changes if each is not None), default=None)

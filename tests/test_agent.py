@@ -1,6 +1,8 @@
 """Goals, sweeps, the ledger and promotion. Promotion is driven by the shipped kernels' real verdicts."""
 
+import ast
 import json
+import re
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 
@@ -38,6 +40,9 @@ def test_a_brief_shows_the_goal_and_no_held_out_case_or_shipped_kernel(op, tmp_p
     assert all(words in brief for words in ("def scratch(", "def run_triton(", "ncu"))
     assert all(f"class {spec.inputs.__name__}(" in brief for spec in op.specs.values())
     assert "@triton.jit\n" not in brief
+    nodes = [node for node in ast.walk(ast.parse(re.split("```(?:python)?", brief)[1])) if isinstance(node, ast.Name)]
+    constants = {node.id for node in nodes if node.id.isupper()} - {"F"}
+    assert constants == constants & {node.id for node in nodes if isinstance(node.ctx, ast.Store)}
     assert (tmp_path / "include" / "prelude.cuh").exists()
 
 

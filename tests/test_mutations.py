@@ -2,12 +2,15 @@
 
 import ast
 import collections
+import itertools
+import json
 
 import pytest
 import torch
 
-from bench import mutations, mutations_device, mutations_edits, mutations_lab
+from bench import mutations, mutations_device, mutations_edits, mutations_lab, mutations_workers
 from justgoal_kernels.gate import Rejection, static
+from justgoal_kernels.runtime.definition import OPS
 from justgoal_kernels.runtime.target import TARGETS
 
 pytestmark = pytest.mark.slow
@@ -66,12 +69,41 @@ def test_only_a_real_rejection_counts_as_a_catch(originals, tmp_path, monkeypatc
                 return {"plan": "original" if args[0].read_text() == original.python else "mutant"}
             return {"free_bytes": 2**40, "prepare": 0.0}.get(name, answer)
 
-    monkeypatch.setattr(mutations_lab, "Child", Scripted)
+    monkeypatch.setenv("PYTORCH_NVML_BASED_CUDA_CHECK", "0")  # so that it is put back
+    monkeypatch.setattr(mutations_workers, "Child", lambda gpu=False: Scripted())
     lab = mutations_lab.Lab(TARGETS["sm90"], tmp_path, seed=1, jobs=1, workers=1, seconds=60)
     mutant = mutations_edits.mutants([original], 1)[0]
     assert lab.examine(mutant)["outcome"] == outcome
     lab.deadline = 0
     assert lab.examine(mutant) == {"outcome": "unfinished"}
+
+
+def test_seeds_run_every_case_once_and_name_a_rejection(tmp_path, monkeypatch):
+    seen, troubles = [], {(7, "silu halves"): "CUDA out of memory", (8, "past 2^31"): "output has an error"}
+
+    class Scripted:
+        def call(self, function, path=None, sample=None, *args, timeout):
+            if sample is None:
+                return 2**40
+            if trouble := sample.spec == "forward" and troubles.pop((sample.seed, sample.case.name), None):
+                raise Rejection(trouble)
+            seen.append((sample.spec, sample.case.name, sample.seed))
+            return True
+
+        def close(self):
+            pass
+
+    monkeypatch.setenv("PYTORCH_NVML_BASED_CUDA_CHECK", "0")
+    monkeypatch.setattr(mutations_workers, "Child", lambda gpu=False: Scripted())
+    monkeypatch.setattr(mutations, "require_gpu", lambda: TARGETS["sm80"])
+    out = tmp_path / "out"
+    assert mutations.main(["glu", "--seeds", "2", "--seed", "7", "--out", str(out)]) == 1
+    names = [case.name for case in OPS["glu"].cases if case.kind == "parity"]
+    assert sorted([*seen, ("forward", "past 2^31", 8)]) == sorted(itertools.product(OPS["glu"].specs, names, (7, 8)))
+    records = list(map(json.loads, out.read_text().splitlines()))[1:]
+    assert sum(record["cases"] for record in records) == len(seen)
+    reasons = [(record["size"], record["seed"], text) for record in records for text in record["rejected"].values()]
+    assert reasons == [("large", 8, "past 2^31: output has an error")]
 
 
 def test_the_share_is_of_those_that_change_results():

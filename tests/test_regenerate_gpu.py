@@ -31,18 +31,18 @@ def test_from_a_goal_to_a_selected_kernel(driver, tmp_path, monkeypatch, setting
     with workbench(tmp_path, monkeypatch, Judge) as bench:
         slow = user_kernel(bench.tree, "rms_norm/portable/forward", four_times, classes=["medium"])
         before = read_kernel(slow).hash
-        wrong = kernel().replace("+ eps", "+ 1e-6")  # only a held-out case has another
-        assert wrong != kernel()
-        first, second = command_that_writes(wrong), f"{command_that_writes(kernel())} && {SCREEN}"
+        wrong = kernel(spec="backward").replace("offset, WIDTH)", "0.0, WIDTH)")  # no timed case has an offset
+        assert wrong != kernel(spec="backward")
+        line = f"{command_that_writes(wrong, 'backward')} && {command_that_writes(kernel())} && {SCREEN}"
         if driver == "command":
-            assert bench.run("--command", second, arch="portable") == 0
+            assert bench.run("--command", line, arch="portable") == 0
             screened = (bench.goal() / "command.log").read_text()
         else:
-            bench.server.script = [reply(call("shell", command=each), call("submit")) for each in (first, second)]
-            bench.server.script.append(DONE)
+            bench.server.script = [reply(call("shell", command=line), call("submit")), DONE]
             assert bench.run(arch="portable") == 0
-            _, rejected, screened, passed = bench.server.results()
-            assert "parity: a held-out case" in rejected and "wins medium" in passed
+            screened, verdicts = bench.server.results()
+            assert "backward: parity: a held-out case" in verdicts and "forward: wins medium" in verdicts
+        assert bench.holder(spec="backward", arch="portable") is None
     assert "screened rms_norm/portable/forward" in screened
     promoted = bench.holder(arch="portable")
     assert promoted.hash != before and promoted.evidence["machine"]["gpu"] == current_target().name

@@ -61,6 +61,12 @@ def screen(plan: Plan, sample: Sample) -> float:
     return us
 
 
+def share_memory() -> None:
+    """Other workers may share the card."""
+    if torch.cuda.memory_reserved() > 2**31:
+        torch.cuda.empty_cache()
+
+
 def parity(plan: Plan, sample: Sample) -> Errors | None:
     """Stage 3 for one case: the largest errors over all distributions, or None if the card cannot hold the case."""
     _screened.clear()
@@ -78,8 +84,7 @@ def parity(plan: Plan, sample: Sample) -> Errors | None:
         except Rejection as rejection:
             raise Rejection(f"{rejection} (scale and offset {distribution})") from None
         worst = errors if index == 0 else {name: list(map(max, errors[name], worst[name])) for name in errors}
-    if torch.cuda.memory_reserved() > 2**32:  # other workers may share the card
-        torch.cuda.empty_cache()
+    share_memory()
     return worst
 
 

@@ -30,17 +30,18 @@ class _Guarded:
         guarded.tensor[once] = tensor[once]
         return guarded
 
-    def bands_intact(self) -> bool:
-        return bool((self.bytes[:BAND] == POISON).all() & (self.bytes[-BAND:] == POISON).all())
+    def bands_intact(self) -> Tensor:
+        bands = self.bytes.as_strided((2, BAND), (len(self.bytes) - BAND, 1))
+        return (bands == POISON).all()
 
 
 def poison_free_memory() -> None:
-    torch.cuda.synchronize()
+    """In the order of the current stream. No other may have work in flight."""
+    stream = torch.cuda.current_stream().cuda_stream
     for segment in torch.cuda.memory_snapshot():
         for block in segment["blocks"]:
             if block["state"] == "inactive":
-                checked(cu.cuMemsetD8(block["address"], POISON, block["size"]))
-    torch.cuda.synchronize()
+                checked(cu.cuMemsetD8Async(block["address"], POISON, block["size"], stream))
 
 
 def joined(spec: Spec, names: Sequence[str], tensors: Sequence[Any]) -> list[Tensor]:
@@ -94,14 +95,17 @@ class GuardedRun:
         self._executable.launch(self._buffers, self._numbers)
 
     def check_memory(self) -> None:
+        checks = []
         for name, guarded, before in zip(self._names, self._inputs, self._before, strict=False):
-            if guarded is None or before is None:
-                continue
-            if not (guarded.bands_intact() if name in self._spec.updates else torch.equal(guarded.bytes, before)):
-                raise Rejection(f"the input {name}, or memory beside it, was changed")
+            if guarded is not None and before is not None:
+                intact = guarded.bands_intact() if name in self._spec.updates else (guarded.bytes == before).all()
+                checks.append((intact, f"the input {name}, or memory beside it, was changed"))
         for name, guarded in zip(self._names[len(self._inputs) :], self._fresh, strict=False):
-            if guarded and not guarded.bands_intact():
-                raise Rejection(f"memory outside {name} was written")
+            if guarded:
+                checks.append((guarded.bands_intact(), f"memory outside {name} was written"))
+        flags, reasons = zip(*checks, strict=True)
+        if not all(passed := torch.stack(flags).tolist()):
+            raise Rejection(reasons[passed.index(False)])
 
     def take_outputs(self) -> list[Tensor | None]:
         """One checked run. The other buffers are freed."""

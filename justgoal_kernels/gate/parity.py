@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -31,19 +31,25 @@ def _chunks(*tensors: Tensor) -> Iterator[Sequence[Tensor]]:
     return zip(*(torch.atleast_1d(tensor).chunk(max(pieces, 1)) for tensor in tensors), strict=True)
 
 
-def _distance(value: Tensor, truth: Tensor) -> tuple[float, float]:
-    """The largest and the L2 difference. Equal infinities agree, and any NaN is infinitely wrong."""
-    worst = squares = 0.0
-    for ours, theirs in _chunks(value, truth):
-        difference = torch.where(ours == theirs, 0.0, ours - theirs).abs_().nan_to_num_(math.inf, math.inf)
-        worst = max(worst, float(difference.max()))
-        squares += float(torch.linalg.vector_norm(difference, dtype=torch.float64)) ** 2
-    return worst, math.sqrt(squares)
+def _norms(chunks: Iterable[Tensor]) -> Tensor:
+    """Each chunk's largest element and L2 norm. They stay on the device, since each wait for a shared card is long."""
+    wide = (chunk.double() for chunk in chunks)
+    return torch.stack([torch.linalg.vector_norm(chunk, order) for chunk in wide for order in (math.inf, 2)])
 
 
-def _size(truth: Tensor) -> tuple[float, float]:
-    finite = truth.nan_to_num(0.0, 0.0, 0.0)
-    return _distance(finite.new_zeros(()).expand_as(finite), finite)
+def _read(norms: Tensor) -> tuple[float, float]:
+    """The two norms of all chunks together. Any NaN is infinitely wrong."""
+    values = norms.tolist()
+    return (math.inf, math.inf) if any(map(math.isnan, values)) else (max(values[::2]), math.hypot(*values[1::2]))
+
+
+def _distance(value: Tensor, truth: Tensor) -> Tensor:
+    """Equal infinities agree."""
+    return _norms((ours - theirs).masked_fill_(ours == theirs, 0) for ours, theirs in _chunks(value, truth))
+
+
+def _size(truth: Tensor) -> Tensor:
+    return _norms(chunk.nan_to_num(0.0, 0.0, 0.0) for (chunk,) in _chunks(truth))
 
 
 class Oracle:
@@ -67,13 +73,15 @@ class Oracle:
 
     def judge(self, outputs: Tensors) -> Errors:
         errors: Errors = {}
-        outputs = self._comparable(outputs)
+        outputs, measured = self._comparable(outputs), []
         for name, value, truth, scales in zip(self._names, outputs, self._truths, self._scales, strict=True):
             if truth is None or scales is None:
                 continue
             if value is None or value.shape != truth.shape:
                 raise Rejection(f"{name} is missing or has the wrong shape")
-            (sizes, own), ours = scales, _distance(value, truth)
+            measured.append((name, value, (*scales, _distance(value, truth))))
+        for name, value, norms in measured:
+            sizes, own, ours = map(_read, norms)
             if math.isinf(ours[0]):
                 raise Rejection(f"{name} holds {int(value.isnan().sum())} NaN (unwritten?) or a wrong infinity")
             # Values below these may be flushed to zero.

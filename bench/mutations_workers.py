@@ -1,0 +1,90 @@
+"""Processes that threads share, and the cases that they run."""
+
+import contextlib
+import functools
+import os
+import queue
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from typing import TypeVar
+
+from justgoal_kernels.gate import Rejection
+from justgoal_kernels.gate.candidate import Candidate
+from justgoal_kernels.gate.processes import Child
+from justgoal_kernels.gate.samples import Sample, cases_of, main_tensor
+from justgoal_kernels.gate.stages import WORKER_BYTES
+
+CASE_SECONDS = 120
+HEAVY_ELEMENTS = 2**26  # of the main input, or of the logits or scores that a reference holds
+T = TypeVar("T")
+
+
+def is_heavy(sample: Sample) -> bool:
+    args = sample.inputs("meta")
+    logits = args.target.numel() * len(args.linear_weight) if "linear_weight" in args._fields else 0
+    dense = "key" in args._fields and args.cu_seq_q is None
+    scores = args.query.shape[:3].numel() * args.key.shape[2] if dense else 0
+    return max(main_tensor(args).numel(), logits, scores) >= HEAVY_ELEMENTS
+
+
+@functools.cache
+def samples_of(candidate: Candidate, seed: int, large: bool = False) -> list[tuple[Sample, bool]]:
+    """The gate's parity cases, with whether each is heavy, those last. `large` ones need the whole card."""
+    cases = cases_of(candidate.definition[0], "parity", candidate.classes, seed)
+    samples = [Sample(candidate.op, candidate.spec, case, seed) for case, _ in cases if (case.pieces > 1) == large]
+    return sorted(((sample, is_heavy(sample)) for sample in samples), key=lambda pair: pair[1])
+
+
+class Pool:
+    """Of the children, only `heavy` work on heavy cases at once."""
+
+    def __init__(self, children: Sequence[Child], heavy: int = 1) -> None:
+        self._children, self._heavy = children, threading.Semaphore(heavy)
+        self._idle: queue.Queue[Child] = queue.Queue()
+        for child in children:
+            self._idle.put(child)
+
+    @contextlib.contextmanager
+    def _borrowed(self, heavy: bool) -> Iterator[Child]:
+        with self._heavy if heavy else contextlib.nullcontext():
+            child = self._idle.get()
+            try:
+                yield child
+            finally:
+                self._idle.put(child)
+
+    def run(self, work: Callable[[Child], T], heavy: bool = False) -> T:
+        """Work that runs out of memory gets a second try, since the others may have held it."""
+        try:
+            with self._borrowed(heavy) as child:
+                return work(child)
+        except Rejection as rejection:
+            if "out of memory" not in str(rejection):
+                raise
+        with self._borrowed(heavy=True) as child:
+            return work(child)
+
+    def close(self) -> None:
+        for child in self._children:
+            child.close()
+
+
+def forked(count: int) -> list[Child]:
+    # Asking CUDA itself whether there is a GPU would leave it unusable in the children that fork from their server.
+    os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
+    return [Child() for _ in range(count)]
+
+
+def on_the_gpu(count: int) -> Pool:
+    """Forked workers start, and come back from a crash, in a second. Fresh ones must import torch again."""
+    from .mutations_device import free_bytes
+
+    (first,), fresh = forked(1), False
+    try:
+        free = first.call(free_bytes, timeout=CASE_SECONDS)
+    except Rejection as rejection:
+        print(f"a forked worker cannot use the GPU ({rejection}), so crashes will cost more", flush=True)
+        first, fresh = Child(gpu=True), True
+        free = first.call(free_bytes, timeout=CASE_SECONDS)
+    heavy = max(min(count // 3, free // WORKER_BYTES), 1)
+    return Pool([first, *(Child(gpu=fresh) for _ in range(count - 1))], heavy)
