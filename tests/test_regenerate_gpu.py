@@ -2,7 +2,7 @@
 
 import pytest
 from justgoal_kernels.agent.judge import Judge
-from regeneration import DONE, command_that_writes, kernel, needs_sdk, workbench
+from regeneration import DONE, NO_SANDBOX, command_that_writes, kernel, needs_sdk, workbench
 from scripted import call, reply
 from support import assert_same_function, leaf, naive_rms_norm, user_kernel
 
@@ -28,6 +28,7 @@ def four_times(source):
 
 @pytest.mark.parametrize("driver", [pytest.param("loop", marks=needs_sdk), "command"])
 def test_from_a_goal_to_a_selected_kernel(driver, tmp_path, monkeypatch, settings):
+    print(NO_SANDBOX or "The model's commands and the gate run under bubblewrap.")
     with workbench(tmp_path, monkeypatch, Judge) as bench:
         slow = user_kernel(bench.tree, "rms_norm/portable/forward", four_times, classes=["medium"])
         before = read_kernel(slow).hash
