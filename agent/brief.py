@@ -13,12 +13,15 @@ from justgoal_kernels.gate import recorded
 from justgoal_kernels.gate.candidate import reference_source
 from justgoal_kernels.gate.samples import Sample, cases_of
 from justgoal_kernels.gate.static import MAX_BYTES
+from justgoal_kernels.ops.common import KERNEL_DTYPES
 from justgoal_kernels.runtime.cases import Case
 from justgoal_kernels.runtime.definition import Op, Spec
 from justgoal_kernels.runtime.files import CSRC, PACKAGE, read_text
 from justgoal_kernels.runtime.plan import dtype_name
 from justgoal_kernels.runtime.shapes import Shape
 from justgoal_kernels.runtime.target import PORTABLE_ARCHS
+
+from .sweep import MAX_VARIANTS
 
 _TEMPLATE = """\
 # Goal: the fastest correct `{op}` for {arch}
@@ -32,11 +35,14 @@ Write GPU kernels for {directions} of `{op}`. Make the timed cases below as fast
 
 ## Timed cases
 
+Each call is timed on the card that runs the gate, and starts with a cold L2 cache.{labels}
+
 {cases}
 
 ## What to compute
 
-Arithmetic accumulates in float32. `compute_dtype` is float32, or float64 for float64 inputs.
+Kernels get floating tensors in {dtypes}. Arithmetic accumulates in float32. `compute_dtype` is float32, or float64
+where the gate has widened the reference's inputs to that.
 
 ```python
 {reference}
@@ -56,19 +62,20 @@ Each takes the arguments that it needs, by name:
 
 {arguments}
 
-Both run on meta tensors, laid out as the docstrings above say. Every tensor starts on a 16-byte boundary, and none is
-empty. They may take views, but call nothing else in torch. They may import `math`, `typing`, `triton`,
-`triton.language`, torch's dtypes, names from `justgoal_kernels.triton_lib`, and these from `justgoal_kernels.launch`:
+Both run on meta tensors, laid out as the docstrings above say; a vector is contiguous unless they say otherwise. Every
+tensor starts on a 16-byte boundary, and none is empty. They may take views, but call nothing else in torch. They may
+import `math`, `typing`, `triton`, `triton.language`, torch's dtypes, names from `justgoal_kernels.triton_lib`, and
+these from `justgoal_kernels.launch`:
 
 ```python
 {helpers}
 ```
 
-`include/` has copies of triton_lib and of the CUDA headers; no other header is available.
+`include/` has copies of triton_lib, the code that this library's kernels share, and of the only CUDA headers there are.
 
 Two optional top-level literals are read and removed. `CLASSES = ["a", "b"]` claims only some classes.
 `SWEEP = {{"NAME": [1, 2]}}` tries each combination of values for the top-level constants that it names, `CLASSES`
-included; a list of such tables tries each table in turn.
+included; a list of such tables tries each table in turn. A file may have {most} variants.
 
 ## Constraints
 
@@ -155,6 +162,7 @@ def brief(op: Op, arch: str, classes: Sequence[str], shape: Shape | None = None)
     if arch == "portable":
         language = f"Use Triton. The kernels must compile for {', '.join(PORTABLE_ARCHS)}, within each one's memory."
     timed = cases_of(op, "timed", classes, shape=shape)
+    labelled = "target" in op.forward.tensors
     cases = [f"- {case.name} (class `{name}`): {describe_case(op, case)}" for case, name in timed]
     return _TEMPLATE.format(
         op=op.name,
@@ -163,10 +171,13 @@ def brief(op: Op, arch: str, classes: Sequence[str], shape: Shape | None = None)
         inputs=f"Leave {'the other ' * bool(op.forward.updates)}inputs unchanged.",
         products=f"`matmul()` is {'' if op.forward.products else 'not '}allowed for this op.",
         arch=arch,
+        labels=" No label is ignored." * (labelled and not any(case.params.get("ignored") for case, _ in timed)),
+        dtypes=", ".join(map(dtype_name, KERNEL_DTYPES)),
+        most=MAX_VARIANTS,
         language=language,
         classes=_scope(op, classes, shape),
         unseen="values" if shape else "seeds, shapes and layouts",
-        variants="" if shape else ", and no new compiled variant for each batch size or length",
+        variants="" if shape else ", and no new compiled variant for each batch size or sequence length",
         cases="\n".join(cases),
         reference=_reference(specs),
         arguments="\n".join(map(_arguments, specs)),
