@@ -17,7 +17,7 @@ _LABELS, _RUNS, _OFFSETS = "target", "document_ids", {"cu_seq_q": ("query", "max
 # The mean and the deviation of what is no activation.
 _PARAMETERS = dict.fromkeys(("weight", "q_weight", "k_weight", "bias", "linear_bias"), (0.5, 1.0))
 _PARAMETERS |= {"sinks": (1.0, 2.0), "cos": (0.0, 0.7), "sin": (0.0, 0.7), "exp_avgs": (0.0, 0.3)}
-_CONSTANTS = {"lr_tensor": (0.3,), "grad_scale": (3.0, 1024.0), "steps": (0, 1, 7, 999, 250000)}
+_CONSTANTS = {"lr_tensor": (0.3,), "grad_scale": (3.0, 1024.0), "steps": (0, 1, 7, 999, 20000)}
 
 
 def name_of(shape: Shape) -> str:

@@ -139,22 +139,30 @@ def _example(
     found_inf: float | None = None,
     maximize: bool = False,
     stochastic: bool = False,
+    size: float = 1.0,
+    steps: Sequence[int] = (0, 1, 7, 999),
 ) -> Step:
-    """`count` adds matrices of random sizes. With `tensors`, the learning rate and a gradient scale are tensors."""
+    """`count` adds matrices of random sizes. With `tensors`, the learning rate and a gradient scale are tensors.
+
+    `size` scales all values. The counters are judged as one vector, so a large one hides an error in the others.
+    """
     shapes = [*shapes, *((draw.random.randrange(1, 40), draw.random.randrange(1, 3000)) for _ in range(count))]
 
     def scalar(value: float) -> Tensor:
         return torch.full((), value, device=draw.device, dtype=torch.float32)
 
+    def data(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        return draw.data(shape, dtype) if size == 1 else draw.normal(shape, dtype, std=size)
+
     def params(shape: tuple[int, ...]) -> Tensor:
-        return draw.normal(shape, dtype) if draw.layout == "expanded" else draw.data(shape, dtype)
+        return draw.normal(shape, dtype) if draw.layout == "expanded" else data(shape, dtype)
 
     return Step(
         [params(shape) for shape in shapes],
-        [draw.data(shape, grads or dtype) for shape in shapes],
-        [draw.normal(shape, states or dtype, std=0.3) for shape in shapes],
-        [draw.normal(shape, states or dtype, 1.0, 0.3).abs_() for shape in shapes],
-        [scalar(draw.random.choice([0, 1, 7, 999, 250000])) for _ in shapes],
+        [data(shape, grads or dtype) for shape in shapes],
+        [draw.normal(shape, states or dtype, std=0.3 * size) for shape in shapes],
+        [draw.normal(shape, states or dtype, size**2, 0.3 * size**2).abs_() for shape in shapes],
+        [scalar(draw.random.choice(steps)) for _ in shapes],
         scalar(lr) if tensors else None,
         scalar(3.0) if tensors else None,
         None if found_inf is None else scalar(found_inf),
@@ -172,6 +180,8 @@ def _cases() -> list[Case]:
             Case(name, "parity", some),
             Case(f"{name} many", "parity", some | {"count": range(130, 400), "maximize": True}),
             Case(f"{name} one", "parity", some | {"shapes": [(4097,)], "count": 0, "betas": (0.0, 0.5), "eps": 0.1}),
+            Case(f"{name} late", "parity", some | {"steps": (999, 250000)}),
+            Case(f"{name} tiny", "parity", some | {"size": 1e-7, "lr": 3e-8}),
             Case(f"{name} scaled", "parity", some | {"tensors": True, "found_inf": 0.0}, "misaligned"),
             Case(f"{name} skipped", "parity", some | {"found_inf": 2.0}),
             Case(f"{name} stochastic", "parity", some | {"stochastic": True, "betas": (0.8, 0.95)}, "transposed"),

@@ -163,6 +163,7 @@ def _cases() -> list[Case]:
         cases += [
             Case(f"{size} float16", "parity", some | {"dtype": f16, "reduction": "sum"}, "sliced"),
             Case(f"{size} float32", "parity", some | {"dtype": f32, "reduction": "none"}, "ragged"),
+            Case(f"{size} float32 everything", "parity", some | options.EVERYTHING_IN_FLOAT32),
             Case(f"{size} swapped", "parity", some | {"batch": 2, "reduction": "none"}, "swapped"),
             Case(f"{size} expanded", "parity", some | {"reduction": "none"}, "expanded"),
             Case(f"{size} masked", "parity", some | {"masked": True, "tokens": 3}, "misaligned"),

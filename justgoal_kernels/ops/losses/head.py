@@ -131,6 +131,10 @@ def draw_head(
     return draw.data((*shape, hidden), dtype), weight, None if bias is None else draw.normal((classes,), bias)
 
 
+# With so few classes, a row's unaligned ends often hold its peak.
+FEW_IN_FLOAT32 = {"classes": range(33, 100, 2), "dtype": torch.float32, "bias": torch.float32}
+
+
 def cases(extra: dict[str, Any]) -> list[Case]:
     """Held-out and common cases. `extra` holds the op's own settings for a case past 2^31 elements."""
     f16, f32 = torch.float16, torch.float32

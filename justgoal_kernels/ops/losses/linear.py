@@ -182,11 +182,14 @@ def _example(
 def _cases() -> list[Case]:
     timed = [(16384, 4096, 128256), (16384, 1024, 151936)]
     some: dict[str, Any] = {"tokens": range(200, 900), "hidden": range(64, 600, 8), "classes": range(500, 20000)}
+    exact = some | options.EVERYTHING_IN_FLOAT32 | head.FEW_IN_FLOAT32
     per_token = {"tokens": 8192, "hidden": 2048, "classes": 32000, "reduction": "none"}
     return [
         *(Case(f"t{t} h{h} v{v}", "timed", {"tokens": t, "hidden": h, "classes": v}) for t, h, v in timed),
         Case("t8192 h2048 v32000, no reduction", "timed", per_token),
         *(Case(name, "parity", some | each) for name, each in options.VARIATIONS.items()),
+        Case("float32 everything", "parity", exact),
+        Case("float32 everything, mean", "parity", exact | {"reduction": "mean"}),
         Case("no early gradients", "parity", some | {"early": False, "ignored": 0.3}),
         Case("16k tokens, no reduction", "parity", per_token | {"tokens": 16385, "hidden": 32, "bias": torch.bfloat16}),
         Case(

@@ -155,6 +155,7 @@ def _cases() -> list[Case]:
         Case("t8192 h2048 v151936", "timed", {"tokens": 8192, "hidden": 2048, "classes": 151936}),
         Case("temperature", "parity", some | {"temperature": 0.6, "ignored": 0.3, "ignore_index": 1}),
         Case("softcap", "parity", some | {"temperature": 1.7, "softcap": 3.0}),
+        Case("float32 everything", "parity", some | head.FEW_IN_FLOAT32 | {"temperature": 1.7, "softcap": 3.0}),
         Case("logprobs alone", "parity", some | {"ignored": 0.3}, graded=(0,)),
         Case("entropy alone", "parity", some | {"ignored": 1.0}, graded=(1,)),
         *head.cases({}),

@@ -23,6 +23,9 @@ VARIATIONS: dict[str, dict[str, Any]] = {
     "softcap": {"softcap": 3.0, "z_loss": 0.01},
     "everything": {"weight": torch.bfloat16, "label_smoothing": 0.1, "softcap": 30.0, "z_loss": 0.01, "ignored": 0.3},
 }
+# In half precision, the reference's own rounding hides that of an option's arithmetic.
+_FLOAT32 = {"dtype": torch.float32, "weight": torch.float32, "reduction": "none"}
+EVERYTHING_IN_FLOAT32 = VARIATIONS["everything"] | VARIATIONS["softcap"] | _FLOAT32
 
 
 def scalars(
