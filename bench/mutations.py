@@ -4,14 +4,11 @@ import argparse
 import collections
 import contextlib
 import dataclasses
-import json
-import secrets
 import sys
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from pathlib import Path
-from typing import Any
 
 from justgoal_kernels.cli import chosen_ops, positive, run_command
 from justgoal_kernels.gate.candidate import Candidate
@@ -19,19 +16,19 @@ from justgoal_kernels.gate.processes import cpu_count
 from justgoal_kernels.gate.stages import require_gpu
 from justgoal_kernels.runtime.errors import UsageError
 from justgoal_kernels.runtime.files import GENERATED
+from justgoal_kernels.runtime.fingerprint import digest
 from justgoal_kernels.runtime.target import TARGETS, Target
 from justgoal_kernels.runtime.tree import read_tree
 
 from . import mutations_seeds
 from .mutations_edits import mutants, with_helpers
 from .mutations_lab import Lab
+from .mutations_log import Log, Record
 from .mutations_workers import samples_of
 
-FORMAT = 1
 GOAL = 0.98  # the share to catch
+NO_VERDICT = {"error", "unfinished"}
 SIZES = ("small", "large")  # of cases; a large one is past 2^31 elements, and needs the whole card
-Record = dict[str, Any]
-Write = Callable[[Record], None]
 
 
 def shipped(ops: Sequence[str], arch: str) -> list[Candidate]:
@@ -53,28 +50,30 @@ def summary(results: Sequence[Record]) -> Record:
     return {"outcomes": dict(counts), "changed": changed, "share": share, "survivors_within_an_ulp": slight}
 
 
-def _mutate(options: argparse.Namespace, target: Target, write: Write) -> bool:
-    originals = [with_one_class(with_helpers(each), options.seed) for each in shipped(options.ops, target.arch)]
-    chosen = mutants(originals, options.seed)[: options.mutants]
+def _mutate(options: argparse.Namespace, target: Target, log: Log) -> bool:
+    originals = [with_one_class(with_helpers(each), log.seed) for each in shipped(options.ops, target.arch)]
+    chosen = mutants(originals, log.seed)[: options.mutants]
     for original in originals:  # meta tensors are not for many threads at once, and these lists are kept
-        samples_of(original, options.seed), samples_of(original, options.seed + 1)
+        samples_of(original, log.seed), samples_of(original, log.seed + 1)
     chosen.sort(key=lambda mutant: mutant.original.op not in ("attention", "adamw"))  # the slowest must not come last
     workers = 0 if options.compile_only else options.workers
-    results: list[Record] = []
+    results = [each for each in log.of_type("mutant") if each["outcome"] not in NO_VERDICT]
+    done = {each["index"] for each in results}
     with contextlib.ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="jg-mutants-")))
-        lab = Lab(target, folder, options.seed, options.jobs, workers, options.seconds)
+        lab = Lab(target, folder, log.seed, options.jobs, workers, options.seconds)
         stack.callback(lab.close)
         pool = ThreadPoolExecutor(options.jobs + 2 * workers)
         stack.callback(pool.shutdown, cancel_futures=True)
         stack.callback(setattr, lab, "deadline", 0)
-        pending = {pool.submit(lab.examine, mutant): mutant for mutant in chosen}
+        pending = {pool.submit(lab.examine, mutant): index for index, mutant in enumerate(chosen) if index not in done}
         for future in as_completed(pending):
-            results.append(result := pending[future].record | future.result())
-            write({"type": "mutant", **result})
+            index = pending[future]
+            results.append(result := {"index": index, **chosen[index].record, **future.result()})
+            log.write({"type": "mutant", **result})
             if len(results) % 25 == 0:
                 print(f"{len(results)} of {len(chosen)}: {summary(results)['outcomes']}", flush=True)
-    write({"type": "summary", **(total := summary(results))})
+    log.write({"type": "summary", **(total := summary(results))})
     for each in sorted(results, key=lambda each: (each["outcome"], -each.get("change", 0))):
         if each["outcome"] in ("survived", "error"):
             detail = each.get("reason") or f"changes results by {each['change']:.2g} ulp"
@@ -83,51 +82,51 @@ def _mutate(options: argparse.Namespace, target: Target, write: Write) -> bool:
     if total["changed"]:
         print(f"the gate caught {total['share']:.1%} of the {total['changed']} that change any bit of a result")
         print(f"{total['survivors_within_an_ulp']} survivors change none by more than an ulp of the largest element")
-    complete = not {"error", "unfinished"} & set(total["outcomes"])
+    complete = not NO_VERDICT & set(total["outcomes"])
     return complete and (options.compile_only or (total["share"] or 0) >= GOAL)
 
 
-def _fresh_seeds(options: argparse.Namespace, card: Target, write: Write) -> bool:
-    candidates, passed = shipped(options.ops, card.arch), True
-    seeds, runs = range(options.seed, options.seed + options.seeds), not options.compile_only
+def _fresh_seeds(options: argparse.Namespace, card: Target, log: Log) -> bool:
+    candidates, runs = shipped(options.ops, card.arch), not options.compile_only
     for size in [options.only] if options.only else SIZES:
+        done = {each["seed"] for each in log.of_type("seed") if each["size"] == size}
+        seeds = [seed for seed in range(log.seed, log.seed + options.seeds) if seed not in done]
         workers = options.workers if runs else options.jobs
         for result in mutations_seeds.results(candidates, seeds, size == "large", card, workers, runs):
-            write({"type": "seed", "size": size, "kernels": len(candidates), **result})
-            count, rejected = f"{result['cases']} {size} cases passed", result["rejected"]
-            print(
-                f"seed {result['seed']}: {len(candidates)} kernels, {count}; rejected: {rejected or 'none'}", flush=True
-            )
-            passed &= not rejected
-    return passed
+            log.write({"type": "seed", "size": size, "kernels": len(candidates), **result})
+            print(f"seed {result['seed']}: {result['cases']} {size} cases passed", flush=True)
+    rejected = [(each["seed"], *pair) for each in log.of_type("seed") for pair in each["rejected"].items()]
+    for seed, name, reason in rejected:
+        print(f"seed {seed} rejects {name}: {reason}")
+    cases = sum(each["cases"] for each in log.of_type("seed"))
+    print(f"{len(candidates)} kernels: {cases} cases passed, and there were {len(rejected)} rejections")
+    return not rejected
 
 
 def _run(options: argparse.Namespace) -> int:
-    chosen_ops(options.ops)
+    ops = chosen_ops(options.ops)
     if options.only and not options.seeds:
         raise UsageError("--only chooses among the cases of --seeds, which is not given")
-    if options.out.exists():
-        raise UsageError(f"{options.out} exists already; remove it, or name another file")
     target = TARGETS["sm90"] if options.compile_only else require_gpu()
-    options.out.parent.mkdir(parents=True, exist_ok=True)
-    with options.out.open("x") as file:
-
-        def write(record: Record) -> None:
-            print(json.dumps({"format": FORMAT, **record}), file=file, flush=True)
-
-        write({"type": "run", "gpu": target.name or None, "arch": target.arch, "seed": options.seed})
-        return int(not (_fresh_seeds if options.seeds else _mutate)(options, target, write))
+    run = {
+        "gpu": target.name or None,
+        "arch": target.arch,
+        "mutants": None if options.seeds else options.mutants,
+        "kernels": digest(str(each.hashes) for each in shipped(options.ops, target.arch)),
+        "cases": digest(repr(case) for op in ops for case in op.cases if case.kind == "parity"),
+    }
+    return int(not (_fresh_seeds if options.seeds else _mutate)(options, target, Log(options.out, run, options.seed)))
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="python -m bench.mutations", description=__doc__)
     add = parser.add_argument
     add("ops", nargs="*", metavar="OP", help="default: every op")
-    add("--out", type=Path, required=True, metavar="FILE", help="JSON lines, written as results come")
+    add("--out", type=Path, required=True, metavar="FILE", help="JSON lines; a run that it holds is continued")
     add("--mutants", type=positive, default=240, metavar="N", help="default: 240")
     add("--seeds", type=positive, metavar="N", help="in place of mutants, run the shipped kernels' parity N times")
     add("--only", choices=SIZES, help="with --seeds: the cases below 2^31 elements, or those past it")
-    add("--seed", type=positive, default=1 + secrets.randbelow(2**30), help="default: a fresh one")
+    add("--seed", type=positive, help="default: that of --out, or a fresh one")
     add("--seconds", type=positive, default=600, help="after which no mutant starts another case; default: 600")
     add("--jobs", type=positive, default=cpu_count(), help="parallel compilers; default: one per CPU")
     add("--workers", type=positive, default=8, help="processes that share the GPU; default: 8")

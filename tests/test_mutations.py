@@ -4,6 +4,7 @@ import ast
 import collections
 import itertools
 import json
+from unittest import mock
 
 import pytest
 import torch
@@ -78,7 +79,7 @@ def test_only_a_real_rejection_counts_as_a_catch(originals, tmp_path, monkeypatc
     assert lab.examine(mutant) == {"outcome": "unfinished"}
 
 
-def test_seeds_run_every_case_once_and_name_a_rejection(tmp_path, monkeypatch):
+def test_seeds_run_every_case_once_and_name_a_rejection(tmp_path, monkeypatch, capsys):
     seen, troubles = [], {(7, "silu halves"): "CUDA out of memory", (8, "past 2^31"): "output has an error"}
 
     class Scripted:
@@ -97,13 +98,27 @@ def test_seeds_run_every_case_once_and_name_a_rejection(tmp_path, monkeypatch):
     monkeypatch.setattr(mutations_workers, "Child", lambda gpu=False: Scripted())
     monkeypatch.setattr(mutations, "require_gpu", lambda: TARGETS["sm80"])
     out = tmp_path / "out"
-    assert mutations.main(["glu", "--seeds", "2", "--seed", "7", "--out", str(out)]) == 1
+    assert mutations.main(["glu", "--seeds", "1", "--seed", "7", "--out", str(out)]) == 0
+    out.write_text(out.read_text() + '{"format": 1, "ty')  # as a kill leaves it
+    assert mutations.main(["glu", "--seeds", "2", "--out", str(out)]) == 1
+    assert mutations.main(["rope", "--seeds", "2", "--out", str(out)]) == 2
+    assert "differs in kernels, cases" in capsys.readouterr().err
     names = [case.name for case in OPS["glu"].cases if case.kind == "parity"]
     assert sorted([*seen, ("forward", "past 2^31", 8)]) == sorted(itertools.product(OPS["glu"].specs, names, (7, 8)))
     records = list(map(json.loads, out.read_text().splitlines()))[1:]
     assert sum(record["cases"] for record in records) == len(seen)
     reasons = [(record["size"], record["seed"], text) for record in records for text in record["rejected"].values()]
     assert reasons == [("large", 8, "past 2^31: output has an error")]
+
+
+def test_a_continued_run_examines_only_mutants_that_lack_a_verdict(tmp_path, monkeypatch):
+    outcomes = ["caught", "unfinished", "error", "caught", "caught"]
+    lab = mock.Mock(examine=lambda _: {"outcome": outcomes.pop(0), "reason": "none"})
+    monkeypatch.setattr(mutations, "Lab", lambda *_: lab)
+    monkeypatch.setattr(mutations, "require_gpu", lambda: TARGETS["sm80"])
+    command = ["glu", "--mutants", "3", "--out", str(tmp_path / "out")]
+    assert [mutations.main(command), mutations.main(command), outcomes] == [1, 0, []]
+    assert json.loads((tmp_path / "out").read_text().splitlines()[-1])["outcomes"] == {"caught": 3}
 
 
 def test_the_share_is_of_those_that_change_results():
