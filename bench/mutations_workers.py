@@ -13,14 +13,17 @@ from justgoal_kernels.gate.candidate import Candidate
 from justgoal_kernels.gate.processes import Child
 from justgoal_kernels.gate.samples import Sample, cases_of, main_tensor
 from justgoal_kernels.gate.stages import WORKER_BYTES
+from justgoal_kernels.runtime.definition import OPS
 
 CASE_SECONDS = 120
 HEAVY_ELEMENTS = 2**26  # of the main input, or of the logits or scores that a reference holds
 T = TypeVar("T")
 
 
-def is_heavy(sample: Sample) -> bool:
-    args = sample.inputs("meta")
+@functools.cache
+def _is_heavy(op: str, name: str, seed: int) -> bool:
+    case = next(case for case in OPS[op].cases if case.name == name)
+    args = Sample(op, "forward", case, seed).inputs("meta")
     logits = args.target.numel() * len(args.linear_weight) if "linear_weight" in args._fields else 0
     dense = "key" in args._fields and args.cu_seq_q is None
     scores = args.query.shape[:3].numel() * args.key.shape[2] if dense else 0
@@ -32,7 +35,7 @@ def samples_of(candidate: Candidate, seed: int, large: bool = False) -> list[tup
     """The gate's parity cases, with whether each is heavy, those last. `large` ones need the whole card."""
     cases = cases_of(candidate.definition[0], "parity", candidate.classes, seed)
     samples = [Sample(candidate.op, candidate.spec, case, seed) for case, _ in cases if (case.pieces > 1) == large]
-    return sorted(((sample, is_heavy(sample)) for sample in samples), key=lambda pair: pair[1])
+    return sorted(((each, _is_heavy(each.op, each.case.name, seed)) for each in samples), key=lambda pair: pair[1])
 
 
 class Pool:
