@@ -1,11 +1,12 @@
 """Runs the shipped kernels' parity on many seeds. They are trusted, so each worker traces them in its own process."""
 
+import collections
 import contextlib
 import functools
 import random
 import tempfile
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -13,27 +14,48 @@ from justgoal_kernels.gate import Rejection
 from justgoal_kernels.gate.candidate import Candidate
 from justgoal_kernels.gate.samples import Sample
 from justgoal_kernels.gate.stages import COMPILE_SECONDS
+from justgoal_kernels.runtime.plan import Plan
 from justgoal_kernels.runtime.target import Target
 from justgoal_kernels.runtime.trace import Trace, stand_ins
 from justgoal_kernels.runtime.tree import import_kernel
 
 from .mutations_workers import Pool, forked, on_the_gpu, samples_of
 
+Answers = list[tuple[str, bool | str]]  # for each kernel's name: whether a case ran, or why it failed
 _module = functools.cache(import_kernel)
 
 
-def check(path: Path, sample: Sample, target: Target, runs: bool) -> bool:
-    """In a worker. Whether the case ran."""
+def _plan(path: Path, sample: Sample, target: Target) -> Plan:
     trace = Trace(*sample.definition, stand_ins(sample.inputs("meta")), target)
     if reason := trace.refusal(_module(path)):
         raise Rejection(f"supports() refuses a case of its class: {reason}")
     trace.record(_module(path))
-    plan = trace.compile()
+    return trace.compile()
+
+
+def check(paths: Sequence[Path], sample: Sample, target: Target, runs: bool) -> bool:
+    """In a worker. Whether the case ran."""
+    first, *others = (_plan(path, sample, target) for path in paths)
     if not runs:
         return False
     from justgoal_kernels.gate.device import parity
 
-    return parity(plan, sample) is not None
+    return parity(first, sample, *others) is not None
+
+
+def _jobs(candidates: Sequence[Candidate], seed: int, large: bool) -> list[tuple[list[Candidate], Sample, bool]]:
+    """Each sample with all the kernels that serve it, so that its reference is computed once."""
+    jobs: dict[tuple[str, ...], tuple[list[Candidate], Sample, bool]] = {}
+    for candidate in candidates:
+        for sample, heavy in samples_of(candidate, seed, large):
+            jobs.setdefault((sample.op, sample.spec, sample.case.name), ([], sample, heavy))[0].append(candidate)
+    return random.sample(list(jobs.values()), len(jobs))  # neighbours share variants, and would wait for one another
+
+
+def _result(seed: int, futures: Sequence[Future[Answers]]) -> dict[str, Any]:
+    answers = [pair for future in futures for pair in future.result()]
+    rejected = {name: answer for name, answer in answers if isinstance(answer, str)}
+    return {"seed": seed, "cases": sum(answer is True for _, answer in answers), "rejected": rejected}
 
 
 def results(
@@ -49,19 +71,20 @@ def results(
         threads = ThreadPoolExecutor(4 * workers)  # those that wait with a heavy case must leave no worker idle
         stack.callback(threads.shutdown, cancel_futures=True)
 
-        def run(candidate: Candidate, sample: Sample, heavy: bool) -> bool | str:
-            job = check, paths[candidate], sample, target, runs
+        def run(some: Sequence[Candidate], sample: Sample, heavy: bool) -> Answers:
+            job = check, [paths[each] for each in some], sample, target, runs
             try:
-                return bool(pool.run(lambda child: child.call(*job, timeout=COMPILE_SECONDS), heavy))
+                answer = pool.run(lambda child: child.call(*job, timeout=COMPILE_SECONDS), heavy)
             except Rejection as rejection:
-                return f"{sample.case.name}: {rejection}"
+                answer = f"{sample.case.name}: {rejection}"
+                singly = [pair for each in some if len(some) > 1 for pair in run([each], sample, heavy)]
+                if any(isinstance(each, str) for _, each in singly):  # or the fault comes and goes, and counts for all
+                    return singly
+            return [(each.name, answer) for each in some]
 
-        pending = []
+        pending: collections.deque[tuple[int, list[Future[Answers]]]] = collections.deque()
         for seed in seeds:
-            jobs = [(each, *pair) for each in candidates for pair in samples_of(each, seed, large)]
-            random.shuffle(jobs)  # neighbours share variants, and would wait for one another
-            pending.append([(job[0].name, threads.submit(run, *job)) for job in jobs])
-        for seed, futures in zip(seeds, pending, strict=True):
-            answers = [(name, future.result()) for name, future in futures]
-            rejected = {name: answer for name, answer in answers if isinstance(answer, str)}
-            yield {"seed": seed, "cases": sum(answer is True for _, answer in answers), "rejected": rejected}
+            pending.append((seed, [threads.submit(run, *job) for job in _jobs(candidates, seed, large)]))
+            if len(pending) > 1:
+                yield _result(*pending.popleft())
+        yield from (_result(*each) for each in pending)

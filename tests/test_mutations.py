@@ -9,7 +9,7 @@ from unittest import mock
 import pytest
 import torch
 
-from bench import mutations, mutations_device, mutations_edits, mutations_lab, mutations_workers
+from bench import mutations, mutations_device, mutations_edits, mutations_lab, mutations_seeds, mutations_workers
 from justgoal_kernels.gate import Rejection, static
 from justgoal_kernels.runtime.definition import OPS
 from justgoal_kernels.runtime.target import TARGETS
@@ -109,6 +109,22 @@ def test_seeds_run_every_case_once_and_name_a_rejection(tmp_path, monkeypatch, c
     assert sum(record["cases"] for record in records) == len(seen)
     reasons = [(record["size"], record["seed"], text) for record in records for text in record["rejected"].values()]
     assert reasons == [("large", 8, "past 2^31: output has an error")]
+
+
+def test_kernels_share_a_reference_and_only_the_wrong_one_is_rejected(monkeypatch):
+    kernels = [each for each in mutations.shipped(["rms_norm"], "sm90") if each.spec == "forward"]
+    groups = []
+
+    def call(function, paths, sample, *args, timeout):
+        groups.append(len(paths))
+        if sample.case.name == "wide" and any(path.with_suffix(".cu").exists() for path in paths):
+            raise Rejection("wrong")
+        return True
+
+    monkeypatch.setattr(mutations_seeds, "on_the_gpu", lambda _: mutations_workers.Pool([mock.Mock(call=call)]))
+    (result,) = mutations_seeds.results(kernels, [1], False, TARGETS["sm90"], 1, runs=True)
+    assert result["rejected"] == {"rms_norm/sm90/forward": "wide: wrong"}
+    assert result["cases"] == sum(groups) - 3 > len(groups)
 
 
 def test_a_continued_run_examines_only_mutants_that_lack_a_verdict(tmp_path, monkeypatch):

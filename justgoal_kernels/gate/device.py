@@ -67,8 +67,11 @@ def share_memory() -> None:
         torch.cuda.empty_cache()
 
 
-def parity(plan: Plan, sample: Sample) -> Errors | None:
-    """Stage 3 for one case: the largest errors over all distributions, or None if the card cannot hold the case."""
+def parity(plan: Plan, sample: Sample, *others: Plan) -> Errors | None:
+    """Stage 3 for one case: the largest errors over all distributions, or None if the card cannot hold the case.
+
+    `others` must pass too, and share the truth.
+    """
     _screened.clear()
     spec, pieces = sample.definition[1], sample.case.pieces
     worst: Errors = {}
@@ -78,9 +81,9 @@ def parity(plan: Plan, sample: Sample) -> Errors | None:
             return None
     for index, distribution in enumerate(DISTRIBUTIONS if pieces == 1 else DISTRIBUTIONS[:1]):
         args = sample._replace(distribution=distribution).inputs("cuda")
-        outputs = GuardedRun(plan, spec, args).take_outputs()
+        results = [GuardedRun(each, spec, args).take_outputs() for each in (plan, *others)]
         try:  # The truth is computed only now, so there was none for the kernel to find in memory.
-            errors = Oracle(spec, args, pieces).judge(outputs)
+            errors, *_ = map(Oracle(spec, args, pieces).judge, results)
         except Rejection as rejection:
             raise Rejection(f"{rejection} (scale and offset {distribution})") from None
         worst = errors if index == 0 else {name: list(map(max, errors[name], worst[name])) for name in errors}
