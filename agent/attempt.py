@@ -128,7 +128,7 @@ class Attempt:
             if not (self.folder / "BRIEF.md").exists() and budget.reached():
                 return None
             brief, space, driver = self._prepare(), self.folder / "workspace", self.author.driver
-            submissions = Submissions(self.task, self.folder, self.judge)
+            submissions = Submissions(self.task, self.folder, self.judge, self.author.triage)
 
             def submit() -> str:
                 return submissions.submit(space, self._origin(transcript))

@@ -10,6 +10,7 @@ from justgoal_kernels.runtime.errors import UsageError
 from justgoal_kernels.runtime.files import read_text
 from justgoal_kernels.runtime.fingerprint import digest
 
+from .forecast.triage import Triage
 from .model import Model
 
 
@@ -29,6 +30,7 @@ class Author:
     notes: str = ""
     tools: Mapping[str, bytes] = field(default_factory=dict)  # programs, by name
     mounts: tuple[Path, ...] = ()
+    triage: Triage | None = None
 
     @property
     def model(self) -> str | None:
@@ -39,6 +41,7 @@ class Author:
         """How it departs from the goal alone. A command line may hold a secret, so only its hash is kept."""
         parts = [f"command {digest([self.driver.line])[:8]}"] if isinstance(self.driver, Command) else []
         parts += [f"notes {digest([self.notes])[:8]}"] if self.notes else []
+        parts += [self.triage.label] if self.triage else []
         return parts + [f"tool {name} {digest([data.hex()])[:8]}" for name, data in sorted(self.tools.items())]
 
     @property

@@ -9,6 +9,7 @@ from justgoal_kernels.runtime.errors import UsageError
 from justgoal_kernels.runtime.files import GENERATED
 
 from . import evaluate, ledger, promote, run_options, specialise, sweep, workspace
+from .forecast import commands as forecast
 
 
 def _chosen_goal(options: argparse.Namespace) -> workspace.Goal:
@@ -34,7 +35,8 @@ def _evaluate(options: argparse.Namespace) -> int:
     origin = {"driver": "workspace", "model": options.model, "parent": options.parent, "given": options.given}
     variants = workspace.read_variants(options.paths, dict(map(sweep.parse_option, options.sweep)), origin)
     path = options.ledger or options.tree / ledger.NAME
-    verdicts = evaluate.evaluate(variants, options.tree, path, options.depth, options.jobs, options.timeout)
+    triage = forecast.chosen_triage(options)
+    verdicts = evaluate.evaluate(variants, options.tree, path, options.depth, options.jobs, options.timeout, triage)
     for verdict in verdicts:
         print(evaluate.describe(verdict))
     print(f"{len(verdicts)} verdicts were added to {path}")
@@ -71,6 +73,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     judge.add_argument("--model", help="the model that wrote the candidates, for the record")
     judge.add_argument("--parent", help="the kernel that they derive from")
     judge.add_argument("--given", help="anything that their author was given beyond the brief")
+    forecast.add_options(judge)
     judge.set_defaults(run=_evaluate, depth="admit")
 
     admit = commands.add_parser("promote", help="install the winners of a ledger; needs no GPU")
@@ -79,4 +82,5 @@ def main(argv: Sequence[str] | None = None) -> int:
 
     for command in (judge, admit, *run_options.add_commands(commands)):
         command.add_argument("--tree", type=Path, default=GENERATED, metavar="DIR", help="default: the shipped kernels")
+    forecast.add_commands(commands)
     return run_command(parser, argv)

@@ -15,11 +15,13 @@ from justgoal_kernels.gate.stages import Gate, Trial, alive, require_gpu
 from justgoal_kernels.runtime.tree import Kernel, read_tree
 
 from . import ledger, plan
+from .forecast import triage
 from .workspace import Variant
 
 MIN_GAIN = 0.01
 ATTEMPTS = 3  # finalists per class, each tried when the one before it is rejected
 Rivals = Callable[[Candidate, str], Candidate | None]  # the kernel that a candidate must beat in a shape class
+Pick = Callable[[Sequence[Trial], Any], list[Trial]]  # of compiled candidates, the ones to measure on a machine
 
 
 def incumbent_of(tree: Path, candidate: Candidate, shape_class: str) -> Kernel | None:
@@ -97,8 +99,9 @@ def _verdict(variant: Variant, trial: Trial, machine: dict[str, Any] | None, fin
 
 
 def evaluate(
-    variants: Sequence[Variant], tree: Path | Rivals, path: Path, depth: str, jobs: int | None, timeout: float
-) -> list[ledger.Record]:
+    variants: Sequence[Variant], tree: Path | Rivals, path: Path, depth: str, jobs: int | None, timeout: float,
+    pick: Pick | None = None,
+) -> list[ledger.Record]:  # fmt: skip
     """Appends a verdict for each variant to the ledger at `path`, also when interrupted, and returns the verdicts.
 
     `tree` holds the kernels to beat, or is a function that names them. `depth` is "compile", "screen" or "admit".
@@ -112,11 +115,12 @@ def evaluate(
             gate.static(trials)
             gate.compile(trials, ("timed",))
             machine = gate.machine()
+            chosen = pick(alive(trials), machine) if pick else trials
             if card:
-                gate.screen(trials)
+                gate.screen(chosen)
             if card and depth == "admit":
                 rivals = functools.partial(_holder, tree, card.arch) if isinstance(tree, Path) else tree
-                _admit_fastest(gate, trials, rivals)
+                _admit_fastest(gate, chosen, rivals)
         finished = True
     finally:
         pairs = [_verdict(variant, trial, machine, finished) for variant, trial in zip(variants, trials, strict=True)]
@@ -126,6 +130,7 @@ def evaluate(
 
 def describe(verdict: ledger.Record) -> str:
     head = f"{verdict['status']:9}{verdict['op']}/{verdict['arch']}/{verdict['name']}"
+    head += triage.describe(verdict.get("forecast"))
     if verdict["status"] == "rejected":
         return f"{head}: {verdict['stage']}: {verdict['reason']}"
     if verdict["status"] == "passed":

@@ -1,6 +1,7 @@
 """The gate as a program, which `judge.py` starts in a sandbox: it reads request.json and writes answer.json."""
 
 import contextlib
+import functools
 import json
 import sys
 from pathlib import Path
@@ -11,6 +12,7 @@ from justgoal_kernels.gate.stages import Gate, Trial, require_gpu
 from justgoal_kernels.runtime.errors import UsageError
 
 from . import evaluate, ledger, workspace
+from .forecast.triage import follow
 
 
 def _verify(request: dict[str, Any], folder: Path) -> dict[str, Any]:
@@ -28,7 +30,8 @@ def _evaluate(request: dict[str, Any], folder: Path) -> dict[str, Any]:
     except UsageError as error:
         return {"error": str(error).replace(f"{folder}/", "")}
     path = folder / ledger.NAME
-    evaluate.evaluate(variants, lambda candidate, _: rivals.get(candidate.spec), path, "admit", None, 60)
+    pick = None if request["forecasts"] is None else functools.partial(follow, request["forecasts"])
+    evaluate.evaluate(variants, lambda candidate, _: rivals.get(candidate.spec), path, "admit", None, 60, pick)
     return {"records": ledger.read(path)}
 
 

@@ -97,12 +97,16 @@ class Judge:
             return dict(self._ask(request, Path(name), home, kernels[0].op))
 
     def evaluate(
-        self, goal: workspace.Goal, files: Mapping[str, bytes], rivals: Mapping[str, Candidate], home: Path, label: str
-    ) -> list[ledger.Record]:
-        """The sources and the verdicts. `rivals` are the kernels to time beside them, by spec."""
+        self, goal: workspace.Goal, files: Mapping[str, bytes], rivals: Mapping[str, Candidate], home: Path, label: str,
+        forecasts: Mapping[str, Any] | None = None,
+    ) -> list[ledger.Record]:  # fmt: skip
+        """The sources and the verdicts. `rivals` are the kernels to time beside them, by spec.
+
+        With `forecasts`, only the candidates that those choose are measured.
+        """
         request = {"job": "evaluate", "rivals": {spec: dataclasses.asdict(each) for spec, each in rivals.items()}}
         with tempfile.TemporaryDirectory(prefix="jg-judge-") as name:
             workspace.write_goal(folder := Path(name), goal)  # the model may have edited its own
             for file, data in files.items():
                 write_atomically(folder / "candidates" / file, data)
-            return list(self._ask(request, folder, home, label)["records"])
+            return list(self._ask(request | {"forecasts": forecasts}, folder, home, label)["records"])

@@ -97,7 +97,7 @@ def _public_cases() -> bytes:
 @functools.cache
 def _sources() -> dict[str, str]:
     files = {str(path.relative_to(PACKAGE)): path for path in PACKAGE.rglob("*.py")}
-    files |= {str(path.relative_to(ROOT)): path for path in [*(ROOT / "agent").glob("*.py"), *CSRC.glob("*.cuh")]}
+    files |= {str(path.relative_to(ROOT)): path for path in [*(ROOT / "agent").rglob("*.py"), *CSRC.glob("*.cuh")]}
     texts = {name: read_text(path) for name, path in files.items() if not name.startswith("generated/")}
     texts |= redact({name: text for name, text in texts.items() if name.startswith("ops/")})
     return texts | {"public_cases.py": _LOADER}

@@ -12,6 +12,7 @@ from justgoal_kernels.runtime.files import GENERATED, PACKAGE
 
 from . import author, compare, executors, model, plan, regenerate, specialise, workspace
 from .budget import Amount, Limits
+from .forecast import commands as forecast
 from .judge import Judge
 
 TOP = 10  # goals of a workload
@@ -79,7 +80,8 @@ def _author(options: argparse.Namespace) -> author.Author:
     else:
         variables = author.read_variables(options.pass_env)
         driver = author.Command(options.command, options.model, options.allow_network, variables)
-    return author.Author(driver, author.read_notes(options.notes), author.read_tools(options.tool), _mounts(options))
+    given = author.read_notes(options.notes), author.read_tools(options.tool), _mounts(options)
+    return author.Author(driver, *given, forecast.chosen_triage(options, refit=True))
 
 
 def _amount(options: argparse.Namespace, scope: str) -> Amount:
@@ -103,7 +105,7 @@ def _regenerate(options: argparse.Namespace) -> int:
 def _compare(options: argparse.Namespace) -> None:
     scope, variant = _scope(options), _author(options)
     if not variant.machinery:
-        raise UsageError("name the variant with --notes, --tool or --command")
+        raise UsageError("name the variant with --notes, --tool, --command or --forecaster")
     if options.repeats < 2:
         raise UsageError("an interval needs --repeats of 2 or more")
     authors = author.Author(_model(options), mounts=variant.mounts), variant
@@ -146,6 +148,7 @@ def _add_shared(parser: argparse.ArgumentParser) -> None:
     add("--allow-network", action="store_true", help="give --command the network")
     add("--pass-env", metavar="NAME", help="give --command this variable, such as its key", **many)
     add("--no-sandbox", action="store_true", help="run model-written code with your own rights")
+    forecast.add_options(parser)
     _add_limits(parser, "goal", 20_000_000, 200, 60)
 
 

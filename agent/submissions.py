@@ -9,6 +9,7 @@ from typing import Any
 from justgoal_kernels.runtime.fingerprint import digest
 
 from . import evaluate, ledger, progress
+from .forecast.triage import Triage
 from .judge import Judge, Unjudged, snapshot
 from .plan import Task
 from .sandbox import MAX_OUTPUT
@@ -41,6 +42,7 @@ class Submissions:
     task: Task
     folder: Path
     judge: Judge
+    triage: Triage | None = None
 
     def has_won(self) -> bool:
         return any(verdict.get("wins") for verdict in verdicts_in(self.folder))
@@ -60,7 +62,8 @@ class Submissions:
             submission = digest(f"{name!r} {data.hex()}" for name, data in files.items())
             if not (verdicts := [each for each in verdicts_in(self.folder) if each["submission"] == submission]):
                 rivals = {spec: slot.rival for spec, slot in task.slots.items() if slot.rival}
-                records = self.judge.evaluate(task.goal, files, rivals, self.folder / "gate", task.name)
+                ask = functools.partial(self.judge.evaluate, task.goal, files, rivals, self.folder / "gate", task.name)
+                records = ask(self.triage.notes(ask({}))) if self.triage else ask()
                 additions = {"origin": dict(origin), "submission": submission}
                 verdicts = [_stamped(task, each, additions) for each in records if each["kind"] == "verdict"]
                 ledger.append(self.folder / NAME, [*(each for each in records if each["kind"] == "source"), *verdicts])

@@ -266,7 +266,7 @@ def test_bad_input_is_named(arguments, words, tmp_path, capsys):
     assert words in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("edit", [{"kind": []}, {"steps": "9"}, {"temperatures": {"trees": 0}}, {"format": 2}])
+@pytest.mark.parametrize("edit", [{"kind": []}, {"steps": "9"}, {"temperatures": {"trees": 1e999}}, {"format": 2}])
 def test_an_edited_forecaster_is_checked(edit, tmp_path):
     Forecaster.train(Recipe(), []).save(tmp_path)
     (path := tmp_path / forecaster.NAME).write_text(json.dumps(json.loads(path.read_text()) | edit))
@@ -318,7 +318,8 @@ def test_a_report_never_trains_on_what_it_judges(tmp_path, monkeypatch, capsys):
 
 def test_a_collection_compiles_with_no_gpu_and_resumes(tmp_path, monkeypatch, capsys):
     records = ledger.read(LEDGER)
-    seed = next(v for v in reversed(records) if v.get("wins") and (v["op"], v["arch"]) == ("rms_norm", "sm90"))
+    swept = {each["id"] for each in records if "\nPACKS = " in each.get("python", "")}
+    seed = next(v for v in reversed(records) if v.get("wins") and v["op"] == "rms_norm" and v["source"] in swept)
     ledger.append(
         path := tmp_path / ledger.NAME, [each for each in records if each["id"] in (seed["id"], seed["source"])]
     )

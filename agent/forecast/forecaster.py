@@ -164,7 +164,7 @@ def read_recipe(folder: Path) -> tuple[Recipe, dict[str, float]]:
         "steps": isinstance(recipe.steps, int) and recipe.steps > 0,
         "temperatures": isinstance(temperatures, dict)
         and set(temperatures) == set(KINDS.get(str(recipe.kind), ()))
-        and all(isinstance(each, int | float) and each > 0 for each in temperatures.values()),
+        and all(isinstance(each, int | float) and 0 < each < math.inf for each in temperatures.values()),
     }
     if wrong := next((name for name, holds in sound.items() if not holds), None):
         raise UsageError(f"{path}: {wrong} cannot be {record[wrong]!r}")
