@@ -45,7 +45,10 @@ def scratch(*shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
 
 
 def tiles(tensor: Tensor, block: Sequence[int]) -> Tiles | None:
-    """A Triton tensor descriptor (TMA) with this block shape, or None if the GPU or the strides allow none."""
+    """A tensor descriptor (TMA) with this block shape, or None if the GPU or the strides allow none.
+
+    A CUDA kernel gets it as a `TensorMap`, swizzled if a block's rows have 16, 32 or 64 half-precision elements.
+    """
     *outer, inner = tensor.stride()
     strides_fit = inner == 1 and all(step > 0 and step * tensor.itemsize % 16 == 0 for step in outer)
     if target().capability < 90 or not strides_fit or tensor.storage_offset() * tensor.itemsize % 16:

@@ -18,9 +18,10 @@ from .cache import Binary
 from .errors import KernelError
 from .files import CSRC, cache_dir, locked, read_text
 from .fingerprint import cuda_tokens, digest, headers_of
-from .plan import Number, Param, Step, View, pointer
+from .plan import Number, Param, Step, Tiles, View, pointer
 
 _TYPES = {torch.bfloat16: "bf16", torch.float16: "f16", torch.float32: "float", torch.int32: "int", torch.int64: "i64"}
+_SWIZZLES = {16: 1, 32: 2, 64: 3}  # the driver's codes, by the half-precision elements in a block's row
 
 
 class CudaSource:
@@ -33,6 +34,8 @@ class CudaSource:
 
 
 def _param(value: Any) -> Param:
+    if isinstance(value, Tiles):
+        return ("map", value.view, value.block, _SWIZZLES.get(value.block[-1], 0) if value.view.itemsize == 2 else 0)
     if isinstance(value, View):
         return pointer(value)
     if isinstance(value, Number):
@@ -41,7 +44,7 @@ def _param(value: Any) -> Param:
         return ("f", value)
     if value is None or isinstance(value, int):
         return ("q", value or 0)
-    raise KernelError(f"a CUDA kernel takes tensors, None, integers and floats, not {type(value).__name__}")
+    raise KernelError(f"a CUDA kernel takes tensors, tiles(), None, integers and floats, not {type(value).__name__}")
 
 
 @dataclass(frozen=True)

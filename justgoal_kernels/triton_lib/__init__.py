@@ -14,6 +14,7 @@ from .attention import (
     tile_span,
 )
 from .head import head_blocks, head_gradients, rescale
+from .hopper_attention import mask_fields, panel_width, panels, query_sections, readable, writable
 from .losses import (
     LOWEST,
     class_edges,
@@ -76,11 +77,16 @@ __all__ = [
     "log1p",
     "loss_options",
     "mask_edges",
+    "mask_fields",
     "matrices",
     "overlap",
     "overwrite_with_gradient",
     "padded",
+    "panel_width",
+    "panels",
     "persistent",
+    "query_sections",
+    "readable",
     "record_loss",
     "reduce_losses",
     "rescale",
@@ -105,4 +111,5 @@ __all__ = [
     "turn_factors",
     "turn_heads",
     "wait_for_previous_kernel",
+    "writable",
 ]
