@@ -39,7 +39,7 @@ def test_commands_that_want_a_gpu_say_so(command, words, capsys):
         (["rms_norm", "--shape", "width=wide"], "neither a number nor a dtype"),
         (["rms_norm", "--shape", "width=-8"], "no valid call"),
         (["rms_norm", "--shape", "width=0"], "no valid call"),
-        (["attention", "--shape", "dim=512"], "head dimension 512 is above 256"),
+        (["attention", "--shape", "dim=1024"], "head dimension 1024 is above 512"),
     ],
 )
 def test_precompile_names_what_is_wrong(arguments, words, capsys):

@@ -19,7 +19,7 @@ CASES = [
     for op in OPS.values()
     for case, name in cases_of(op, "parity", op.classes)
     if op.backward and case.pieces == 1 and "80,000" not in case.name
-    if name not in ("medium", "wide", "aligned", "ragged") and not name.startswith(("d128", "d256"))
+    if name not in ("medium", "wide", "aligned", "ragged") and not name.startswith(("d128", "d256", "d512"))
 ]
 
 
@@ -29,6 +29,8 @@ def test_references_agree_with_torch_and_autograd(op, case, monkeypatch):
     monkeypatch.setattr(head, "BLOCK_BYTES", 1600)
     params = {name: torch.float64 if getattr(v, "is_floating_point", False) else v for name, v in case.params.items()}
     params |= HEADS if op.name == "attention" else {name: SMALL[name] for name in SMALL.keys() & params.keys()}
+    if case.name.startswith(("mask ", "decode ")):
+        params |= {"key_length": params["key_length"] and 45, "dim": 8}
     sample = Sample(op.name, "backward", dataclasses.replace(case, params=params | {"dtype": torch.float64}), 0)
     args, grads = sample.draw("cpu")
     trainable, leaves = sample.trainable(args)

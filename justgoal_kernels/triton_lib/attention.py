@@ -9,7 +9,7 @@ from torch import Tensor
 
 from justgoal_kernels.launch import cdiv, next_power_of_2, run_triton, scratch, target, tiles
 
-from .arithmetic import FAR
+from .arithmetic import FAR, exp
 
 
 def is_hopper() -> bool:
@@ -177,3 +177,31 @@ def mask_edges(scores, first, low, high, all_low, all_high):
         columns = first + tl.arange(0, scores.shape[1])[None, :]
         scores = tl.where((columns >= low[:, None]) & (columns < high[:, None]), scores, float("-inf"))
     return scores
+
+
+@triton.jit
+def softmax_step(scores, factor, peak, mass):
+    """One tile of an online softmax: its weights, what the earlier ones shrink by, and each row's new peak and mass.
+
+    `factor` takes scores to base 2, which the peak is then in. With None both are natural and may be of any size.
+    """
+    if factor is None:
+        new_peak = tl.maximum(peak, tl.max(scores, 1))
+        weights, shrink = exp(scores - new_peak[:, None]), exp(peak - new_peak)
+    else:
+        new_peak = tl.maximum(peak, tl.max(scores, 1) * factor)
+        weights, shrink = tl.exp2(scores * factor - new_peak[:, None]), tl.exp2(peak - new_peak)
+    return weights, shrink, new_peak, mass * shrink + tl.sum(weights, 1)
+
+
+@triton.jit
+def softmax_end(peak, mass, sinks, head):
+    """From a natural peak: the lse with the head's sink, and the factor that normalises the weighted sum."""
+    decay = 1.0
+    if sinks is not None:
+        sink = tl.load(sinks + head).to(tl.float32)
+        new_peak = tl.maximum(peak, sink)
+        decay = exp(peak - new_peak)
+        mass = mass * decay + exp(sink - new_peak)
+        peak = new_peak
+    return peak + tl.log(mass), tl.where(mass == 0, 0.0, decay / mass)

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...runtime.definition import Op, Spec, Tensors
-from ...runtime.dispatch import register
+from ...runtime.definition import OPS, Op, Spec, Tensors
+from ...runtime.dispatch import DISPATCHERS
 from ..common import (
     HALF,
     KERNEL_DTYPES,
@@ -24,6 +24,7 @@ from ..common import (
 )
 from . import reference
 from .cases import cases, example
+from .decoding import FEW_QUERIES, DecodingDispatcher, is_decoding
 from .fallback import fallback, is_plain, suits_cudnn
 from .reference import Backward, Forward
 
@@ -173,18 +174,23 @@ def _check(a: Forward) -> None:
 
 _CLASSES = {
     f"d{dim}{suffix}": f"half precision, head dimensions of at most {dim} (the larger of D and Dv), {options}"
-    for dim in (64, 128, 256)
+    for dim in (64, 128, 256, 512)
     for suffix, options in (
         ("", "causal, or full over a multiple of 128 keys"),
         ("-extras", "any other: windows, documents, sequences, softcap, sinks, a returned lse, 2**31 elements"),
     )
+} | {
+    "mask": "half precision, head dimensions of at most 512, causal or full, with a boolean or additive attn_mask",
+    "mask-extras": "the same, with windows, bottom-right alignment, documents, softcap, sinks or a returned lse",
+    "decode": f"half precision, head dimensions of at most 512, {FEW_QUERIES}, with no mask from us or the caller",
+    "decode-extras": "the same, with an attn_mask, windows, bottom-right alignment, softcap, sinks or a returned lse",
 }
 
 
 def _classify(a: Forward | Backward) -> str:
     q, k, v = a.query, a.key, a.value
-    if isinstance(a, Forward) and (a.attn_mask is not None or a.dropout_p):
-        return "no kernel takes attn_mask or dropout_p"
+    if isinstance(a, Forward) and a.dropout_p:
+        return "no kernel takes dropout_p"
     if q.dtype not in HALF or (a.sinks is not None and a.sinks.dtype not in KERNEL_DTYPES):
         return f"no kernel takes {q.dtype if q.dtype not in HALF else 'float64 sinks'}"
     dense = a.cu_seq_q is None
@@ -196,9 +202,18 @@ def _classify(a: Forward | Backward) -> str:
         return "kernels take a positive scale"
     if max(*q.shape, *k.shape) >= 2**29:
         return "kernels take lengths below 2**29"
-    if (dim := max(q.shape[-1], v.shape[-1])) > 256:
-        return f"head dimension {dim} is above 256"
-    return f"d{64 if dim <= 64 else 128 if dim <= 128 else 256}{'' if is_plain(a) and suits_cudnn(a) else '-extras'}"
+    if (dim := max(q.shape[-1], v.shape[-1])) > 512:
+        return f"head dimension {dim} is above 512"
+    if (mask := a.attn_mask) is not None:
+        sizes = zip(reversed(mask.shape), (k.shape[2], *reversed(q.shape[:3])), strict=False)
+        if mask.ndim > 4 or any(size not in (1, full) for size, full in sizes):
+            return "kernels do not broadcast the query to attn_mask"
+    if dense and a.document_ids is None and is_decoding(q.shape[2], k.shape[2]):
+        return "decode" if mask is None and is_plain(a) else "decode-extras"
+    if mask is not None:
+        return "mask" if is_plain(a) else "mask-extras"
+    width = next(width for width in (64, 128, 256, 512) if dim <= width)
+    return f"d{width}{'' if is_plain(a) and suits_cudnn(a) else '-extras'}"
 
 
 def _heads_first(tensor: Tensor) -> Tensor | None:
@@ -208,6 +223,10 @@ def _heads_first(tensor: Tensor) -> Tensor | None:
 
 def _per_row(tensor: Tensor) -> Tensor | None:
     return None if not tensor.is_contiguous() else tensor if tensor.ndim == 3 else tensor[None]
+
+
+def _four_axes(mask: Tensor) -> Tensor:
+    return mask if mask.ndim == 4 else mask[(None,) * (4 - mask.ndim)]
 
 
 def _allocate_forward(a: Forward) -> Tensors:
@@ -229,37 +248,43 @@ def _work(a: Forward | Backward) -> tuple[int, int]:
     visible = problem.visible(slice(None))
     batch = a.query.shape[0] if a.cu_seq_q is None else a.cu_seq_q.numel() - 1
     pairs = batch * queries.size * keys.size
+    if (mask := a.attn_mask) is not None and not mask.is_meta:
+        mask = torch.atleast_2d(mask if mask.dtype == torch.bool else mask > -torch.inf)
+        visible = mask if visible is None else mask & visible
+    cache = total_bytes(a.key, a.value)
     if visible is not None:
         pairs = pairs * int(visible.sum()) // visible.numel()
+        if a.cu_seq_q is None:  # keys that no query sees need not be read
+            cache = cache * int((seen := visible.any(-2)).sum()) // seen.numel()
     flops = 2 * pairs * a.query.shape[1] * (a.query.shape[-1] + a.value.shape[-1])
     output = total_bytes(a.query) * a.value.shape[-1] // a.query.shape[-1]
-    moved = total_bytes(a.query, a.key, a.value) + output
+    moved = total_bytes(a.query) + cache + output
     return (flops, moved) if isinstance(a, Forward) else (flops * 5 // 2, 2 * moved)
 
 
 _MATRICES = ("query", "key", "value", "output")
-_run = register(
-    Op(
-        name="attention",
-        functions={"attention": attention, "varlen_attention": varlen_attention},
-        forward=Spec("forward", Forward, ("output", "lse"), _allocate_forward, reference.forward, _work),
-        backward=Spec(
-            "backward",
-            Backward,
-            ("grad_query", "grad_key", "grad_value", "grad_sinks"),
-            _allocate_backward,
-            reference.backward,
-            _work,
-        ),
-        results=2,
-        check=_check,
-        fallback=fallback,
-        classes=_CLASSES,
-        classify=_classify,
-        example=example,
-        cases=cases(),
-        layouts={"lse": _per_row, "grad_lse": _per_row}
-        | {prefix + name: _heads_first for name in _MATRICES for prefix in ("", "grad_")},
-        torch_first=frozenset(name for name in _CLASSES if not name.endswith("-extras")),
-    )
+_OP = Op(
+    name="attention",
+    functions={"attention": attention, "varlen_attention": varlen_attention},
+    forward=Spec("forward", Forward, ("output", "lse"), _allocate_forward, reference.forward, _work),
+    backward=Spec(
+        "backward",
+        Backward,
+        ("grad_query", "grad_key", "grad_value", "grad_sinks"),
+        _allocate_backward,
+        reference.backward,
+        _work,
+    ),
+    results=2,
+    check=_check,
+    fallback=fallback,
+    classes=_CLASSES,
+    classify=_classify,
+    example=example,
+    cases=cases(),
+    layouts={"lse": _per_row, "grad_lse": _per_row, "attn_mask": _four_axes}
+    | {prefix + name: _heads_first for name in _MATRICES for prefix in ("", "grad_")},
+    torch_first=frozenset(name for name in _CLASSES if not name.endswith("-extras")),
 )
+OPS["attention"], DISPATCHERS["attention"] = _OP, DecodingDispatcher(_OP)
+_run = DISPATCHERS["attention"].__call__

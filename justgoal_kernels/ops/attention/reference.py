@@ -11,6 +11,7 @@ from ...runtime.definition import Tensors
 from ..common import compute_dtype
 
 SCORES_PER_BLOCK = 2**27
+SWAMPED = -(2.0**14)  # an lse below this is too coarse to normalise its row
 
 
 class Forward(NamedTuple):
@@ -21,7 +22,11 @@ class Forward(NamedTuple):
     document_ids [B, S] also confines it to its run of equal ids, and id -1 sees nothing. With cu_seq_q and cu_seq_k
     ([N + 1] offsets, of which max_q and max_k bound the differences) B is 1, the rule holds within each sequence, and
     rows outside every sequence see nothing. Rows past the last offset may hold NaN. softcap is 0 for none. sinks is
-    [H]. Kernels are never given attn_mask or dropout_p.
+    [H]. Kernels are never given dropout_p.
+
+    attn_mask is [B or 1, H or 1, Sq or 1, Sk or 1] in any strides, and never comes with cu_seq_q. A boolean one also
+    hides the keys where it is False. Any other, in float32 or the query's dtype, is added to the capped scores in
+    float32; it may hold -inf, and the lowest finite number.
 
     Fills output [B, H, Sq, Dv], in free strides, and lse [B, H, Sq], contiguous float32, in natural logarithms. A row
     that sees nothing has zero output, and its lse is the sink or -inf.
@@ -50,7 +55,8 @@ class Backward(NamedTuple):
     """The forward's inputs and outputs, with grad_output in free strides and grad_lse contiguous or None.
 
     Fills grad_query, grad_key and grad_value, in free strides, and grad_sinks. An output that is not wanted is None;
-    grad_key and grad_value are wanted together. Rows that see nothing, or that nothing sees, get zeros.
+    grad_key and grad_value are wanted together. Rows that see nothing, or that nothing sees, get zeros. Where an
+    additive attn_mask has put a row's lse below SWAMPED, that row's weights are divided by their sum.
     """
 
     grad_output: Tensor
@@ -58,6 +64,7 @@ class Backward(NamedTuple):
     query: Tensor
     key: Tensor
     value: Tensor
+    attn_mask: Tensor | None
     sinks: Tensor | None
     document_ids: Tensor | None
     cu_seq_q: Tensor | None
@@ -158,6 +165,13 @@ class Problem:
         scores = q.to(self.dtype) @ k.mT * self.a.scale
         return torch.tanh(scores / self.a.softcap) * self.a.softcap if self.a.softcap else scores
 
+    def masked(self, scores: Tensor, rows: slice) -> Tensor:
+        if (mask := self.a.attn_mask) is not None:
+            mask = _take(mask, rows) if mask.ndim > 1 and mask.shape[-2] > 1 else mask
+            scores = torch.where(mask, scores, -torch.inf) if mask.dtype == torch.bool else scores + mask.to(self.dtype)
+        visible = self.visible(rows)
+        return scores if visible is None else torch.where(visible, scores, -torch.inf)
+
     def rounded(self, tensor: Tensor) -> Tensor:
         """Fused kernels feed their second matrix products in the input's dtype."""
         return tensor.to(self.a.query.dtype).to(self.dtype)
@@ -168,12 +182,7 @@ def _take(tensor: Tensor, rows: slice) -> Tensor:
 
 
 def _attend(problem: Problem, a: Forward, rows: slice, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
-    scores = problem.scores(_take(q, rows), k)
-    if (mask := a.attn_mask) is not None:
-        mask = _take(mask, rows) if mask.ndim > 1 and mask.shape[-2] > 1 else mask
-        scores = torch.where(mask, scores, -torch.inf) if mask.dtype == torch.bool else scores + mask.to(scores.dtype)
-    if (visible := problem.visible(rows)) is not None:
-        scores = torch.where(visible, scores, -torch.inf)
+    scores = problem.masked(problem.scores(_take(q, rows), k), rows)
     # The sink is one more key, with no value.
     sink = scores.new_full((1,), -torch.inf) if a.sinks is None else a.sinks.to(scores.dtype)[:, None, None]
     scores = torch.cat([scores, sink.expand(*scores.shape[:-1], 1)], -1)
@@ -204,23 +213,25 @@ def backward(a: Backward) -> Tensors:
     q, k, v = (t.to(dtype) for t in problem.operands())
     packed = a.cu_seq_q is not None
     lse = a.lse.T if packed else a.lse
+    lse = lse.masked_fill(lse == -torch.inf, 0.0)
     delta = (a.grad_output.to(dtype) * a.output.to(dtype)).sum(-1)
     if a.grad_lse is not None:
         delta = delta - (a.grad_lse.T if packed else a.grad_lse)
     grad_sinks = None
     if a.need_sinks and a.sinks is not None:
         sink = a.sinks.to(dtype) if packed else a.sinks.to(dtype)[:, None]
-        share = torch.exp(sink - lse.masked_fill(lse == -torch.inf, 0.0))
+        share = torch.exp(sink - lse)
         grad_sinks = (-share * delta).sum(0 if packed else (0, 2)).to(a.sinks.dtype)
 
     grad, lse, delta = queries.pad(a.grad_output).to(dtype), queries.pad(lse), queries.pad(delta)
     pieces, grad_k, grad_v = [], k.new_zeros(()), v.new_zeros(())
     for rows in problem.blocks(q):
         scores = problem.scores(_take(q, rows), k)
-        exponent = scores - _take(lse.unsqueeze(-1), rows)
-        if (visible := problem.visible(rows)) is not None:
-            exponent = torch.where(visible, exponent, -torch.inf)
-        weights = torch.exp(exponent)
+        row_lse = _take(lse.unsqueeze(-1), rows)
+        weights = torch.exp(problem.masked(scores, rows) - row_lse)
+        if a.attn_mask is not None and a.attn_mask.is_floating_point():
+            total = weights.sum(-1, keepdim=True)
+            weights = weights / torch.where((row_lse < SWAMPED) & (total > 0), total, 1.0)
         grad_scores = weights * (_take(grad, rows) @ v.mT - _take(delta.unsqueeze(-1), rows))
         if a.softcap:
             grad_scores = grad_scores * (1 - (scores / a.softcap).square())
