@@ -41,8 +41,9 @@ def _mask(draw: Draw, pattern: str, sizes: Sequence[int], dtype: torch.dtype, hi
         return draw.normal(sizes, dtype)
     rows, keys = torch.arange(length, device=draw.device)[:, None], torch.arange(key_length, device=draw.device)
     if pattern == "blocks":
-        blocks = draw.normal((batch, heads, length // 150 + 1, key_length // 150 + 1), torch.float32, 0.0, 10.0)
-        seen = blocks[:, :, rows // 150, keys // 150] + draw.normal(sizes, torch.float32) > 0
+        edge = min(150, max(length, key_length) // 4 + 1)
+        blocks = draw.normal((batch, heads, length // edge + 1, key_length // edge + 1), torch.float32, 0.0, 10.0)
+        seen = blocks[:, :, rows // edge, keys // edge] + draw.normal(sizes, torch.float32) > 0
         seen[..., -1] |= key_length > 1
         seen[..., 0, :] &= length == 1
         values = draw.normal(sizes, torch.float32)
