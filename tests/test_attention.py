@@ -7,10 +7,14 @@ import itertools
 import pytest
 import torch
 import torch.nn.functional as F
-from support import DEVICE, HALF, assert_near, assert_same_function, leaf, naive_attention, naive_varlen
+from support import DEVICE, HALF, assert_near, assert_same_function, leaf, naive_attention, naive_varlen, strictly
 
 import justgoal_kernels as jg
-from justgoal_kernels.ops.attention import fallback, reference
+from justgoal_kernels.ops.attention import decoding, fallback, reference
+from justgoal_kernels.runtime.definition import OPS
+from justgoal_kernels.runtime.target import INTERPRETING, TARGETS
+from justgoal_kernels.runtime.trace import Trace
+from justgoal_kernels.runtime.tree import installed
 
 # Where a test runs: device, dtype, and whether kernels are forced.
 PLACES = [
@@ -68,7 +72,9 @@ def test_sinks(place, length):
     place.check(*tensors, place.leaf(3), is_causal=True, return_lse=True, ulps=3)
 
 
-@pytest.mark.parametrize(("heads", "dims"), [((9, 3), (31, 31)), ((5, 1), (80, 80)), ((1, 1), (192, 128))])
+@pytest.mark.parametrize(
+    ("heads", "dims"), [((9, 3), (31, 31)), ((5, 1), (80, 80)), ((1, 1), (192, 128)), ((1, 1), (512, 264))]
+)
 def test_odd_sizes(place, heads, dims):
     q, k, v = place.leaf(1, heads[0], 67, dims[0]), *(place.leaf(1, heads[1], 67, dim) for dim in dims)
     place.check(q, k, v, is_causal=True)
@@ -207,6 +213,117 @@ def test_masks_together_with_the_extras(device, options):
     place.check(*tensors, attn_mask=mask, **options)
     functions = (lambda q, k, v, m, f=f: f(q, k, v, attn_mask=m, **options) for f in (jg.attention, naive_attention))
     assert_same_function(*functions, *tensors, place.leaf(20, 20))
+
+
+def blocks(place, *shape):
+    """A boolean mask with empty, full and speckled tiles, and with a row that sees nothing."""
+    mask = torch.rand(shape, device=place.device) > 0.3
+    if len(shape) > 1 and min(shape[-2:]) > 1:
+        mask[..., :64, -64:], mask[..., 64:, -64:], mask[..., 1, :] = False, True, False
+    return mask
+
+
+def additive(mask, dtype):
+    return torch.randn(mask.shape, device=mask.device).to(dtype).masked_fill(~mask, -torch.inf)
+
+
+@pytest.mark.parametrize("boolean", [True, False])
+@pytest.mark.parametrize("shape", [(2, 2, 70, 72), (2, 1, 1, 72), (2, 70, 1), (70, 72), (72,)], ids=str)
+def test_every_form_of_mask(place, shape, boolean):
+    tensors, mask = [place.leaf(2, 2, 70, 16), *(place.leaf(2, 1, 72, 16) for _ in "kv")], blocks(place, *shape)
+    place.check(*tensors, attn_mask=mask if boolean else additive(mask, tensors[0].dtype))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"is_causal": True, "window_size": (40, -1), "softcap": 2.0},
+        {"document_ids": IDS[:1], "return_lse": True},
+    ],
+)
+def test_a_strided_mask_with_sinks_and_the_other_extras(place, options):
+    if "document_ids" in options:
+        options = options | {"document_ids": torch.tensor(IDS[:1], device=place.device)}
+    mask = blocks(place, 150, 151)[:, 1:].T
+    mask = additive(mask, torch.float32) if "softcap" in options else mask
+    place.check(*(place.leaf(1, 1, 150, 16) for _ in "qkv"), place.leaf(1), attn_mask=mask, ulps=3, **options)
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize("length", [1, 40])
+def test_a_row_of_the_lowest_value_weighs_all_keys_alike(length):
+    """As in eager attention. Its lse is that value, which says nothing of the number of keys."""
+    q, k, v = leaf(1, 1, length, 16), leaf(1, 1, 70, 16), leaf(1, 1, 70, 16)
+    mask = torch.zeros(length, 70, device=DEVICE)
+    mask[0], mask[1:, :9] = torch.finfo(mask.dtype).min, torch.finfo(mask.dtype).min
+    assert_same_function(
+        strictly(functools.partial(jg.attention, attn_mask=mask)),
+        lambda q, k, v: (q @ k.mT / 4 + mask).softmax(-1) @ v,
+        *(q, k, v),
+    )
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize("boolean", [True, False])
+@pytest.mark.parametrize("length", [1, 40])
+def test_empty_tiles_are_not_read(length, boolean):
+    q, k, v = leaf(1, 1, length, 16), leaf(1, 1, 384, 16), leaf(1, 1, 384, 16)
+    mask = torch.arange(384, device=DEVICE) >= 256
+    mask = mask if boolean else additive(mask, HALF)
+
+    def function(q, k, v):
+        poison = F.pad(q.new_full((256, 1), torch.nan), (0, 0, 0, 128))
+        return strictly(jg.attention)(q, k + poison, v + poison, mask)
+
+    assert_same_function(function, functools.partial(naive_attention, attn_mask=mask), q, k, v)
+
+
+@pytest.mark.kernels
+def test_masks_that_no_kernel_takes_say_why():
+    q = leaf(1, 2, 8, 16)
+    assert "gradient of attn_mask" in jg.explain(jg.attention, q, q, q, leaf(8, 8)).reason
+    for shape in ((3, 1, 8, 8), (1, 1, 1, 8, 8)):
+        assert "broadcast the query" in jg.explain(jg.attention, q, q, q, leaf(*shape).detach()).reason
+
+
+@pytest.mark.parametrize(
+    ("lengths", "options", "mask"),
+    [
+        ((1, 300), {}, None),
+        ((1, 300), {"return_lse": True}, (2, 1, 1, 300)),
+        ((1, 70), {"is_causal": True, "align": "bottom_right", "softcap": 2.0}, (4, 1, 70)),
+        ((5, 1030), {"is_causal": True, "align": "bottom_right", "window_size": (100, -1)}, (5, 1030)),
+    ],
+)
+def test_few_queries_against_a_cache(place, lengths, options, mask):
+    tensors = [place.leaf(2, 4, lengths[0], 16), *(place.leaf(2, 1, lengths[1], 16).detach() for _ in "kv")]
+    sinks = place.leaf(4) if "return_lse" in options else None
+    place.check(*tensors, sinks, attn_mask=mask and blocks(place, *mask), ulps=3, **options)
+
+
+@pytest.mark.skipif(INTERPRETING, reason="it compiles")
+@pytest.mark.parametrize("window", [-1, 700])
+def test_one_plan_serves_a_growing_cache(window):
+    op = OPS["attention"]
+    kernel = next(each for each in installed("attention", "sm90") if each.serves("forward", "decode-extras"))
+
+    def inputs(length):
+        q, k = (torch.empty(3, *sizes, 64, dtype=HALF, device="meta") for sizes in ((8, 1), (2, length)))
+        v = torch.empty(3, 5000, 2, 64, dtype=HALF, device="meta")[:, :length].transpose(1, 2)
+        return q, k, v, torch.empty(3, 1, 1, length, dtype=torch.bool, device="meta"), None, None, None, None
+
+    def plan(tensors):
+        args = reference.Forward(*tensors, 0, 0, 0.125, window, 0, True, 0.0, 0.0, False)
+        trace = Trace(op, op.forward, args, TARGETS["sm90"])
+        trace.record(kernel.module)
+        return trace.compile()
+
+    family = decoding.family_of(inputs(1111), 1111)
+    linear = functools.partial(decoding.linear_plan, lambda length: plan(decoding.member(family, length)))
+    shared = linear(1024, 2047)
+    assert all(decoding.plan_for(shared, length) == plan(inputs(length)) for length in range(1024, 2048, 31))
+    assert (linear(512, 1023) is None) == (window > 0)  # the window's edge bends the integers
+    assert linear(256, 1023) is None  # the grid grows
 
 
 def test_the_fallback_works_in_blocks(monkeypatch):

@@ -19,6 +19,7 @@ from .reference import Backward, Forward, Problem
 
 MAX_MASK_ELEMENTS = 2**28
 MAX_GRID_AXIS = 65535  # torch's fused kernels put the batch and the heads on such an axis
+MAX_GROUPED_DIM = 256  # above it torch's only fused kernel takes no groups, and its unfused one holds every score
 _NOT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
@@ -104,6 +105,9 @@ def _fused(a: Forward) -> Tensor | None:
     if a.attn_mask is not None or not is_plain(a):
         return _masked(a)
     grouped = min(q.ndim, k.ndim, v.ndim) > 2 and any(t.size(-3) < q.size(-3) for t in (k, v))
+    if grouped and q.is_cuda and max(q.size(-1), v.size(-1)) > MAX_GROUPED_DIM:
+        k, v = (t.repeat_interleave(q.size(-3) // t.size(-3), -3) for t in (k, v))
+        grouped = False
     q, k, v = map(_aligned, (q, k, v))
     with sdpa_kernel(_NOT_CUDNN) if q.is_cuda and not suits_cudnn(a) else contextlib.nullcontext():
         return F.scaled_dot_product_attention(
