@@ -2,7 +2,7 @@
 
 import pytest
 from justgoal_kernels.agent.judge import Judge
-from regeneration import DONE, command_that_writes, kernel, needs_sdk, workbench
+from regeneration import DONE, NO_SANDBOX, command_that_writes, kernel, needs_sdk, workbench
 from scripted import call, reply
 from support import assert_same_function, leaf, naive_rms_norm, user_kernel
 
@@ -28,21 +28,22 @@ def four_times(source):
 
 @pytest.mark.parametrize("driver", [pytest.param("loop", marks=needs_sdk), "command"])
 def test_from_a_goal_to_a_selected_kernel(driver, tmp_path, monkeypatch, settings):
+    print(NO_SANDBOX or "The model's commands and the gate run under bubblewrap.")
     with workbench(tmp_path, monkeypatch, Judge) as bench:
         slow = user_kernel(bench.tree, "rms_norm/portable/forward", four_times, classes=["medium"])
         before = read_kernel(slow).hash
-        wrong = kernel().replace("+ eps", "+ 1e-6")  # only a held-out case has another
-        assert wrong != kernel()
-        first, second = command_that_writes(wrong), f"{command_that_writes(kernel())} && {SCREEN}"
+        wrong = kernel(spec="backward").replace("offset, WIDTH)", "0.0, WIDTH)")  # no timed case has an offset
+        assert wrong != kernel(spec="backward")
+        line = f"{command_that_writes(wrong, 'backward')} && {command_that_writes(kernel())} && {SCREEN}"
         if driver == "command":
-            assert bench.run("--command", second, arch="portable") == 0
+            assert bench.run("--command", line, arch="portable") == 0
             screened = (bench.goal() / "command.log").read_text()
         else:
-            bench.server.script = [reply(call("shell", command=each), call("submit")) for each in (first, second)]
-            bench.server.script.append(DONE)
+            bench.server.script = [reply(call("shell", command=line), call("submit")), DONE]
             assert bench.run(arch="portable") == 0
-            _, rejected, screened, passed = bench.server.results()
-            assert "parity: a held-out case" in rejected and "wins medium" in passed
+            screened, verdicts = bench.server.results()
+            assert "backward: parity: a held-out case" in verdicts and "forward: wins medium" in verdicts
+        assert bench.holder(spec="backward", arch="portable") is None
     assert "screened rms_norm/portable/forward" in screened
     promoted = bench.holder(arch="portable")
     assert promoted.hash != before and promoted.evidence["machine"]["gpu"] == current_target().name

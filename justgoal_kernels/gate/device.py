@@ -61,8 +61,17 @@ def screen(plan: Plan, sample: Sample) -> float:
     return us
 
 
-def parity(plan: Plan, sample: Sample) -> Errors | None:
-    """Stage 3 for one case: the largest errors over all distributions, or None if the card cannot hold the case."""
+def share_memory() -> None:
+    """Other workers may share the card."""
+    if torch.cuda.memory_reserved() > 2**31:
+        torch.cuda.empty_cache()
+
+
+def parity(plan: Plan, sample: Sample, *others: Plan) -> Errors | None:
+    """Stage 3 for one case: the largest errors over all distributions, or None if the card cannot hold the case.
+
+    `others` must pass too, and share the truth.
+    """
     _screened.clear()
     spec, pieces = sample.definition[1], sample.case.pieces
     worst: Errors = {}
@@ -72,14 +81,13 @@ def parity(plan: Plan, sample: Sample) -> Errors | None:
             return None
     for index, distribution in enumerate(DISTRIBUTIONS if pieces == 1 else DISTRIBUTIONS[:1]):
         args = sample._replace(distribution=distribution).inputs("cuda")
-        outputs = GuardedRun(plan, spec, args).take_outputs()
+        results = [GuardedRun(each, spec, args).take_outputs() for each in (plan, *others)]
         try:  # The truth is computed only now, so there was none for the kernel to find in memory.
-            errors = Oracle(spec, args, pieces).judge(outputs)
+            errors, *_ = map(Oracle(spec, args, pieces).judge, results)
         except Rejection as rejection:
             raise Rejection(f"{rejection} (scale and offset {distribution})") from None
         worst = errors if index == 0 else {name: list(map(max, errors[name], worst[name])) for name in errors}
-    if torch.cuda.memory_reserved() > 2**32:  # other workers may share the card
-        torch.cuda.empty_cache()
+    share_memory()
     return worst
 
 
