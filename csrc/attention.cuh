@@ -1,32 +1,11 @@
 // What Hopper's attention kernels share: masks as spans, the order of tasks, and [B, H, S, D] tensors.
 // triton_lib/hopper_attention.py makes the arguments. TABLE says whether the spans come from a table.
 #pragma once
+#include "arithmetic.cuh"
 #include "fragment.cuh"
 #include "tma.cuh"
 
-#define MINUS_INFINITY __int_as_float(0xff800000)
-constexpr float LOG2E = 1.4426950408889634f;
 constexpr int FAR = 1 << 30;  // past any row
-
-DEVICE float fast_exp2(float x) {
-  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
-  return x;
-}
-
-DEVICE float widened(float x) { return x; }
-
-template <typename Half>
-DEVICE float widened(Half x) {
-  return get_pair(Pack<Half, 2>{x.bits}, 0).x;
-}
-
-// To a relative 1e-6, where the hardware's own gives 5e-4.
-DEVICE float exact_tanh(float x) {
-  const float square = x * x, series = x * (1.0f + square * (square * (2.0f / 15.0f) - 1.0f / 3.0f));
-  float inverse = fast_exp2(x * (2.0f * LOG2E)) + 1.0f;
-  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(inverse));
-  return square < 0.01f ? series : 1.0f - 2.0f * inverse;
-}
 
 // The rows [low, high) of the other side. An empty span is {FAR, 0}.
 struct Span {
@@ -137,5 +116,3 @@ struct Output {
     __syncwarp();  // or the compiler gives up uniform registers in a loop that ends here
   }
 };
-
-extern __shared__ __align__(1024) char shared_bytes[];

@@ -13,6 +13,9 @@ struct alignas(1024) Tile {
   char panel[PANELS][PANEL_BYTES];
 };
 
+// A block's dynamic shared memory, aligned for tiles.
+extern __shared__ __align__(1024) char shared_bytes[];
+
 // Describes the parts of a tile from a row (a multiple of 8) and a panel on, for one product.
 template <int PANEL_BYTES>
 struct Operand {
