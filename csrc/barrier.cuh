@@ -25,9 +25,9 @@ struct Barrier {
     asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(this)) : "memory");
   }
 
-  // One arrival for all lanes of the warp.
+  // One arrival for the whole warp, after accesses by the tensor cores alone. For its own loads and stores each lane
+  // must arrive itself: the compiler drops a __syncwarp() that it does not need, and racecheck then reports a race.
   DEVICE void arrive_warp() {
-    __syncwarp();
     asm volatile("{.reg .pred p; elect.sync _|p, 0xffffffff; @p mbarrier.arrive.shared::cta.b64 _, [%0];}" ::"r"(
                      shared_address(this))
                  : "memory");
@@ -62,8 +62,8 @@ template <int N>
 struct Ring {
   Barrier full[N], empty[N];
 
-  DEVICE void init(int reading_warps) {
-    for (int slot = 0; slot < N; ++slot) full[slot].init(1), empty[slot].init(reading_warps);
+  DEVICE void init(int arrivals) {
+    for (int slot = 0; slot < N; ++slot) full[slot].init(1), empty[slot].init(arrivals);
   }
 
   // The writer waits for the slot, and gets the barrier that its copies must complete.
@@ -74,10 +74,8 @@ struct Ring {
 
   DEVICE void wait(Cursor<N> at) { full[at.slot].wait(at.parity); }
 
-  DEVICE void release(Cursor<N>& at) {
-    empty[at.slot].arrive_warp();
-    at.advance();
-  }
+  DEVICE void release(Cursor<N>& at) { empty[at.slot].arrive(), at.advance(); }
+  DEVICE void release_warp(Cursor<N>& at) { empty[at.slot].arrive_warp(), at.advance(); }
 };
 
 // Lets warpgroups take turns on the tensor cores, so that one's arithmetic runs beside another's products. Left to

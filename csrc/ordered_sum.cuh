@@ -1,7 +1,7 @@
 // Adds results from many blocks in a fixed order, so that the sum has the same bits on every run.
 //
-// At each step two warpgroups each hand over a [64, 64] part, through a buffer in shared memory. Three writer warps take
-// the steps in turn. A writer waits until the sum's flag shows the contributor before it, has TMA add the parts in
+// At each step two warpgroups each hand over a [64, 64] part, through a buffer in shared memory. Three writer warps
+// take the steps in turn. A writer waits until the sum's flag shows the contributor before it, has TMA add the parts in
 // global memory, and raises the flag. The first contributor stores, so the sums need no clearing. The last one fetches
 // the sum instead, and has the total in its registers. Only the flags must start at zero.
 #pragma once
@@ -22,7 +22,7 @@ struct OrderedSum {
 
   DEVICE void init() {
     for (int group = 0; group < 2; ++group) {
-      for (int writer = 0; writer < WRITERS; ++writer) staged[writer][group].init(4), drained[writer][group].init(1);
+      for (int writer = 0; writer < WRITERS; ++writer) staged[writer][group].init(128), drained[writer][group].init(1);
       fetched[group].init(1), drained[0][group].arrive();
     }
   }
@@ -81,7 +81,7 @@ struct Contributor {
         part[4 * i + 2] += earlier.z, part[4 * i + 3] += earlier.w;
       }
     }
-    sum.staged[turn.slot][group].arrive_warp();
+    sum.staged[turn.slot][group].arrive();
     turn.advance();
   }
 };
