@@ -168,10 +168,12 @@ def _example(
     bias: torch.dtype | None = None,
     batch: int | None = None,
     early: bool = True,
+    spread: float = 1.0,
     **settings: Any,
 ) -> Forward:
     shape = (tokens,) if batch is None else (batch, tokens)
     operands = head.draw_head(draw, shape, hidden, classes, dtype, bias)
+    operands[1].mul_(spread)
     args = Forward(*operands, *options.draw_options(draw, shape, classes, **settings))
     needs = [
         early and t is not None and name not in draw.frozen for name, t in zip(args._fields, operands, strict=False)
@@ -190,6 +192,8 @@ def _cases() -> list[Case]:
         *(Case(name, "parity", some | each) for name, each in options.VARIATIONS.items()),
         Case("float32 everything", "parity", exact),
         Case("float32 everything, mean", "parity", exact | {"reduction": "mean"}),
+        Case("labels far below the peak", "parity", some | {"spread": 16.0, "classes": 9000, "z_loss": 0.01}),
+        Case("confident tokens", "parity", some | {"spread": 8.0, "classes": 2}),
         Case("no early gradients", "parity", some | {"early": False, "ignored": 0.3}),
         Case("16k tokens, no reduction", "parity", per_token | {"tokens": 16385, "hidden": 32, "bias": torch.bfloat16}),
         Case(
