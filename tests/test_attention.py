@@ -249,6 +249,18 @@ def test_a_strided_mask_with_sinks_and_the_other_extras(place, options):
     place.check(*(place.leaf(1, 1, 150, 16) for _ in "qkv"), place.leaf(1), attn_mask=mask, ulps=3, **options)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.bool, HALF, torch.float32])
+@pytest.mark.parametrize("dim", [64, 512])
+def test_the_fallback_takes_masks_that_torchs_kernel_does_not(settings, dim, dtype):
+    settings(JG_DISABLE=1)
+    place = Place("cuda", HALF, strict=False)
+    tensors, whole = [place.leaf(2, 4, 72, dim), *(place.leaf(2, 2, 72, dim) for _ in "kv")], blocks(place, 72, 80)
+    whole = whole if dtype == torch.bool else additive(whole, dtype)
+    for mask in (None, whole[:, 1:73], whole[:, :72].T, whole[:, :1]):
+        place.check(*tensors, attn_mask=mask)
+
+
 @pytest.mark.kernels
 @pytest.mark.parametrize("length", [1, 40])
 def test_a_row_of_the_lowest_value_weighs_all_keys_alike(length):

@@ -158,13 +158,13 @@ def in_math(*tensors):
 @kernels
 def test_uncovered_calls_get_torchs_own_bits():
     x, logits, (q, k, v) = leaf(3, 64), leaf(3, 512), CALLS["attention"][1]()
-    mask = torch.rand(9, 9, device=DEVICE) > 0.2
+    mask = leaf(9, 9)
     for call, reason in (
         (lambda: norm(x.double()), "float64"),
         (lambda: norm(leaf(1, 16400)), "wider"),
         (lambda: F.cross_entropy(logits, logits.detach().softmax(-1)), "probabilities"),
         (lambda: F.cross_entropy(leaf(1, 512, 3), labels()[None]), "not adjacent"),
-        (lambda: sdpa(q, q, q, mask), "attn_mask"),
+        (lambda: sdpa(q, q, q, mask), "gradient of attn_mask"),
         (lambda: sdpa(q, q, q, dropout_p=0.5), "dropout_p"),
         (lambda: sdpa(q[0], q[0], q[0]), r"\[B, H, S, D\]"),
         (lambda: in_math(q, k, v), "sdpa_kernel"),

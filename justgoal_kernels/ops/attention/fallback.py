@@ -46,13 +46,17 @@ def _needs_scores(a: Forward | Backward) -> bool:
     return a.sinks is not None or a.softcap != 0 or a.return_lse
 
 
+def _copy(tensor: Tensor) -> Tensor:
+    return tensor.clone(memory_format=torch.contiguous_format)
+
+
 def _aligned(tensor: Tensor) -> Tensor:
     """Torch's fused kernels fault on rows that do not start at a multiple of 16 bytes."""
     if not (tensor.is_cuda and is_real(tensor)) or tensor.size(-1) * tensor.itemsize % 16:
         return tensor
     starts = (tensor.storage_offset(), *tensor.stride()[:-1])
     fits = tensor.stride(-1) == 1 and not any(start * tensor.itemsize % 16 for start in starts)
-    return tensor if fits else tensor.clone(memory_format=torch.contiguous_format)
+    return tensor if fits else _copy(tensor)
 
 
 class _SecondOrder(torch.autograd.Function):
@@ -83,10 +87,15 @@ def _masked(a: Forward) -> Tensor | None:
         return None
     mask = problem.visible(slice(None))
     if (given := a.attn_mask) is not None:
+        if given.is_cuda and given.dtype not in (torch.bool, a.query.dtype):
+            return None  # torch's kernel takes no float32 mask with half operands
         if mask is None:
             mask = torch.atleast_2d(given)
         else:
             mask = mask & given if given.dtype == torch.bool else torch.where(mask, given, -torch.inf)
+        if mask.is_cuda:  # its keys must be adjacent, and not broadcast
+            mask = mask.expand(*mask.shape[:-1], problem.keys.size)
+            mask = mask if is_real(mask) and mask.stride(-1) == 1 and mask.storage_offset() % 8 == 0 else _copy(mask)
     q, k, v = map(_aligned, problem.operands())
     if q.ndim == k.ndim == v.ndim == 4 and k.shape[1] == v.shape[1] == 1:
         k, v = (t.expand(-1, q.shape[1], -1, -1) for t in (k, v))
