@@ -3,6 +3,9 @@
 The first takes a tile of queries, walks down their keys for the query gradient, and leaves each row's statistics for
 the second. That takes a tile of keys and walks down their queries, over all heads of the group, for the key and value
 gradients. Tiles are counted from a span's end, so nothing past it is read, and only those on its edges are masked.
+With an attn_mask both passes visit only the tiles that are not empty.
+An additive mask can put a row's lse so low that float32 loses its mass. The first pass finds the mass of such a row
+again. Both passes then take that lse off the scores, and after it the logarithm of the mass.
 """
 
 import torch
@@ -13,15 +16,22 @@ from torch import Tensor
 from justgoal_kernels.launch import cdiv, run_triton, scratch, tiles
 from justgoal_kernels.triton_lib import (
     LOG2E,
+    exp,
+    is_additive,
     is_hopper,
+    load_bias,
     load_rows,
+    mask_bits,
     mask_edges,
+    mask_tiles,
     matrices,
     padded,
     row_spans,
     schedule,
     section_size,
+    start_walk,
     store_rows,
+    take_step,
     tanh,
     tile_span,
 )
@@ -32,24 +42,37 @@ HOPPER = {
     64: [(64, 64, 4, 3), (64, 64, 4, 3)],
     128: [(128, 64, 8, 3), (64, 64, 4, 2)],
     256: [(128, 32, 8, 3), (128, 32, 8, 3), (128, 32, 8, 4)],
+    512: [(64, 32, 8, 1), (64, 32, 8, 1), (64, 32, 8, 2)],
 }
 HOPPER_EXTRAS = HOPPER | {128: [(64, 64, 4, 2), (128, 64, 8, 3)]}
+HOPPER_ADDITIVE = HOPPER | {128: [(128, 64, 8, 2), (128, 32, 8, 3)], 256: [(128, 32, 8, 2)] * 3}
+HOPPER_FEW = [(16, 64, 4, 4), (64, 16, 4, 3)]  # up to 16 queries against more keys, at widths up to 128
 SMALL = {  # within 99 KiB
     64: [(64, 64, 4, 2), (64, 32, 4, 2)],
     128: [(64, 32, 4, 2), (64, 32, 4, 2)],
     256: [(64, 16, 4, 2), (64, 16, 4, 2), (64, 32, 4, 2)],
+    512: [(16, 16, 4, 1), (16, 16, 4, 1), (16, 16, 4, 1)],
 }
+SWAMPED = tl.constexpr(-(2.0**14))
 
 
 @triton.jit
-def _weights(scores, lse, factor, softcap, first, low, high, all_low, all_high):
+def _weights(scores, lse, factor, softcap, added, base, words, place, entry, first, edges):
     """The softmax weights, and the derivative of the cap."""
     slope = 1.0
     if softcap is not None:
         scores = tanh(scores * softcap)
         slope = 1.0 - scores * scores
-    scores = mask_edges(scores, first, low, high, all_low, all_high)
-    return tl.exp2(scores * factor - lse), slope
+    if added is not None:
+        scores, factor = scores * factor + added - base, 1.0
+    scores = mask_edges(mask_bits(scores, words, *place, entry), first, *edges)
+    return tl.exp2(scores * (factor * LOG2E) - lse), slope
+
+
+@triton.jit
+def _base(lse):
+    """The lse of a row that is swamped, and else 0."""
+    return tl.where((lse < SWAMPED) & (lse > float("-inf")), lse, 0.0)
 
 
 @triton.jit
@@ -75,9 +98,11 @@ def _load_stats(stats, index, first, SIZE: tl.constexpr):
     return _unpack(values)
 
 
-@triton.jit(do_not_specialize=["spans", "end", "heads", "group", "length", "key_length", "section"])
+@triton.jit(
+    do_not_specialize=["spans", "lists", "words", "bias", "end", "heads", "group", "length", "key_length", "section"]
+)
 def attention_backward_queries(
-    query, key, value, output, grad_output, lse, grad_lse, spans, grad_query, stats, pitch, end,
+    query, key, value, output, grad_output, lse, grad_lse, spans, lists, words, bias, grad_query, stats, pitch, end,
     heads, group, length, key_length, section, scale, factor, softcap,
     DIM: tl.constexpr, VALUE_DIM: tl.constexpr, WIDTH: tl.constexpr, VALUE_WIDTH: tl.constexpr,
     QUERIES: tl.constexpr, KEYS: tl.constexpr,
@@ -85,7 +110,8 @@ def attention_backward_queries(
     n_tiles = tl.cdiv(length, QUERIES)
     index, tile = schedule(n_tiles, section)
     batch, head = index // heads, index % heads
-    first = (n_tiles - 1 - tile) * QUERIES  # late queries see the most keys
+    tile = n_tiles - 1 - tile  # late queries see the most keys
+    first, place = tile * QUERIES, (batch, head, tile)
     rows = first + tl.arange(0, QUERIES)
     at_rows = index.to(tl.int64) * length + rows
     grad = load_rows(grad_output, batch, head, first, length, QUERIES, VALUE_DIM, VALUE_WIDTH)
@@ -93,32 +119,49 @@ def attention_backward_queries(
     delta = tl.sum(grad.to(tl.float32) * out.to(tl.float32), 1)
     if grad_lse is not None:
         delta -= tl.load(grad_lse + at_rows, rows < length, 0.0)
-    row_lse = tl.load(lse + at_rows, rows < length, 0.0) * LOG2E
+    natural = tl.load(lse + at_rows, rows < length, 0.0)
+    row_lse = tl.where(natural == float("-inf"), 0.0, natural * LOG2E)
+    low, high, start, stop, all_low, all_high = tile_span(spans, batch, first, length, key_length, QUERIES)
+    steps, walk, entry = start_walk(lists, batch, head, tile, start, stop, key_length, KEYS)
+    edges, base = (low, high, all_low, all_high), None
+    if grad_query is not None or bias is not None:
+        q = load_rows(query, batch, head, first, length, QUERIES, DIM, WIDTH)
+    if bias is not None:
+        lowered = _base(natural)
+        base, mass = lowered[:, None], tl.zeros((QUERIES,), tl.float32)
+        for step in tl.range(tl.where(tl.min(lowered) < 0, steps, 0), num_stages=1):
+            at = take_step(lists, walk, tl.load(walk + step), step, step, key_length, KEYS)[0]
+            scores = tl.dot(q, load_rows(key, batch, head // group, at, key_length, KEYS, DIM, WIDTH).T)
+            tile_bias = load_bias(bias, batch, head, first, at, length, key_length, QUERIES, KEYS)
+            mass += tl.sum(_weights(scores, 0.0, factor, softcap, tile_bias, base, None, place, 0, at, edges)[0], 1)
+        row_lse = tl.where(lowered < 0, tl.log2(tl.where(mass > 0, mass, 1.0)), row_lse)
     skew = _skew(end, length)
     stats += index.to(tl.int64) * pitch + rows
-    row_lse = tl.where(row_lse == float("-inf"), 0.0, row_lse)
     pair = (delta.to(tl.int32, bitcast=True).to(tl.int64) << 32) | row_lse.to(tl.uint32, bitcast=True).to(tl.int64)
     tl.store(stats + skew, pair, rows < length)
     tl.store(stats, 0, rows < skew)
 
     if grad_query is not None:
-        q = load_rows(query, batch, head, first, length, QUERIES, DIM, WIDTH)
-        low, high, start, stop, all_low, all_high = tile_span(spans, batch, first, length, key_length, QUERIES)
         total = tl.zeros((QUERIES, WIDTH), tl.float32)
-        for step in range(tl.cdiv(tl.maximum(stop - start, 0), KEYS)):
-            at = stop - (step + 1) * KEYS
+        for step in range(steps):
+            at, following = take_step(lists, walk, entry, step, step + 1, key_length, KEYS)
             k = load_rows(key, batch, head // group, at, key_length, KEYS, DIM, WIDTH)
             v = load_rows(value, batch, head // group, at, key_length, KEYS, VALUE_DIM, VALUE_WIDTH)
-            scores = tl.dot(q, k.T)
-            weights, slope = _weights(scores, row_lse[:, None], factor, softcap, at, low, high, all_low, all_high)
+            added = None if bias is None else load_bias(bias, batch, head, first, at, length, key_length, QUERIES, KEYS)
+            weights, slope = _weights(
+                tl.dot(q, k.T), row_lse[:, None], factor, softcap, added, base, words, place, entry, at, edges
+            )
             grad_weights = tl.dot(grad, v.T)
             total = tl.dot((weights * (grad_weights - delta[:, None]) * slope).to(k.dtype), k, total)
+            entry = following
         store_rows(grad_query, batch, head, first, length, tl.where((low < high)[:, None], total * scale, 0.0), DIM)
 
 
-@triton.jit(do_not_specialize=["spans", "end", "key_heads", "length", "key_length", "section"])
+@triton.jit(
+    do_not_specialize=["spans", "lists", "words", "bias", "end", "key_heads", "length", "key_length", "section"]
+)
 def attention_backward_keys(
-    query, key, value, grad_output, stats, end, spans, grad_key, grad_value,
+    query, key, value, grad_output, lse, stats, end, spans, lists, words, bias, grad_key, grad_value,
     key_heads, length, key_length, section, scale, factor, softcap,
     DIM: tl.constexpr, VALUE_DIM: tl.constexpr, WIDTH: tl.constexpr, VALUE_WIDTH: tl.constexpr, GROUP: tl.constexpr,
     QUERIES: tl.constexpr, KEYS: tl.constexpr,
@@ -134,12 +177,20 @@ def attention_backward_keys(
     value_total = tl.zeros((KEYS, VALUE_WIDTH), tl.float32)
     skew = _skew(end, length)
     stop = tl.where(start < stop, ((stop + skew + 3) & -4) - skew, 0)
-    for step in range(tl.cdiv(tl.maximum(stop - start, 0), QUERIES) * GROUP):
-        at, member = stop - (step // GROUP + 1) * QUERIES, step % GROUP
+    steps, walk, entry = start_walk(lists, batch, head, tile, start, stop, length, QUERIES)
+    for step in range(steps * GROUP):
+        at, following = take_step(lists, walk, entry, step // GROUP, (step + 1) // GROUP, length, QUERIES)
+        member = step % GROUP
         q = load_rows(query, batch, head * GROUP + member, at, length, QUERIES, DIM, WIDTH)
         grad = load_rows(grad_output, batch, head * GROUP + member, at, length, QUERIES, VALUE_DIM, VALUE_WIDTH)
         row_lse, delta = _load_stats(stats, index * GROUP + member, at + skew, QUERIES)
-        weights, slope = _weights(tl.dot(k, q.T), row_lse, factor, softcap, at, low, high, all_low, all_high)
+        added, base = None, None
+        if bias is not None:
+            added = load_bias(bias, batch, head * GROUP + member, at, first, length, key_length, QUERIES, KEYS).T
+            columns = at + tl.arange(0, QUERIES)[None, :]
+            base = _base(tl.load(lse + (index * GROUP + member).to(tl.int64) * length + columns, columns >= 0, 0.0))
+        place, edges = (batch, head * GROUP + member, tile), (low, high, all_low, all_high)
+        weights, slope = _weights(tl.dot(k, q.T), row_lse, factor, softcap, added, base, words, place, entry, at, edges)
         # In this order, each product runs while the elementwise work for the next is done.
         if grad_key is not None:
             grad_weights = tl.dot(v, grad.T)
@@ -147,6 +198,7 @@ def attention_backward_keys(
             value_total = tl.dot(weights.to(grad.dtype), grad, value_total)
         if grad_key is not None:
             key_total = tl.dot((weights * (grad_weights - delta) * slope).to(q.dtype), q, key_total)
+        entry = following
     seen = (low < high)[:, None]
     if grad_key is not None:
         store_rows(grad_key, batch, head, first, key_length, tl.where(seen, key_total * scale, 0.0), DIM)
@@ -155,16 +207,18 @@ def attention_backward_keys(
 
 
 @triton.jit(do_not_specialize=["end", "batches", "length"])
-def attention_backward_sinks(sinks, stats, pitch, end, grad_sinks, batches, length, BLOCK: tl.constexpr):
+def attention_backward_sinks(sinks, lse, stats, pitch, end, grad_sinks, batches, length, BLOCK: tl.constexpr):
     head = tl.program_id(0)
-    sink = tl.load(sinks + head).to(tl.float32) * LOG2E
+    sink = tl.load(sinks + head).to(tl.float32)
     total = tl.zeros((BLOCK,), tl.float32)
     for batch in range(batches):
-        mine = stats + (tl.cast(batch, tl.int64) * tl.num_programs(0) + head) * pitch + _skew(end, length)
+        index = tl.cast(batch, tl.int64) * tl.num_programs(0) + head
+        mine = stats + index * pitch + _skew(end, length)
         for first in range(0, length, BLOCK):
             rows = first + tl.arange(0, BLOCK)
-            row_lse, delta = _unpack(tl.load(mine + rows, rows < length, 0))
-            total -= tl.where(rows < length, tl.exp2(sink - row_lse) * delta, 0.0)
+            delta = _unpack(tl.load(mine + rows, rows < length, 0))[1]
+            row_lse = tl.load(lse + index * length + rows, rows < length, float("-inf"))
+            total -= tl.where(row_lse > float("-inf"), exp(sink - row_lse) * delta, 0.0)
     tl.store(grad_sinks + head, tl.sum(total))
 
 
@@ -178,6 +232,7 @@ def launch(
     query: Tensor,
     key: Tensor,
     value: Tensor,
+    attn_mask: Tensor | None,
     sinks: Tensor | None,
     document_ids: Tensor | None,
     cu_seq_q: Tensor | None,
@@ -199,25 +254,41 @@ def launch(
     pitch = 8 * cdiv(length + 3, 8)
     stats = scratch(batch * heads, pitch, dtype=torch.int64)  # each row's lse in base 2, and its delta
     end = None if cu_seq_q is None else cu_seq_q[-1:]
-    scalars = (scale, (softcap or scale) * LOG2E.value, scale / softcap if softcap else None)
+    scalars = (scale, softcap or scale, scale / softcap if softcap else None)
     sizes = {"DIM": dim, "VALUE_DIM": value_dim, "WIDTH": padded(dim), "VALUE_WIDTH": padded(value_dim)}
 
-    extras = left >= 0 or document_ids is not None or cu_seq_q is not None
+    extras = left >= 0 or document_ids is not None or cu_seq_q is not None or attn_mask is not None
     table = (HOPPER_EXTRAS if extras else HOPPER) if is_hopper() else SMALL
-    (queries, keys, warps, stages), *key_tiles = table[max(padded(dim), padded(value_dim), 64)]
+    if is_additive(attn_mask) and is_hopper():
+        table = HOPPER_ADDITIVE
+    width = max(padded(dim), padded(value_dim), 64)
+    few = is_hopper() and length <= 16 < key_length and width <= 128 and cu_seq_q is None
+    (queries, keys, warps, stages), *key_tiles = HOPPER_FEW if few else table[width]
     n_tiles = cdiv(length, queries)
     spans = row_spans(length, key_length, left, right, bottom_right, document_ids, cu_seq_q, cu_seq_k)
     run_triton(
         attention_backward_queries, batch * heads * n_tiles,
         matrices(query, queries), matrices(key, keys), matrices(value, keys),
         matrices(output, queries, tma=False), matrices(grad_output, queries), lse, grad_lse, spans,
+        *mask_tiles(attn_mask, length, key_length, queries, keys),
         None if grad_query is None else matrices(grad_query, queries), stats, pitch, end,
         heads, heads // key_heads, length, key_length, section_size(batch * heads, n_tiles), *scalars,
         **sizes, QUERIES=queries, KEYS=keys, num_warps=warps, num_stages=stages,
     )  # fmt: skip
     if grad_sinks is not None:
         run_triton(
-            attention_backward_sinks, heads, sinks, stats, pitch, end, grad_sinks, batch, length, 4096, num_warps=16
+            attention_backward_sinks,
+            heads,
+            sinks,
+            lse,
+            stats,
+            pitch,
+            end,
+            grad_sinks,
+            batch,
+            length,
+            4096,
+            num_warps=16,
         )
     if grad_key is None:
         return
@@ -230,7 +301,8 @@ def launch(
         run_triton(
             attention_backward_keys, batch * key_heads * n_tiles,
             matrices(query, queries), matrices(key, keys), matrices(value, keys),
-            matrices(grad_output, queries), (descriptor,) if descriptor else (stats, pitch), end, spans,
+            matrices(grad_output, queries), lse, (descriptor,) if descriptor else (stats, pitch), end, spans,
+            *mask_tiles(attn_mask, key_length, length, keys, queries, heads // key_heads),
             *(None if grad is None else matrices(grad, keys) for grad in grads),
             key_heads, length, key_length, section_size(batch * key_heads, n_tiles), *scalars,
             **sizes, GROUP=heads // key_heads, QUERIES=queries, KEYS=keys,
