@@ -5,7 +5,8 @@ import contextlib
 import os
 import statistics
 import sys
-from collections.abc import Mapping, Sequence
+import time
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from importlib import metadata, util
 from pathlib import Path
@@ -40,6 +41,20 @@ def _machine(tiny: bool) -> dict[str, Any]:
     return machine() | versions
 
 
+def _read(path: Path) -> dict[str, Any]:
+    return parse_record(read_text(path), path, FORMAT, "machine", "rows")
+
+
+@contextlib.contextmanager
+def _children(names: Sequence[Any]) -> Iterator[dict[Any, Child]]:
+    children = {name: Child(gpu=True) for name in names}
+    try:
+        yield children
+    finally:
+        with ThreadPoolExecutor(len(children)) as pool:
+            list(pool.map(Child.close, children.values()))
+
+
 def _call(child: Child, function: Any, *args: Any) -> Any:
     """The value, or the `Rejection`. Either way the child gives back its GPU memory."""
     try:
@@ -50,38 +65,56 @@ def _call(child: Child, function: Any, *args: Any) -> Any:
     return value
 
 
+def _earlier(path: Path, machine: Mapping[str, Any]) -> dict[str, Any]:
+    run = _read(path)
+    if differing := [name for name in ("gpu", "torch", "transformers") if run["machine"][name] != machine[name]]:
+        raise UsageError(f"{path} was measured with another {differing[0]}, so --update would mix two machines")
+    return run
+
+
 def _run(options: argparse.Namespace, path: Path) -> None:
     if util.find_spec("transformers") is None:
         raise UsageError('this benchmark needs transformers: pip install ".[hf]"')
-    run: dict[str, Any] = {"format": FORMAT, "machine": _machine(options.tiny), "rows": {}}
-    device = "cuda" if run["machine"]["gpu"] else "cpu"
-    rows = {name: training_steps.tiny(ROWS[name]) if options.tiny else ROWS[name] for name in options.rows}
+    start, rows = time.monotonic(), {name: ROWS[name] for name in options.rows}
+    rows = {name: training_steps.tiny(row) for name, row in rows.items()} if options.tiny else rows
     # Liger changes transformers for the whole process. Compiling is slow, so there each row has a process.
     homes = {(name, c): (c, name if "compile" in c else "") for name in rows for c in options.contenders}
-    room = torch.cuda.get_device_properties(0).total_memory // (GIB_PER_JOB * GIB) if device == "cuda" else 1
-    os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", str(max(1, cpu_count() // len(set(homes.values())))))
-    with contextlib.ExitStack() as stack:
-        children = {home: stack.enter_context(contextlib.closing(Child(gpu=True))) for home in set(homes.values())}
+    distinct = sorted(set(homes.values()), key=lambda home: (home[0] != "compile", CONTENDERS.index(home[0]), home))
+    os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", str(max(1, cpu_count() // len(distinct))))
+
+    def say(text: str) -> None:
+        print(f"{time.monotonic() - start:4.0f} s  {text}", file=sys.stderr, flush=True)
+
+    with _children(distinct) as children:
+        machine = _machine(options.tiny)
+        run = _earlier(path, machine) if options.update else {"format": FORMAT, "machine": machine, "rows": {}}
+        device = "cuda" if machine["gpu"] else "cpu"
+        room = torch.cuda.get_device_properties(0).total_memory // (GIB_PER_JOB * GIB) if machine["gpu"] else 1
 
         def prepare(home: tuple[str, str]) -> None:
             for name, contender in (cell for cell in homes if homes[cell] == home):
                 # A failure may only be a lack of the memory that the others hold, so the timed run tries again.
-                _call(children[home], training_steps.prepare, rows[name], contender, device)
+                failure = _call(children[home], training_steps.prepare, rows[name], contender, device)
+                say(f"{name} {contender}: {failure or 'compiled'}")
 
         with ThreadPoolExecutor(options.jobs or max(1, min(cpu_count(), room))) as pool:
-            list(pool.map(prepare, sorted(children, key=lambda home: not home[1])))
-        for (name, contender), home in homes.items():
+            list(pool.map(prepare, distinct))
+        if options.compile_only:
+            return
+        # The slowest cells come last, so that an interrupted run has the most.
+        for name, contender in sorted(homes, key=lambda cell: cell[1] == "eager" and rows[cell[0]].batch > 1):
             row = run["rows"].setdefault(name, rows[name]._asdict() | {"results": {}, "failed": {}})
-            arguments = (rows[name], contender, device, options.steps, options.profile)
-            result = _call(children[home], training_steps.measure, *arguments)
+            profile = options.profile is not None and contender in (options.profile or CONTENDERS)
+            arguments = (rows[name], contender, device, options.steps, profile)
+            result = _call(children[homes[name, contender]], training_steps.measure, *arguments)
+            for part in ("results", "failed"):
+                row[part].pop(contender, None)
             if isinstance(result, Rejection):
                 row["failed"][contender] = str(result)
             else:
                 row["results"][contender] = result
-            if home[1]:
-                children[home].close()
-            write_record(path, run)  # so that an interrupted run keeps what it has
-            print(f"{name} {contender}: {_cell(row, contender)}", file=sys.stderr, flush=True)
+            write_record(path, run)
+            say(f"{name} {contender}: {_cell(row, contender)}")
 
 
 def _cell(row: Mapping[str, Any], contender: str) -> str:
@@ -121,7 +154,9 @@ def _main(options: argparse.Namespace) -> int:
     path = options.out.with_suffix(".json")
     if not options.report_only:
         _run(options, path)
-    run = parse_record(read_text(path), path, FORMAT, "machine", "rows")
+        if options.compile_only:
+            return 0
+    run = _read(path)
     print(text := markdown(run))
     path.with_suffix(".md").write_text(text, encoding="utf-8")
     return int(any(name.startswith("jg") for row in run["rows"].values() for name in row["failed"]))
@@ -134,8 +169,11 @@ if __name__ == "__main__":
     parser.add_argument("--out", type=Path, default=Path("build/training"), help="the files' path, without a suffix")
     parser.add_argument("--steps", type=positive, default=4, help="steps in each of the three timed rounds")
     parser.add_argument("--jobs", type=positive, help="processes that compile at once; default: what fits")
-    parser.add_argument("--profile", action="store_true", help="add each kernel's launches and time to the JSON")
+    parser.add_argument("--profile", nargs="*", choices=CONTENDERS, help="add each kernel's time to the JSON")
+    parser.add_argument("--update", action="store_true", help="keep the other cells that the JSON has")
     parser.add_argument("--tiny", action="store_true", help="tiny models, to try the benchmark; needs no GPU")
-    parser.add_argument("--report-only", action="store_true", help="print the table from the JSON; needs no GPU")
+    only = parser.add_mutually_exclusive_group()
+    only.add_argument("--compile-only", action="store_true", help="fill the compilers' caches, and time nothing")
+    only.add_argument("--report-only", action="store_true", help="print the table from the JSON; needs no GPU")
     parser.set_defaults(run=_main)
     sys.exit(run_command(parser, None))

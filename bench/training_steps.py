@@ -2,6 +2,7 @@
 
 import gc
 import importlib
+import re
 import statistics
 import time
 from collections.abc import Callable
@@ -82,6 +83,10 @@ def _loss_function(model: Any, contender: str) -> Callable[[Tensor], Tensor]:
     return lambda tokens: head(model.model(input_ids=tokens).last_hidden_state, tokens)
 
 
+def _optimizer(model: Any, contender: str) -> Any:
+    return (jg.optim if contender.startswith("jg") else torch.optim).AdamW(model.parameters(), 1e-5, fused=True)
+
+
 def _training(row: Row, contender: str, device: str) -> tuple[Callable[[], Tensor], Any]:
     """One step, and the optimizer."""
     model = _model(row, contender, device)
@@ -89,7 +94,7 @@ def _training(row: Row, contender: str, device: str) -> tuple[Callable[[], Tenso
         _loss_function(model, contender),
         torch.randint(row.sizes[-1], (row.batch, row.length), device=device),
     )
-    optimizer = (jg.optim if contender.startswith("jg") else torch.optim).AdamW(model.parameters(), 1e-5, fused=True)
+    optimizer = _optimizer(model, contender)
 
     def step() -> Tensor:
         loss = loss_of(tokens)
@@ -108,20 +113,23 @@ def release() -> None:
 
 def prepare(row: Row, contender: str, device: str) -> None:
     """Fills the compilers' caches from a model of two layers, which leaves room on the GPU for other rows."""
-    importlib.import_module(f"transformers.models.{row.family.removesuffix('_text')}")
-    importlib.import_module("transformers.modeling_utils")
-    if contender != "eager":
-        short = row._replace(sizes=(2, *row.sizes[1:]))
-        tokens = torch.zeros(row.batch, row.length, dtype=torch.int64, device=device)
-        _loss_function(_model(short, contender, device), contender)(tokens).backward()
+    # These two have no head of their own to compile.
+    vocabulary = 256 if contender in ("eager", "jg-compiled") else row.sizes[-1]
+    model = _model(row._replace(sizes=(2, *row.sizes[1:-1], vocabulary)), contender, device)
+    _loss_function(model, contender)(torch.randint(vocabulary, (row.batch, row.length), device=device)).backward()
+    _optimizer(model.model.norm, contender).step()
 
 
 def _kernels(step: Callable[[], Tensor]) -> dict[str, tuple[int, float]]:
-    """Launches and milliseconds in one step, by kernel."""
+    """Launches and milliseconds in one step, by the start of the kernel's name."""
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
         step().item()
-    events = sorted(profile.key_averages(), key=lambda event: -event.self_device_time_total)
-    return {e.key: (e.count, round(e.self_device_time_total / 1e3, 3)) for e in events if e.self_device_time_total}
+    times: dict[str, list[int]] = {}
+    for event in profile.profiler.kineto_results.events():  # `key_averages` takes longer than the timed steps
+        if event.device_type() == torch.autograd.DeviceType.CUDA:
+            times.setdefault(re.sub(r"void |\w+::|\(anonymous namespace\)::", "", event.name())[:80], []).append(event.duration_ns())
+    ordered = sorted(times.items(), key=lambda item: -sum(item[1]))
+    return {name: (len(each), round(sum(each) / 1e6, 3)) for name, each in ordered}
 
 
 def measure(row: Row, contender: str, device: str, steps: int, profile: bool = False) -> dict[str, Any]:
