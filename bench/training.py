@@ -87,7 +87,8 @@ def _run(options: argparse.Namespace, path: Path) -> None:
 
     with _children(distinct) as children:
         machine = _machine(options.tiny)
-        run = _earlier(path, machine) if options.update else {"format": FORMAT, "machine": machine, "rows": {}}
+        fresh: dict[str, Any] = {"format": FORMAT, "machine": machine, "rows": {}}
+        run = _earlier(path, machine) if options.update else fresh
         device = "cuda" if machine["gpu"] else "cpu"
         room = torch.cuda.get_device_properties(0).total_memory // (GIB_PER_JOB * GIB) if machine["gpu"] else 1
 

@@ -127,7 +127,9 @@ def _kernels(step: Callable[[], Tensor]) -> dict[str, tuple[int, float]]:
     times: dict[str, list[int]] = {}
     for event in profile.profiler.kineto_results.events():  # `key_averages` takes longer than the timed steps
         if event.device_type() == torch.autograd.DeviceType.CUDA:
-            times.setdefault(re.sub(r"void |\w+::|\(anonymous namespace\)::", "", event.name())[:80], []).append(event.duration_ns())
+            times.setdefault(re.sub(r"void |\w+::|\(anonymous namespace\)::", "", event.name())[:80], []).append(
+                event.duration_ns()
+            )
     ordered = sorted(times.items(), key=lambda item: -sum(item[1]))
     return {name: (len(each), round(sum(each) / 1e6, 3)) for name, each in ordered}
 

@@ -1,7 +1,5 @@
 """Small models of the families that `jg.patch` is tested on, and the batches that they are given."""
 
-import re
-
 import pytest
 import torch
 
@@ -54,9 +52,9 @@ def build(family, attention="eager", **changes):
     return model.train()
 
 
-def batch(layout="plain", length=24, device="cpu"):
+def batch(layout="plain", length=24, device="cpu", seed=1):
     """No label is predicted from padding, where the attention back ends differ."""
-    tokens = torch.randint(3, VOCABULARY, (2, length), generator=torch.Generator().manual_seed(1))
+    tokens = torch.randint(3, VOCABULARY, (2, length), generator=torch.Generator().manual_seed(seed))
     mask, inputs, cut = torch.ones_like(tokens), {}, length // 3
     if layout == "packed":
         positions = [[*range(cut), *range(length - cut)], [*range(length - 5), *range(5)]]
@@ -68,6 +66,10 @@ def batch(layout="plain", length=24, device="cpu"):
     return {name: tensor.to(device) for name, tensor in inputs.items()} | {"use_cache": False}
 
 
+def batches(count, *args):
+    return [batch(*args, seed=seed) for seed in range(count)]
+
+
 def step(model, inputs):
     """The loss, and every parameter's gradient."""
     model.zero_grad()
@@ -76,14 +78,10 @@ def step(model, inputs):
     return {"loss": loss.detach()} | {name: p.grad for name, p in model.named_parameters() if p.requires_grad}
 
 
-def steps(model, batches):
-    """`step` on each batch. The error of a few numbers is mostly luck, so those are joined over layers and batches."""
-    found = {}
-    for layout, inputs in batches.items():
-        for name, value in step(model, inputs).items():
-            key = re.sub(r"\d+", "*", name) if value.numel() < 16 else f"{layout}: {name}"
-            found.setdefault(key, []).append(value.flatten())
-    return {key: torch.cat(values) for key, values in found.items()}
+def steps(model, inputs):
+    """`step` on each batch, joined by parameter. On one batch, the error of a loss or of a few numbers is luck."""
+    found = [step(model, each) for each in inputs]
+    return {name: torch.cat([each[name].flatten() for each in found]) for name in found[0]}
 
 
 def errors(found, truth):
@@ -98,10 +96,10 @@ def assert_same_step(found, truth, tolerance=1e-4):
     assert not wrong, wrong
 
 
-def assert_as_close(patched, unpatched, truth, dtype):
-    """Within twice the unpatched error. That can be small by luck, above all for few numbers, so it has a floor."""
+def assert_as_close(patched, unpatched, truth, title=""):
+    """The loss and each parameter's gradient have at most twice the unpatched error."""
     ours, theirs = errors(patched, truth), errors(unpatched, truth)
-    ulp = torch.finfo(dtype).eps
-    floors = {name: ulp if value.numel() >= 16 else 2 * ulp for name, value in truth.items()} | {"loss": ulp / 8}
-    wrong = {n: (ours[n], theirs[n]) for n in truth if not ours[n] <= max(2 * theirs[n], floors[n])}
+    ratios = sorted(((ours[name] / theirs[name], name) for name in truth), reverse=True)
+    print(f"{title}: the worst ratios are", ", ".join(f"{ratio:.2f} ({name})" for ratio, name in ratios[:3]))
+    wrong = {name: (ours[name], theirs[name]) for ratio, name in ratios if not ratio <= 2}
     assert not wrong, wrong

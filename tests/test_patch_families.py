@@ -5,11 +5,23 @@ import time
 
 import pytest
 import torch
-from families import FAMILIES, NOT_OPS, VOCABULARY, assert_as_close, assert_same_step, batch, build, step, steps
+from families import (
+    FAMILIES,
+    NOT_OPS,
+    VOCABULARY,
+    assert_as_close,
+    assert_same_step,
+    batch,
+    batches,
+    build,
+    step,
+    steps,
+)
 from support import DEVICE, HALF
 
 import justgoal_kernels as jg
 from justgoal_kernels.demo import data
+from justgoal_kernels.integrations.patch import recompute
 from justgoal_kernels.runtime.modes import observed
 
 LAYOUTS = ["plain", "left", "right", "packed"]
@@ -34,7 +46,7 @@ def test_loss_and_every_gradient_match(family):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_the_reported_ops_run_and_attention_gets_no_dense_mask(family):
     model, seen = build(family), []
-    assert set(jg.patch(model).swapped) == FAMILIES[family][1]
+    assert set(jg.patch(model).swapped) - {"masks"} == FAMILIES[family][1]
     windowed = "sliding_window" in FAMILIES[family][0]
     for layout in LAYOUTS:
         seen.clear()
@@ -60,39 +72,56 @@ def test_generate_gives_the_same_tokens(family):
 @pytest.mark.parametrize("family", ["qwen3", "gemma2", "olmo2", "gpt2"])
 def test_float32_weights_under_autocast(family):
     model, patched = pair(family)
-    truth, outputs = step(model, inputs := batch("left")), []
+    truth, outputs = steps(model, inputs := batches(32, "left")), []
     for each in (model, patched):
         each.forward = torch.autocast("cpu", torch.bfloat16)(each.forward)
-        outputs.append(each(**inputs, output_hidden_states=True))
+        outputs.append(each(**inputs[0], output_hidden_states=True))
     assert [h.dtype for h in outputs[0].hidden_states] == [h.dtype for h in outputs[1].hidden_states]
     assert outputs[0].logits.dtype == outputs[1].logits.dtype
-    assert_as_close(step(patched, inputs), step(model, inputs), truth, torch.bfloat16)
+    assert_as_close(steps(patched, inputs), steps(model, inputs), truth, family)
 
 
-def check_kernels(family, layouts, length, **changes):
-    model = build(family, **changes).to(DEVICE, HALF)
-    exact, patched = copy.deepcopy(model).float(), copy.deepcopy(model)
-    jg.patch(patched)
-    batches = {layout: batch(layout, length, DEVICE) for layout in layouts}
-    truth, unpatched = steps(exact, batches), steps(model, batches)
-    with jg.strict():
-        assert_as_close(steps(patched, batches), unpatched, truth, HALF)
-    if DEVICE == "cuda":
-        assert_as_close(steps(patched, batches), unpatched, truth, HALF)
+def in_half(family, **changes):
+    """Unpatched, patched, and with the same weights in float32."""
+    model, patched = (each.to(DEVICE, HALF) for each in pair(family, **changes))
+    return model, patched, copy.deepcopy(model).float()
 
 
 @pytest.mark.kernels
 @pytest.mark.parametrize(("family", "layout"), [("gemma3_text", "packed"), ("gpt_oss", "left"), ("gpt2", "right")])
 def test_padding_packing_and_windows_run_on_the_kernels(family, layout):
     one = {"layer_types": ["sliding_attention"]} if family != "gpt2" else {}
-    check_kernels(family, [layout], 12, num_hidden_layers=1, **one)
+    (_, patched, exact), inputs = in_half(family, num_hidden_layers=1, **one), batch(layout, 12, DEVICE)
+    with jg.strict():
+        assert_same_step(step(patched, inputs), step(exact, inputs), 5 * torch.finfo(HALF).eps)
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("family", FAMILIES)
-def test_bfloat16_is_as_close_to_float32_as_unpatched(family):
+def test_bfloat16_is_as_close_to_float32_as_unpatched(family, monkeypatch):
+    monkeypatch.setattr(recompute, "MIN_BYTES", 0)  # as at a real model's sizes
     window = {"sliding_window": 100} if "sliding_window" in FAMILIES[family][0] else {}
-    check_kernels(family, LAYOUTS, 384, width=512 if family in ("llama", "qwen3") else 256, **window)
+    model, patched, exact = in_half(family, width=512 if family in ("llama", "qwen3") else 256, **window)
+    for layout in LAYOUTS:
+        inputs = batches(32, layout, 384, DEVICE)
+        truth, unpatched = steps(exact, inputs), steps(model, inputs)
+        assert_as_close(steps(patched, inputs), unpatched, truth, f"{family} {layout}")
+        with jg.strict():
+            assert_as_close(steps(patched, inputs), unpatched, truth, f"{family} {layout}, strict")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("family", ["llama", "qwen3", "gemma3_text"])
+def test_a_step_never_waits_for_the_gpu(family):
+    jg.patch(model := build(family, width=256).to("cuda", torch.bfloat16))
+    optimizer, inputs = jg.optim.AdamW(model.parameters()), batch("plain", 384, "cuda")
+    try:
+        for mode in ("default", "error"):
+            torch.cuda.set_sync_debug_mode(mode)
+            step(model, inputs)
+            optimizer.step()
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
 
 
 def loss_curve(model, optimizer, tokens):

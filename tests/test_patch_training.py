@@ -4,7 +4,18 @@ import copy
 
 import pytest
 import torch
-from families import FAMILIES, NOT_OPS, assert_as_close, assert_same_step, batch, build, step, transformers
+from families import (
+    FAMILIES,
+    NOT_OPS,
+    assert_as_close,
+    assert_same_step,
+    batch,
+    batches,
+    build,
+    step,
+    steps,
+    transformers,
+)
 
 import justgoal_kernels as jg
 
@@ -124,11 +135,11 @@ def test_layers_that_are_compiled_one_by_one_share_a_graph():
 @pytest.mark.gpu
 @pytest.mark.parametrize("family", ["qwen3", "gemma2"])
 def test_inductor_runs_the_kernels(family):
-    model, inputs = build(family, width=256).to("cuda", torch.bfloat16), batch("left", 256, "cuda")
+    model, inputs = build(family, width=256).to("cuda", torch.bfloat16), batches(32, "left", 256, "cuda")
     exact, patched = copy.deepcopy(model).float(), copy.deepcopy(model)
     jg.patch(patched)
     torch.compiler.reset()
     patched.compile(fullgraph=True)
     with jg.strict():
-        found = step(patched, inputs)
-    assert_as_close(found, step(model, inputs), step(exact, inputs), torch.bfloat16)
+        found = steps(patched, inputs)
+    assert_as_close(found, steps(model, inputs), steps(exact, inputs), family)

@@ -43,4 +43,5 @@ def interpret(trace: Trace, tensors: Tensors, numbers: Sequence[float] = ()) -> 
     for index in plan["updates"]:
         if (tensor := tensors[index]) is not None:
             tensor.data.copy_(buffers[index])
-    return tuple(buffers[plan["inputs"] : plan["inputs"] + plan["outputs"]])
+    outputs = buffers[plan["inputs"] : plan["inputs"] + plan["outputs"]]
+    return tuple(None if output is None else output.data for output in outputs)  # at version 0, as on a GPU

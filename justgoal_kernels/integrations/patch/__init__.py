@@ -14,7 +14,7 @@ from .source import Unreadable
 
 __all__ = ["Report", "patch", "register_attention", "unpatch"]
 
-PARTS = ("norms", "rotary", "mlp", "linears", "attention", "head", "loss")
+PARTS = ("norms", "rotary", "mlp", "linears", "recompute", "attention", "head", "loss")
 # Modules that a user would expect to be swapped, by the end of their class's name.
 _EXPECTED = {
     "norms": (r"Norm\w*", "a probe found no RMS norm or layer norm over the last axis"),
@@ -76,8 +76,8 @@ def patch(model: nn.Module, *, skip: Collection[str] = ()) -> Report:
     """Makes the model's norms, rotary embeddings, gated MLPs, attention and loss run on our ops, in place.
 
     Its parameters, its state_dict and other models stay as they are. `skip` names parts to leave alone, out of
-    "norms", "rotary", "mlp", "linears", "attention", "head" (make the logits as before) and "loss" (which includes
-    the head). The report says what was swapped, and what was not and why.
+    "norms", "rotary", "mlp", "linears", "recompute" (keep the inputs of linear layers), "attention", "head" (make the
+    logits as before) and "loss" (which includes the head). The report says what was swapped, and what was not and why.
     """
     _require_module(model)
     skip = [skip] if isinstance(skip, str) else list(skip)

@@ -29,6 +29,8 @@ class Recipe(NamedTuple):
     rotation: Rotation | None = None
     loss: Function | None = None
     head: str | None = None
+    masks: bool = False  # they are all transformers' own
+    recompute: bool = False
 
     def forward(self, original: Function) -> Function:
         return rewrite(original, self)[0]
@@ -43,11 +45,14 @@ def rewrite(forward: Function, recipe: Recipe) -> tuple[Any, tuple[str, ...]]:
     found = {
         "qk_norm_rope": recipe.rotate and sites.normed_rotations(tree, recipe.rotate, recipe.norms),
         "rope": recipe.rotate and sites.rotations(tree, recipe.rotate),
-        "add_rms_norm": sites.residuals(tree, recipe.norms),
+        "add_rms_norm": sites.residuals(tree, recipe.norms) | sites.forks(tree, recipe.norms),
         "linears": sites.shared_inputs(tree, recipe.linears),
         "glu": sites.gates(tree, recipe.activations),
         "cross_entropy": recipe.loss and sites.losses(tree),
+        "masks": recipe.masks and sites.counted_positions(tree),
     }
+    if found["glu"] and recipe.recompute:
+        sites.lone_linears(tree, recipe.linears)
     if found["cross_entropy"] and recipe.head and sites.projection(tree, recipe.head):
         found |= {"cross_entropy": False, "linear_cross_entropy": True}
     ops = tuple(op for op, there in found.items() if there)
@@ -88,10 +93,15 @@ def recipe(module: nn.Module, forward: Any, skip: Collection[str]) -> Recipe:
     found = Recipe(norms=tuple(n for n, plan in plans.items() if isinstance(plan, Norm) and plan.op == "rms_norm"))
     layers = tuple(name for name, child in children.items() if is_linear(child))
     if "linears" not in skip and len(layers) > 1:
-        found = found._replace(linears=layers)
+        found = found._replace(linears=layers, recompute="recompute" not in skip)
     if "mlp" not in skip:
         modules = [name for name, plan in plans.items() if isinstance(plan, Activation)]
         found = found._replace(activations=(*modules, *_spellings(forward, (F.silu, F.gelu))))
+    makers = [forward.__globals__.get(name) for name in names if re.fullmatch(r"create_\w*mask\w*", name)]
+    if "attention" not in skip and {getattr(each, "__module__", "") for each in makers} == {
+        "transformers.masking_utils"
+    }:
+        found = found._replace(masks=True)
     for name in rotary_functions(forward) if "rotary" not in skip else ():
         if rotation := rotary.recognise(forward.__globals__[name], (forward.__module__, name)):
             found = found._replace(rotate=name, rotation=rotation)

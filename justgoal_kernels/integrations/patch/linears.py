@@ -14,7 +14,8 @@ from torch.overrides import _get_current_function_mode_stack
 from torch.utils._device import DeviceContext
 
 from ...runtime.memo import PLAIN
-from ...runtime.routing import transforming
+from . import recompute
+from .eager import is_plain_training
 from .norms import parameter
 from .swap import PLAN, is_bare
 
@@ -22,13 +23,13 @@ _autocasting = torch._C._is_any_autocast_enabled
 
 
 class _Linears(torch.autograd.Function):
-    """Takes the input, and then each layer's weight and bias."""
+    """Takes what to keep instead of the input, if anything; the input; and then each layer's weight and bias."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, *parameters: Any) -> Any:
+    def forward(ctx: Any, source: recompute.Source | None, x: Tensor, *parameters: Any) -> Any:
         weights, biases = parameters[::2], parameters[1::2]
-        ctx.shape = x.shape
-        ctx.save_for_backward(x if any(ctx.needs_input_grad[1::2]) else None, *weights)
+        ctx.shape, (ctx.make, kept) = x.shape, source or (None, (x,))
+        ctx.save_for_backward(*weights, *kept if any(ctx.needs_input_grad[2::2]) else ())
         ctx.set_materialize_grads(False)
         # With a bias the result is a view, which autograd would forbid the model to change in place.
         pairs = zip(weights, biases, strict=True)
@@ -36,20 +37,21 @@ class _Linears(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: Any) -> Any:
-        (x, *weights), needs = ctx.saved_tensors, ctx.needs_input_grad
-        rows = None if x is None else x.reshape(-1, x.shape[-1])
-        total, found = None, [None] * (2 * len(grads))
-        for index, (grad, weight) in enumerate(zip(grads, weights, strict=True)):
-            if grad is None:
-                continue
-            grad = grad.reshape(-1, grad.shape[-1])
+        saved, needs = ctx.saved_tensors, ctx.needs_input_grad[2:]
+        given = [(index, grad.reshape(-1, grad.shape[-1])) for index, grad in enumerate(grads) if grad is not None]
+        rows, total, found = None, None, [None] * len(needs)
+        if kept := saved[len(grads) :]:
+            rows = (ctx.make(*kept) if ctx.make else kept[0]).reshape(-1, ctx.shape[-1])
+        for index, grad in given:
+            found[2 * index] = grad.t().mm(rows) if needs[2 * index] else None
+            found[2 * index + 1] = grad.sum(0) if needs[2 * index + 1] else None
+        del rows  # so that the input's gradient can take its memory
+        for index, grad in given:
             if total is None:
-                total = grad.mm(weight)
+                total = grad.mm(saved[index])
             else:  # autocast does not reach ops that work in place
-                total = total.addmm(grad, weight) if _autocasting() else total.addmm_(grad, weight)
-            found[2 * index] = grad.t().mm(rows) if needs[2 * index + 1] else None
-            found[2 * index + 1] = grad.sum(0) if needs[2 * index + 2] else None
-        return None if total is None else total.view(ctx.shape), *found
+                total = total.addmm(grad, saved[index]) if _autocasting() else total.addmm_(grad, saved[index])
+        return None, None if total is None else total.view(ctx.shape), *found
 
 
 _apply = super(torch.autograd.Function, _Linears).apply  # skips a wrapper that serves torch.func
@@ -64,12 +66,22 @@ def _intercepted() -> bool:
     return any(not isinstance(mode, DeviceContext) for mode in _get_current_function_mode_stack())
 
 
+def _casts(x: Tensor, parameters: Sequence[Any]) -> bool:
+    """Whether autocast would change an operand."""
+    if not _autocasting():
+        return False
+    if x.is_meta or not torch.is_autocast_enabled(device := x.device.type):
+        return True
+    return any(each is not None and each.dtype != torch.get_autocast_dtype(device) for each in (x, *parameters))
+
+
 def linears(owner: Any, x: Any, *layers: Any) -> Sequence[Any]:
     """`layer(x)` for each layer."""
-    eager = not (torch.compiler.is_compiling() or _autocasting() or transforming() or torch._C._is_tracing())
-    if eager and type(x) is Tensor and x.requires_grad and PLAN in owner.__dict__ and all(map(is_linear, layers)):
-        parameters = [parameter(layer, name) for layer in layers for name in ("weight", "bias")]
-        dense = x.layout is torch.strided and not x.is_nested and x.is_floating_point() and x.numel() > 0
-        if dense and all(each is None or type(each) in PLAIN for each in parameters) and not _intercepted():
-            return _apply(x, *parameters)
+    if is_plain_training(x) and (recipe := owner.__dict__.get(PLAN)) is not None:
+        source = recompute.source(x) if recipe.recompute else None
+        if (source or len(layers) > 1) and all(map(is_linear, layers)) and x.is_floating_point() and x.numel() > 0:
+            parameters = [parameter(layer, name) for layer in layers for name in ("weight", "bias")]
+            plain = all(each is None or type(each) in PLAIN for each in parameters)
+            if plain and not _casts(x, parameters) and not _intercepted():
+                return _apply(source, x, *parameters)
     return [layer(x) for layer in layers]

@@ -69,6 +69,11 @@ def rms_plan(module: Any) -> Norm | None:
     return plan
 
 
+def widens(plan: Norm, weight: Any, dtype: torch.dtype) -> bool:
+    """Whether the module may give an input of this dtype a wider result."""
+    return weight.dtype != dtype if plan.promotes else plan.native and dtype.itemsize == 2 and _autocasting()
+
+
 def add_norm(norm: Any, a: Any, b: Any) -> tuple[Any, Any]:
     """`norm(a + b)` and `a + b`."""
     if (plan := rms_plan(norm)) is not None and isinstance(a, Tensor) and isinstance(b, Tensor) and a.shape == b.shape:
@@ -76,8 +81,7 @@ def add_norm(norm: Any, a: Any, b: Any) -> tuple[Any, Any]:
         if dtype != b.dtype:  # the op's result has the dtype of its first operand
             dtype = torch.promote_types(dtype, b.dtype)
             a, b = (a, b) if a.dtype == dtype else (b, a)
-        widened = weight.dtype != dtype if plan.promotes else plan.native and dtype.itemsize == 2 and _autocasting()
-        if a.dtype == dtype and b.is_floating_point() and not widened:
+        if a.dtype == dtype and b.is_floating_point() and not widens(plan, weight, dtype):
             return add_rms_norm(a, b, weight, getattr(norm, plan.eps), weight_offset=plan.offset)
     total = a + b
     return norm(total), total

@@ -5,16 +5,18 @@ here returns whether it changed the tree. Loops are left alone: their shapes ten
 """
 
 import ast
+import itertools
 import re
 from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
-from . import activations, head, linears, norms, rotary
+from . import activations, fork, head, linears, norms, rotary
 
 HELPERS = {
     "_jg_linears": linears.linears,
     "_jg_gated": activations.gated,
     "_jg_add_norm": norms.add_norm,
+    "_jg_fork": fork.fork,
     "_jg_rotate": rotary.rotate,
     "_jg_norm_rotate": rotary.norm_rotate,
     "_jg_project": head.project,
@@ -95,6 +97,17 @@ def shared_inputs(tree: ast.FunctionDef, callees: Collection[str]) -> bool:
     return found > 0
 
 
+def lone_linears(tree: ast.FunctionDef, callees: Collection[str]) -> bool:
+    """Any other `layer(x)`. It follows `shared_inputs`."""
+    calls = [node for node in _nodes(tree) if _calls(node, callees)]
+    for call in calls:
+        _become(
+            call,
+            ast.Subscript(_call("_jg_linears", _name("self"), call.args[0], call.func), ast.Constant(0), ast.Load()),
+        )
+    return bool(calls)
+
+
 def gates(tree: ast.FunctionDef, callees: Collection[str]) -> bool:
     """`activation(gate) * up`, in either order."""
     found = False
@@ -128,6 +141,65 @@ def residuals(tree: ast.FunctionDef, callees: Collection[str]) -> bool:
                     _become(node, _name(normed))
                     break
     return found > 0
+
+
+def _only_added(tree: ast.FunctionDef, name: str) -> bool:
+    """Whether the variable is read only as a term of sums, which cannot change its tensor."""
+    terms = []
+    for node in ast.walk(tree):
+        if isinstance(node, ast.BinOp) and isinstance(node.op, ast.Add):
+            terms += [node.left, node.right]
+        elif isinstance(node, ast.AugAssign) and _uses(node.target, name):
+            return False
+        elif _calls(node, ["_jg_add_norm"], 3):
+            terms += node.args  # type: ignore[attr-defined]
+    reads = (n for n in ast.walk(tree) if isinstance(n, ast.Name) and n.id == name and isinstance(n.ctx, ast.Load))
+    return all(node in terms for node in reads)
+
+
+def forks(tree: ast.FunctionDef, callees: Collection[str]) -> bool:
+    """`residual = x`, and then `x = norm(x)`. It follows `residuals`."""
+    found = False
+    for block in _blocks(tree):
+        for first, second in list(itertools.pairwise(block)):
+            residual, x = _target(first), _target(second)
+            if not (residual and x and _calls(second.value, callees) and _only_added(tree, residual)):
+                continue
+            if ast.unparse(first.value) == ast.unparse(second.value.args[0]) == x:
+                second.targets = [ast.Tuple([*second.targets, *first.targets], ast.Store())]
+                _become(second.value, _call("_jg_fork", second.value.func, first.value))
+                block.remove(first)
+                found = True
+    return found
+
+
+_COUNTING = re.compile(
+    r"if position_ids is None:\n    (\w+) = \w+\.get_seq_length\(\) if \w+ is not None else 0\n"
+    r"    position_ids = torch\.arange\(\w+\.shape\[1\], device=[\w.]+\) \+ \1\n"
+    r"    position_ids = position_ids\.unsqueeze\(0\)"
+)
+
+
+def counted_positions(tree: ast.FunctionDef) -> bool:
+    """Positions that a model counts itself hold no packing, so its masks get only those that its caller gave.
+
+    To look for packing, transformers waits for the GPU.
+    """
+    default = next((statement for statement in tree.body if _COUNTING.fullmatch(ast.unparse(statement))), None)
+    names = [node for node in ast.walk(tree) if isinstance(node, ast.Name) and node.id == "position_ids"]
+    if default is None or sum(isinstance(node.ctx, ast.Store) for node in names) != 2:
+        return False
+    index, passed = tree.body.index(default), []
+    for node in (node for statement in tree.body[index + 1 :] for node in ast.walk(statement)):
+        if isinstance(node, ast.Call) and re.fullmatch(r"create_\w+_mask|mask_function", ast.unparse(node.func)):
+            passed += [keyword.value for keyword in node.keywords]
+        elif isinstance(node, ast.Assign) and _target(node) == "mask_kwargs" and isinstance(node.value, ast.Dict):
+            passed += node.value.values
+    for node in (given := [node for node in names if node in passed]):
+        node.id = "_jg_positions"
+    keep = ast.Assign([ast.Name("_jg_positions", ast.Store())], _name("position_ids"))
+    tree.body.insert(index, ast.copy_location(keep, default))
+    return bool(given)
 
 
 def _norm_before(statements: list[Any], variable: str, callees: Collection[str]) -> tuple[Any, bool] | None:

@@ -1,0 +1,113 @@
+"""The autograd nodes that a patched model builds around the kernels: what they keep, and the gradients they give."""
+
+import copy
+import gc
+import weakref
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support import DEVICE
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import justgoal_kernels as jg
+from justgoal_kernels.integrations.patch import recompute
+
+pytestmark = pytest.mark.kernels
+
+
+class Layer(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm, self.gate, self.up, self.down = nn.RMSNorm(16), *(nn.Linear(16, 16) for _ in range(3))
+        nn.init.normal_(self.norm.weight)
+
+    def forward(self, x):
+        residual = x
+        x = self.norm(x)
+        x = self.down(F.silu(self.gate(x)) * self.up(x))
+        return residual + x
+
+
+class InPlace(Layer):
+    def forward(self, x):
+        residual = x
+        x = self.norm(x)
+        residual += x.detach()
+        return residual + x.detach()
+
+
+@pytest.fixture(autouse=True)
+def at_any_size(monkeypatch):
+    monkeypatch.setattr(recompute, "MIN_BYTES", 0)
+
+
+def pair(cls=Layer, **options):
+    model = cls().to(DEVICE)
+    jg.patch(patched := copy.deepcopy(model), **options)
+    return patched, model
+
+
+def assert_same_gradients(models, loss):
+    x, results = torch.randn(3, 16, device=DEVICE, requires_grad=True), []
+    for each in models:
+        leaves = [x, *(p for p in each.parameters() if p.requires_grad)]
+        results.append(torch.autograd.grad(loss(each, x), leaves, materialize_grads=True))
+    torch.testing.assert_close(*results, rtol=1e-3, atol=1e-4)
+
+
+def penalty(model, x):
+    grads = torch.autograd.grad(model(x).sin().sum(), (x, *model.parameters()), create_graph=True)
+    return sum(grad.square().sum() for grad in grads)
+
+
+def twice(model, x):
+    torch.autograd.grad(loss := model(x).sin().sum(), x, retain_graph=True)
+    return loss
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [
+        lambda model, x: model(model(x)).sin().sum() + x.cos().sum(),
+        lambda model, x: checkpoint(model, x, use_reentrant=False).sin().sum(),
+        penalty,
+        twice,
+    ],
+)
+def test_gradients_are_those_of_the_unpatched_layer(loss):
+    with jg.strict():
+        assert_same_gradients(pair(), loss)
+
+
+@pytest.mark.parametrize("frozen", ["norm", "up", "down"])
+def test_any_part_may_be_frozen(frozen):
+    models = pair()
+    for each in models:
+        each.get_submodule(frozen).requires_grad_(False)
+    assert_same_gradients(models, lambda model, x: model(x).sin().sum())
+
+
+def test_the_residual_shares_the_norms_node_unless_it_is_changed_in_place():
+    node = pair()[0](torch.randn(3, 16, device=DEVICE, requires_grad=True)).grad_fn.next_functions[0][0]
+    assert type(node).__name__ == "DirectBackward"
+    assert_same_gradients(pair(InPlace), lambda model, x: model(y := x * 2).sum() + y.sin().sum())
+
+
+@pytest.mark.parametrize(("skip", "hooked", "kept"), [((), False, 0), (["recompute"], False, 2), ((), True, 1)])
+def test_linear_layers_keep_no_input_that_can_be_made_again(skip, hooked, kept, monkeypatch):
+    """FSDP hooks the result of a norm whose weight it frees, so that one must stay."""
+    model, inputs, linear = pair(skip=skip)[0], [], F.linear
+    if hooked:
+        model.norm.register_forward_hook(lambda module, args, output: output.register_hook(lambda _: None) and None)
+
+    def noting(x, *args):
+        inputs.append(weakref.ref(x.untyped_storage()))
+        return linear(x, *args)
+
+    monkeypatch.setattr(F, "linear", noting)
+    output = model(torch.randn(3, 16, device=DEVICE, requires_grad=True))
+    gc.collect()
+    assert len(inputs) == 3 and len({id(each()) for each in inputs if each() is not None}) == kept
+    output.sum().backward()
