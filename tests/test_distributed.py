@@ -29,6 +29,8 @@ def test_two_gloo_ranks():
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("module", ["layers", "losses", "training"])
+@pytest.mark.parametrize("module", ["layers", "losses", "training", "patched"])
 def test_one_nccl_rank(module):
+    if module == "patched":
+        pytest.importorskip("transformers")
     assert "passed" in run_ranks(1, module)

@@ -117,6 +117,19 @@ def test_the_whole_model_compiles_to_one_graph(family, layout):
             patched(**batch("holes"))
 
 
+def test_a_compiled_models_logits_are_those_of_before_the_head_changed():
+    model = build("gemma2", num_hidden_layers=0, tie_word_embeddings=False, layer_types=[])
+    jg.patch(patched := copy.deepcopy(model))
+    torch.compiler.reset()
+    patched.compile(fullgraph=True, backend="aot_eager")
+    ours, theirs, late = (each(**batch()).logits for each in (patched, model, patched))
+    gradients = torch.autograd.grad((ours.sum(), theirs.sum()), (patched.lm_head.weight, model.lm_head.weight))
+    torch.testing.assert_close(*gradients)
+    with torch.no_grad():
+        patched.lm_head.weight.mul_(2)
+    torch.testing.assert_close(late.float()[:], theirs)
+
+
 def test_layers_that_are_compiled_one_by_one_share_a_graph():
     model, graphs = build("llama"), []
     jg.patch(patched := copy.deepcopy(model))

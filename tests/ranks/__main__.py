@@ -1,7 +1,7 @@
 """`python -m ranks COUNT [MODULE or CHECK...]` runs checks on that many ranks: gloo on the CPU, or one NCCL rank."""
 
 import datetime
-import importlib
+import importlib.util
 import os
 import sys
 import tempfile
@@ -15,7 +15,8 @@ from torch.distributed.device_mesh import init_device_mesh
 
 
 def find(chosen):
-    modules = {name: importlib.import_module(f"ranks.{name}") for name in ("layers", "losses", "training")}
+    names = ["layers", "losses", "training", *["patched"] * bool(importlib.util.find_spec("transformers"))]
+    modules = {name: importlib.import_module(f"ranks.{name}") for name in names}
     found = [(title, name, check) for title, module in modules.items() for name, check in vars(module).items()]
     assert set(chosen) <= {word for title, name, _ in found for word in (title, name)}
     found = [each for each in found if each[1].startswith("check_")]

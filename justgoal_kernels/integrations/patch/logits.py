@@ -12,6 +12,23 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils._pytree import tree_map_only
 
 
+class _Earlier(torch.autograd.Function):
+    """A parameter's earlier value, whose gradient goes to the parameter."""
+
+    @staticmethod
+    def forward(ctx: Any, parameter: Tensor, value: Tensor) -> Tensor:
+        return value
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        return grad, None
+
+
+def _is_freed(weight: Tensor) -> bool:
+    """By FSDP."""
+    return not weight.untyped_storage().nbytes()
+
+
 class LazyLogits:
     """Acts as the tensor `self.tensor()` in torch's functions, methods and operators.
 
@@ -30,31 +47,47 @@ class LazyLogits:
         self.hidden, self.weight, self.bias, self.softcap = hidden, weight, bias, softcap
         self.product, self.dtype = product, dtype
         self.made: Tensor | None = None
-        self.version = None
-        if not torch.compiler.is_compiling():
-            self.version, _unread()[id(self)] = weight._version, self
+        self.copies: list[Tensor | None] | None = None  # of the weight and the bias, as they were in the forward pass
+        self.versions: list[int] = []
+        if torch.compiler.is_compiling():  # which builds this object again unseen, so nothing can watch the head
+            self.keep_head()
+        else:
+            self.versions, _unread()[id(self)] = self._versions(), self
 
     def altered(self, dtype: torch.dtype, softcap: float | None) -> "LazyLogits":
         other = LazyLogits(self.hidden, self.weight, self.bias, self.product, dtype, softcap)
-        other.version = self.version
+        if not torch.compiler.is_compiling():
+            other.copies, other.versions = self.copies, self.versions
         return other
 
-    def _check_weight(self) -> None:
-        freed = not self.weight.untyped_storage().nbytes()  # by FSDP
-        if freed or self.version not in (None, self.weight._version):
+    def _versions(self) -> list[int]:
+        return [each._version for each in (self.weight, self.bias) if each is not None]
+
+    def keep_head(self) -> None:
+        self.copies = [None if each is None else each.detach().clone() for each in (self.weight, self.bias)]
+
+    def _head(self) -> list[Any]:
+        """The weight and the bias."""
+        head = [self.weight, self.bias]
+        if torch.compiler.is_compiling():
+            return head
+        if self.copies is not None:
+            return [
+                None if now is None else _Earlier.apply(now, old) for now, old in zip(head, self.copies, strict=True)
+            ]
+        if (freed := _is_freed(self.weight)) or self.versions != self._versions():
             raise RuntimeError(
                 "a patched model makes its training logits when they are first read, but the head's weight has since "
                 f'been {"resharded" if freed else "changed"}: read them sooner, or use jg.patch(model, skip=["head"])'
             )
+        return head
 
     def tensor(self) -> Tensor:
         if self.made is None:
-            if not torch.compiler.is_compiling():
-                self._check_weight()
             # As in the forward pass, whatever the reader's modes are.
             with torch.inference_mode(False), torch.enable_grad(), torch.autocast(self.device.type, enabled=False):
-                bias = None if self.bias is None else self.bias.to(self.product)
-                logits = F.linear(self.hidden.to(self.product), self.weight.to(self.product), bias)
+                weight, bias = (None if each is None else each.to(self.product) for each in self._head())
+                logits = F.linear(self.hidden.to(self.product), weight, bias)
                 logits = logits if self.softcap is None else torch.tanh(logits / self.softcap) * self.softcap
                 self.made = logits.to(self.dtype)
         return self.made
@@ -91,8 +124,8 @@ def _unread() -> "weakref.WeakValueDictionary[int, LazyLogits]":
     return weakref.WeakValueDictionary()
 
 
-def _trains(weight: Tensor) -> bool:
-    return weight.is_leaf and weight.grad is not None
+def _trains(parameter: Tensor | None) -> bool:
+    return parameter is not None and parameter.is_leaf and parameter.grad is not None
 
 
 def _keep_weights(*_: Any) -> None:
@@ -100,11 +133,9 @@ def _keep_weights(*_: Any) -> None:
     if torch.compiler.is_compiling():
         return
     for key, logits in list(_unread().items()):
-        if logits.made is None and _trains(logits.weight) and logits.version == logits.weight._version:
-            with torch.enable_grad():
-                logits.weight = logits.weight.clone()
-                logits.bias = None if logits.bias is None else logits.bias.clone()
-            logits.version = None
+        unread = logits.made is None and logits.copies is None and not _is_freed(logits.weight)
+        if unread and any(map(_trains, (logits.weight, logits.bias))) and logits.versions == logits._versions():
+            logits.keep_head()
             del _unread()[key]
 
 

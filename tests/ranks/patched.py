@@ -1,0 +1,46 @@
+"""A patched transformers model under DDP and FSDP2."""
+
+import copy
+from unittest import mock
+
+import torch
+import torch.distributed as dist
+from families import assert_same_step, batches, build, step
+from support import DEVICE, HALF
+from torch.distributed.fsdp import fully_shard
+from torch.nn.parallel import DistributedDataParallel
+
+import justgoal_kernels as jg
+from justgoal_kernels.integrations.patch import recompute
+
+from .compare import whole
+
+
+def assert_gradients_of_one_process(mesh, wrap):
+    model = build("llama", num_hidden_layers=1).to(DEVICE, HALF)
+    alone, inputs = copy.deepcopy(model).float(), batches(mesh.size(), "plain", 4, DEVICE)
+    jg.patch(model)
+    wrapped = wrap(model)
+    with mock.patch.object(recompute, "MIN_BYTES", 0), jg.strict():
+        wrapped(**inputs[dist.get_rank()]).loss.backward()
+    tokens = torch.cat([each["input_ids"] for each in inputs])
+    truth = step(alone, {"input_ids": tokens, "labels": tokens})
+    del truth["loss"]
+    found = {name: whole(parameter.grad) for name, parameter in model.named_parameters()}
+    assert_same_step(found, truth, 5 * torch.finfo(HALF).eps)
+
+
+def check_a_patched_model_under_ddp(mesh):
+    assert_gradients_of_one_process(mesh, DistributedDataParallel)
+
+
+def check_a_patched_model_under_fsdp2(mesh):
+    """One norm is a unit of its own, so its weight is gone while the layers after it make their gradients."""
+
+    def wrap(model):
+        (layer,) = model.model.layers
+        for unit in (layer.post_attention_layernorm, layer, model):
+            fully_shard(unit, mesh=mesh)
+        return model
+
+    assert_gradients_of_one_process(mesh, wrap)
