@@ -107,7 +107,8 @@ def _training(row: Row, contender: str, device: str) -> tuple[Callable[[], Tenso
 
 
 def release() -> None:
-    gc.collect()
+    if torch.cuda.memory_allocated() > GIB / 4:  # a model in a reference cycle
+        gc.collect()
     torch.cuda.empty_cache()
 
 

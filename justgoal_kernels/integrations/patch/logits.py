@@ -86,8 +86,7 @@ class LazyLogits:
         if self.made is None:
             # As in the forward pass, whatever the reader's modes are.
             with torch.inference_mode(False), torch.enable_grad(), torch.autocast(self.device.type, enabled=False):
-                weight, bias = (None if each is None else each.to(self.product) for each in self._head())
-                logits = F.linear(self.hidden.to(self.product), weight, bias)
+                logits = F.linear(*(t.to(self.product) for t in (self.hidden, *self._head()) if t is not None))
                 logits = logits if self.softcap is None else torch.tanh(logits / self.softcap) * self.softcap
                 self.made = logits.to(self.dtype)
         return self.made
