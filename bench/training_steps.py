@@ -107,7 +107,7 @@ def _training(row: Row, contender: str, device: str) -> tuple[Callable[[], Tenso
 
 
 def release() -> None:
-    if torch.cuda.memory_allocated() > GIB / 4:  # a model in a reference cycle
+    if torch.cuda.memory_allocated() > GIB / 12:  # more than the workspaces of cuBLAS: a model in a reference cycle
         gc.collect()
     torch.cuda.empty_cache()
 
