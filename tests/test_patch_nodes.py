@@ -18,9 +18,9 @@ pytestmark = pytest.mark.kernels
 
 
 class Layer(nn.Module):
-    def __init__(self):
+    def __init__(self, bias):
         super().__init__()
-        self.norm, self.gate, self.up, self.down = nn.RMSNorm(16), *(nn.Linear(16, 16) for _ in range(3))
+        self.norm, self.gate, self.up, self.down = nn.RMSNorm(16), *(nn.Linear(16, 16, bias) for _ in range(3))
         nn.init.normal_(self.norm.weight)
 
     def forward(self, x):
@@ -43,10 +43,14 @@ def at_any_size(monkeypatch):
     monkeypatch.setattr(recompute, "MIN_BYTES", 0)
 
 
-def pair(cls=Layer, **options):
-    model = cls().to(DEVICE)
-    jg.patch(patched := copy.deepcopy(model), **options)
-    return patched, model
+@pytest.fixture(params=["with biases", "as one node"])
+def pair(request):
+    def make(cls=Layer, **options):
+        model = cls(request.param == "with biases").to(DEVICE)
+        jg.patch(patched := copy.deepcopy(model), **options)
+        return patched, model
+
+    return make
 
 
 def assert_same_gradients(models, loss):
@@ -76,27 +80,34 @@ def twice(model, x):
         twice,
     ],
 )
-def test_gradients_are_those_of_the_unpatched_layer(loss):
+def test_gradients_are_those_of_the_unpatched_layer(pair, loss):
     with jg.strict():
         assert_same_gradients(pair(), loss)
 
 
 @pytest.mark.parametrize("frozen", ["norm", "up", "down"])
-def test_any_part_may_be_frozen(frozen):
+def test_any_part_may_be_frozen(pair, frozen):
     models = pair()
     for each in models:
         each.get_submodule(frozen).requires_grad_(False)
     assert_same_gradients(models, lambda model, x: model(x).sin().sum())
 
 
-def test_the_residual_shares_the_norms_node_unless_it_is_changed_in_place():
+def test_an_mlp_with_no_bias_is_one_node():
+    jg.patch(model := Layer(False).to(DEVICE))
+    output = model(torch.randn(3, 16, device=DEVICE, requires_grad=True))
+    node = output.grad_fn.next_functions[1][0]
+    assert [type(each).__name__ for each, _ in node.next_functions] == ["DirectBackward", *["AccumulateGrad"] * 3]
+
+
+def test_the_residual_shares_the_norms_node_unless_it_is_changed_in_place(pair):
     node = pair()[0](torch.randn(3, 16, device=DEVICE, requires_grad=True)).grad_fn.next_functions[0][0]
     assert type(node).__name__ == "DirectBackward"
     assert_same_gradients(pair(InPlace), lambda model, x: model(y := x * 2).sum() + y.sin().sum())
 
 
 @pytest.mark.parametrize(("skip", "hooked", "kept"), [((), False, 0), (["recompute"], False, 2), ((), True, 1)])
-def test_linear_layers_keep_no_input_that_can_be_made_again(skip, hooked, kept, monkeypatch):
+def test_linear_layers_keep_no_input_that_can_be_made_again(pair, skip, hooked, kept, monkeypatch):
     """FSDP hooks the result of a norm whose weight it frees, so that one must stay."""
     model, inputs, linear = pair(skip=skip)[0], [], F.linear
     if hooked:

@@ -8,7 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ...ops.glu import geglu, swiglu
+from ...ops.glu import GELU, GELU_TANH, SILU
+from ...runtime.dispatch import DISPATCHERS
 from .probe import agree, attempt, twin
 from .swap import PLAN, Function, fusable
 
@@ -34,13 +35,21 @@ class Activation(NamedTuple):
 
 
 _SILU, _GELU = Activation("silu"), Activation("none")
+_OPTIONS = {"silu": (SILU,), "tanh": (GELU_TANH,), "none": (GELU,)}
+_glu = DISPATCHERS["glu"].__call__
+
+
+def glu_options(activation: Any) -> tuple[int] | None:
+    """The scalars of the op that may stand for this activation."""
+    plan = _SILU if activation is F.silu else _GELU if activation is F.gelu else fusable(activation)
+    return _OPTIONS[plan.kind] if isinstance(plan, Activation) else None
 
 
 def gated(activation: Any, gate: Any, up: Any) -> Any:
     """`activation(gate) * up`."""
-    plan = _SILU if activation is F.silu else _GELU if activation is F.gelu else fusable(activation)
-    if isinstance(plan, Activation) and isinstance(up, Tensor) and gate.dtype == up.dtype and gate.shape == up.shape:
-        return swiglu(gate, up) if plan.kind == "silu" else geglu(gate, up, approximate=plan.kind)
+    options = glu_options(activation)
+    if options and isinstance(up, Tensor) and gate.dtype == up.dtype and gate.shape == up.shape:
+        return _glu((gate, up), options)[0]
     return activation(gate) * up
 
 

@@ -42,12 +42,13 @@ def rewrite(forward: Function, recipe: Recipe) -> tuple[Any, tuple[str, ...]]:
     tree = source.read(forward)
     if not tree.args.args or tree.args.args[0].arg != "self":
         raise source.Unreadable("the first argument of its forward is not called self")
+    whole = sites.mlps(tree, recipe.linears, recipe.activations)
     found = {
         "qk_norm_rope": recipe.rotate and sites.normed_rotations(tree, recipe.rotate, recipe.norms),
         "rope": recipe.rotate and sites.rotations(tree, recipe.rotate),
         "add_rms_norm": sites.residuals(tree, recipe.norms) | sites.forks(tree, recipe.norms),
-        "linears": sites.shared_inputs(tree, recipe.linears),
-        "glu": sites.gates(tree, recipe.activations),
+        "linears": sites.shared_inputs(tree, recipe.linears) or whole,
+        "glu": sites.gates(tree, recipe.activations) or whole,
         "cross_entropy": recipe.loss and sites.losses(tree),
         "masks": recipe.masks and sites.counted_positions(tree),
     }

@@ -22,6 +22,11 @@ from .swap import PLAN, is_bare
 _autocasting = torch._C._is_any_autocast_enabled
 
 
+def accumulated(total: Tensor, a: Tensor, b: Tensor) -> Tensor:
+    """`total + a @ b`. Autocast does not reach ops that work in place."""
+    return total.addmm(a, b) if _autocasting() else total.addmm_(a, b)
+
+
 class _Linears(torch.autograd.Function):
     """Takes what to keep instead of the input, if anything; the input; and then each layer's weight and bias."""
 
@@ -47,10 +52,7 @@ class _Linears(torch.autograd.Function):
             found[2 * index + 1] = grad.sum(0) if needs[2 * index + 1] else None
         del rows  # so that the input's gradient can take its memory
         for index, grad in given:
-            if total is None:
-                total = grad.mm(saved[index])
-            else:  # autocast does not reach ops that work in place
-                total = total.addmm(grad, saved[index]) if _autocasting() else total.addmm_(grad, saved[index])
+            total = grad.mm(saved[index]) if total is None else accumulated(total, grad, saved[index])
         return None, None if total is None else total.view(ctx.shape), *found
 
 
@@ -75,13 +77,19 @@ def _casts(x: Tensor, parameters: Sequence[Any]) -> bool:
     return any(each is not None and each.dtype != torch.get_autocast_dtype(device) for each in (x, *parameters))
 
 
+def plain_parameters(x: Tensor, layers: Sequence[Any]) -> list[Any] | None:
+    """Each layer's weight and bias, if calling it would be torch's plain product with them."""
+    if not (all(map(is_linear, layers)) and x.is_floating_point() and x.numel() > 0):
+        return None
+    parameters = [parameter(layer, name) for layer in layers for name in ("weight", "bias")]
+    plain = all(each is None or type(each) in PLAIN for each in parameters)
+    return parameters if plain and not _casts(x, parameters) and not _intercepted() else None
+
+
 def linears(owner: Any, x: Any, *layers: Any) -> Sequence[Any]:
     """`layer(x)` for each layer."""
     if is_plain_training(x) and (recipe := owner.__dict__.get(PLAN)) is not None:
         source = recompute.source(x) if recipe.recompute else None
-        if (source or len(layers) > 1) and all(map(is_linear, layers)) and x.is_floating_point() and x.numel() > 0:
-            parameters = [parameter(layer, name) for layer in layers for name in ("weight", "bias")]
-            plain = all(each is None or type(each) in PLAIN for each in parameters)
-            if plain and not _casts(x, parameters) and not _intercepted():
-                return _apply(source, x, *parameters)
+        if (source or len(layers) > 1) and (parameters := plain_parameters(x, layers)):
+            return _apply(source, x, *parameters)
     return [layer(x) for layer in layers]

@@ -15,7 +15,7 @@ from ...runtime.dispatch import DISPATCHERS, Dispatcher
 
 MIN_BYTES = 2**24  # below this a step tends to be bound by the host, and there is little to free
 
-_saving_hooks = torch._C._autograd._top_saved_tensors_default_hooks
+saving_hooks = torch._C._autograd._top_saved_tensors_default_hooks
 Source = tuple[Callable[..., Tensor], Sequence[Any]]
 
 
@@ -26,13 +26,17 @@ def _makers() -> dict[Wiring, Dispatcher]:
     return {DISPATCHERS[node].wiring: DISPATCHERS[op] for node, op in names.items()}
 
 
+def pays(x: Tensor) -> bool:
+    """Checkpointing and offloading keep nothing as it is."""
+    return x.nbytes >= MIN_BYTES and not saving_hooks(True) and torch._C._current_graph_task_id() < 0
+
+
 def source(x: Tensor) -> Source | None:
     """A function and its operands that give x again."""
     node: Any = x.grad_fn
-    if x.nbytes < MIN_BYTES or type(node) is not Direct._backward_cls or x.output_nr or x._version:
+    if not pays(x) or type(node) is not Direct._backward_cls or x.output_nr or x._version:
         return None
-    # FSDP hooks the results of a unit whose weights it frees. Checkpointing and offloading keep nothing as it is.
-    if x._backward_hooks or _saving_hooks(True) or torch._C._current_graph_task_id() >= 0:
+    if x._backward_hooks:  # FSDP hooks the results of a unit whose weights it frees
         return None
     try:
         if (op := _makers().get(node.route.wiring)) is None or node._raw_saved_tensors[0].unpack_hook:

@@ -10,10 +10,11 @@ import re
 from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
-from . import activations, fork, head, linears, norms, rotary
+from . import activations, fork, head, linears, mlp, norms, rotary
 
 HELPERS = {
     "_jg_linears": linears.linears,
+    "_jg_mlp": mlp.mlp,
     "_jg_gated": activations.gated,
     "_jg_add_norm": norms.add_norm,
     "_jg_fork": fork.fork,
@@ -71,6 +72,22 @@ def _target(statement: Any) -> str | None:
     """The variable of `variable = value`."""
     simple = isinstance(statement, ast.Assign) and len(statement.targets) == 1
     return statement.targets[0].id if simple and isinstance(statement.targets[0], ast.Name) else None
+
+
+def mlps(tree: ast.FunctionDef, layers: Collection[str], activations: Collection[str]) -> bool:
+    """`down(activation(gate(x)) * up(x))`."""
+    found = False
+    for node in [node for node in _nodes(tree) if _calls(node, layers)]:
+        product: Any = node.args[0]
+        if isinstance(product, ast.BinOp) and isinstance(product.op, ast.Mult) and _calls(product.left, activations):
+            active: Any = product.left
+            gate, up = halves = active.args[0], product.right
+            if all(_calls(each, layers) and isinstance(each.args[0], ast.Name) for each in halves):
+                if gate.args[0].id == up.args[0].id:
+                    parts = (gate.func, up.func, node.func, active.func)
+                    _become(node, _call("_jg_mlp", _name("self"), gate.args[0], *parts))
+                    found = True
+    return found
 
 
 def shared_inputs(tree: ast.FunctionDef, callees: Collection[str]) -> bool:
