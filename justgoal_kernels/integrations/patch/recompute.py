@@ -34,7 +34,7 @@ def pays(x: Tensor) -> bool:
 def source(x: Tensor) -> Source | None:
     """A function and its operands that give x again."""
     node: Any = x.grad_fn
-    if not pays(x) or type(node) is not Direct._backward_cls or x.output_nr or x._version:
+    if not pays(x) or type(x.grad_fn) is not Direct._backward_cls or x.output_nr or x._version:
         return None
     if x._backward_hooks:  # FSDP hooks the results of a unit whose weights it frees
         return None

@@ -81,7 +81,8 @@ def mlps(tree: ast.FunctionDef, layers: Collection[str], activations: Collection
         product: Any = node.args[0]
         if isinstance(product, ast.BinOp) and isinstance(product.op, ast.Mult) and _calls(product.left, activations):
             active: Any = product.left
-            gate, up = halves = active.args[0], product.right
+            halves: list[Any] = [active.args[0], product.right]
+            gate, up = halves
             if all(_calls(each, layers) and isinstance(each.args[0], ast.Name) for each in halves):
                 if gate.args[0].id == up.args[0].id:
                     parts = (gate.func, up.func, node.func, active.func)
