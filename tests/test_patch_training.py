@@ -1,6 +1,7 @@
 """Patched models under the Trainer, PEFT and torch.compile."""
 
 import copy
+import functools
 
 import pytest
 import torch
@@ -16,8 +17,10 @@ from families import (
     steps,
     transformers,
 )
+from support import DEVICE, assert_same_function, leaf
 
 import justgoal_kernels as jg
+from justgoal_kernels.runtime.modes import observed
 
 pytest.importorskip("accelerate")
 
@@ -111,10 +114,32 @@ def test_the_whole_model_compiles_to_one_graph(family, layout):
     assert_same_step(step(patched, batch(layout)), step(model, batch(layout)))
     torch.testing.assert_close(patched(**batch(layout)).logits[1], model(**batch(layout)).logits[1])
     (graph,) = graphs
-    assert all(f"justgoal.{op}" in graph.code for op in FAMILIES[family][1] - NOT_OPS)
+    assert all(f"justgoal.{op}" in graph.code.replace("gapped_", "") for op in FAMILIES[family][1] - NOT_OPS)
     if layout == "left":
-        with pytest.raises(RuntimeError, match="padding only at the ends"):
-            patched(**batch("holes"))
+        assert_same_step(step(patched, batch("holes")), step(model, batch("holes")))
+        assert len(graphs) == 1
+
+
+@pytest.mark.kernels
+def test_compiled_attention_takes_a_mask_only_for_padding_between_tokens():
+    from justgoal_kernels.integrations.patch import attention, masks
+
+    @torch.compile(fullgraph=True, backend="inductor" if DEVICE == "cuda" else "aot_eager")
+    def ours(q, k, v, sinks, padding):
+        mask = masks.describe(2, 12, 12, attention_mask=padding)._replace(window=7)
+        return attention.forward(None, q, k, v, mask, s_aux=sinks)[0] * padding[..., None, None]
+
+    def oracle(q, k, v, sinks, padding):
+        options = {"is_causal": True, "window_size": (7, -1), "enable_gqa": True, "sinks": sinks}
+        return jg.attention(q, k, v, padding[:, None, None], **options).transpose(1, 2) * padding[..., None, None]
+
+    for layout in ("left", "right", "holes"):
+        padding, masked = batch(layout, 12, DEVICE)["attention_mask"].bool(), []
+        inputs = leaf(2, 2, 12, 16), leaf(2, 1, 12, 16), leaf(2, 1, 12, 16), leaf(2)
+        assert_same_function(*(functools.partial(each, padding=padding) for each in (ours, oracle)), *inputs, ulps=4)
+        with observed(lambda op, args, masked=masked: masked.append(args.attn_mask is not None)):
+            ours(*inputs, padding=padding)
+        assert masked == [True] * (layout == "holes")
 
 
 def test_a_compiled_models_logits_are_those_of_before_the_head_changed():

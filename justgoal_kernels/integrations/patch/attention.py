@@ -10,7 +10,9 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.utils import output_capturing
 
 from ...ops.attention.api import attention
+from ...ops.common import with_autocast
 from ...runtime.modes import state
+from .gaps import gapped_attention
 from .masks import CausalMask, describe
 
 NAME = "justgoal"  # transformers gives special treatment to names that hold "flash" or "sdpa"
@@ -39,6 +41,10 @@ def _eager(module: Any, q: Tensor, k: Tensor, v: Tensor, mask: Any, causal: bool
     return eager(module, q, k, v, mask, **options)
 
 
+def _with_gaps(tensors: tuple[Any, ...], scalars: tuple[Any, ...]) -> Tensor:
+    return gapped_attention(*tensors, *scalars)[0]
+
+
 def forward(
     module: Any,
     query: Tensor,
@@ -60,8 +66,14 @@ def forward(
     if _wants_weights(options) or (decoding and length == 1 and not suits_sdpa and _eager_function(module)):
         return _eager(module, query, key, value, mask, causal, dropout=dropout, scaling=scaling, **options)
     if isinstance(mask, CausalMask):
-        (ids, window), causal, mask = mask, True, mask.dense(length, query.device) if biased else None
-    if biased or (suits_sdpa and (decoding or (mask is not None and not state.strict))):
+        if mask.gaps is not None and not (biased or dropout):
+            scale = query.shape[-1] ** -0.5 if scaling is None else scaling
+            tensors = (query, key, value, sinks, mask.document_ids, mask.keys, mask.gaps)
+            output = with_autocast(_with_gaps, tensors, (scale, mask.window, softcap or 0.0, state.strict), 3)
+            return output.transpose(1, 2).contiguous(), None
+        ids, window, causal = mask.document_ids, mask.window, True
+        mask = mask.dense(length, query.device) if biased else mask.keys
+    if biased or (suits_sdpa and (decoding or (mask is not None and ids is None and not state.strict))):
         return sdpa_attention_forward(module, query, key, value, mask, dropout, scaling, is_causal, **options)
     output = attention(
         query, key, value, mask, dropout, causal,

@@ -15,6 +15,9 @@ class CausalMask(NamedTuple):
 
     document_ids: Tensor | None
     window: int  # keys seen before the diagonal, or -1
+    # Only in a trace, which cannot look at the padding:
+    keys: Tensor | None = None  # [B, 1, 1, S], false at the padding
+    gaps: Tensor | None = None  # on the CPU: whether any lies between tokens, which the ids do not show
 
     @property
     def ndim(self) -> int:
@@ -24,6 +27,7 @@ class CausalMask(NamedTuple):
     def dense(self, length: int, device: torch.device) -> Tensor:
         seen = torch.ones(1, 1, length, length, dtype=torch.bool, device=device).tril()
         seen = seen if self.window < 0 else seen.triu(-self.window)
+        seen = seen if self.keys is None else seen & self.keys
         if (ids := self.document_ids) is None:
             return seen
         return seen & ((ids[:, :, None] == ids[:, None, :]) & (ids >= 0)[:, None, :])[:, None]
@@ -42,6 +46,10 @@ def _documents(function: Callable[..., Any], batch: int, length: int, device: An
     rows, tokens = torch.arange(batch, device=device)[:, None], torch.arange(1, length, device=device)[None]
     joined = function(rows, rows.new_zeros(()), tokens, tokens - 1).expand(batch, -1)
     return F.pad((~joined).cumsum(-1, dtype=torch.int32), (1, 0))
+
+
+def _confined(ids: Tensor | None, inside: Tensor) -> Tensor:
+    return inside.int() - 1 if ids is None else ids.masked_fill(~inside, -1)
 
 
 def describe(
@@ -73,13 +81,14 @@ def describe(
     if attention_mask is not None:
         # Padding between tokens would split a sequence in two.
         starts = attention_mask[:, 0] + (attention_mask[:, 1:] & ~attention_mask[:, :-1]).sum(-1)
-        whole, full = (starts <= 1).all(), False
+        whole = (starts <= 1).all()
         if is_tracing(attention_mask):
-            torch._assert_async(whole, "under torch.compile, a patched model takes padding only at the ends of a row")
-        else:
-            unbroken, full = torch.stack([whole, attention_mask.all()]).tolist()
-            if not unbroken:
-                return dense()
-        if not full:
-            ids = attention_mask.int() - 1 if ids is None else ids.masked_fill(~attention_mask, -1)
+            before = attention_mask.cumsum(-1)
+            inside = (before > 0) & (attention_mask | (before < before[:, -1:]))
+            gaps = (~whole).cpu() if torch.compiler.is_compiling() else None
+            return CausalMask(_confined(ids, inside), window, attention_mask[:, None, None], gaps)
+        unbroken, full = torch.stack([whole, attention_mask.all()]).tolist()
+        if not unbroken:
+            return dense()
+        ids = ids if full else _confined(ids, attention_mask)
     return None if ids is None and window < 0 else CausalMask(ids, window)
