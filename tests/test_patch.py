@@ -118,6 +118,16 @@ class Changing(Three):
         return a + self.b(x)
 
 
+class Heads(Three):
+    def forward(self, x):
+        x = x.flatten(1, 2)
+        heads_shape = (*x.shape[:2], -1, 4)
+        a = self.a(x).view(heads_shape).transpose(1, 2)
+        b = self.b(x).view(heads_shape).transpose(1, 2)
+        _ = self.c(x).view(heads_shape).transpose(1, 2)
+        return a.clamp_(max=0.5) * b
+
+
 def assert_same(patched, model, *extra):
     x, results = torch.randn(2, 3, 5, 16), []
     for each in (patched, model):
@@ -173,6 +183,14 @@ def test_linear_layers_share_a_node_only_if_they_share_an_input():
     assert torch.autograd.gradgradcheck(patched, x, fast_mode=True)
     torch.testing.assert_close(torch.func.jacrev(patched)(x), torch.func.jacrev(model.double())(x))
     assert patched(x[:0]).shape == (0, 3, 16)
+
+
+def test_the_node_of_linear_layers_also_cuts_their_results_into_heads():
+    model = Heads()
+    assert swapped(model)[0] == {"linears"}
+    jg.patch(model.double())
+    output = model(x := torch.randn(1, 2, 1, 16, dtype=torch.float64, requires_grad=True))
+    assert "Linears" in str(output.grad_fn.next_functions) and torch.autograd.gradgradcheck(model, x, fast_mode=True)
 
 
 def test_a_block_is_fused_and_still_broadcasts():

@@ -28,22 +28,26 @@ def accumulated(total: Tensor, a: Tensor, b: Tensor) -> Tensor:
 
 
 class _Linears(torch.autograd.Function):
-    """Takes what to keep instead of the input, if anything; the input; and then each layer's weight and bias."""
+    """Takes what to keep instead of the input, and `heads`, if any; the input; and each layer's weight and bias."""
 
     @staticmethod
-    def forward(ctx: Any, source: recompute.Source | None, x: Tensor, *parameters: Any) -> Any:
+    def forward(ctx: Any, source: recompute.Source | None, heads: Any, x: Tensor, *parameters: Any) -> Any:
         weights, biases = parameters[::2], parameters[1::2]
-        ctx.shape, (ctx.make, kept) = x.shape, source or (None, (x,))
-        ctx.save_for_backward(*weights, *kept if any(ctx.needs_input_grad[2::2]) else ())
+        ctx.shape, ctx.heads, (ctx.make, kept) = x.shape, heads, source or (None, (x,))
+        ctx.save_for_backward(*weights, *kept if any(ctx.needs_input_grad[3::2]) else ())
         ctx.set_materialize_grads(False)
-        # With a bias the result is a view, which autograd would forbid the model to change in place.
+        # Autograd would forbid the model to change a view in place, and with a bias even the product is one.
         pairs = zip(weights, biases, strict=True)
+        if heads is not None:
+            return tuple([F.linear(x, w, b).view(heads).transpose(1, 2).detach() for w, b in pairs])
         return tuple([F.linear(x, w) if b is None else F.linear(x, w, b).detach() for w, b in pairs])
 
     @staticmethod
     def backward(ctx: Any, *grads: Any) -> Any:
-        saved, needs = ctx.saved_tensors, ctx.needs_input_grad[2:]
-        given = [(index, grad.reshape(-1, grad.shape[-1])) for index, grad in enumerate(grads) if grad is not None]
+        saved, needs = ctx.saved_tensors, ctx.needs_input_grad[3:]
+        if ctx.heads is not None:
+            grads = tuple([None if grad is None else grad.transpose(1, 2) for grad in grads])
+        given = [(i, grad.reshape(-1, saved[i].shape[0])) for i, grad in enumerate(grads) if grad is not None]
         rows, total, found = None, None, [None] * len(needs)
         if kept := saved[len(grads) :]:
             rows = (ctx.make(*kept) if ctx.make else kept[0]).reshape(-1, ctx.shape[-1])
@@ -53,7 +57,7 @@ class _Linears(torch.autograd.Function):
         del rows  # so that the input's gradient can take its memory
         for index, grad in given:
             total = grad.mm(saved[index]) if total is None else accumulated(total, grad, saved[index])
-        return None, None if total is None else total.view(ctx.shape), *found
+        return None, None, None if total is None else total.view(ctx.shape), *found
 
 
 _apply = super(torch.autograd.Function, _Linears).apply  # skips a wrapper that serves torch.func
@@ -86,10 +90,10 @@ def plain_parameters(x: Tensor, layers: Sequence[Any]) -> list[Any] | None:
     return parameters if plain and not _casts(x, parameters) and not _intercepted() else None
 
 
-def linears(owner: Any, x: Any, *layers: Any) -> Sequence[Any]:
-    """`layer(x)` for each layer."""
+def linears(owner: Any, x: Any, *layers: Any, heads: Any = None) -> Sequence[Any]:
+    """`layer(x)` for each layer, or with a shape in `heads`, `layer(x).view(heads).transpose(1, 2)`."""
     if is_plain_training(x) and (recipe := owner.__dict__.get(PLAN)) is not None:
         source = recompute.source(x) if recipe.recompute else None
         if (source or len(layers) > 1) and (parameters := plain_parameters(x, layers)):
-            return _apply(source, x, *parameters)
-    return [layer(x) for layer in layers]
+            return _apply(source, heads, x, *parameters)
+    return [layer(x) if heads is None else layer(x).view(heads).transpose(1, 2) for layer in layers]

@@ -91,6 +91,16 @@ def mlps(tree: ast.FunctionDef, layers: Collection[str], activations: Collection
     return found
 
 
+def _heads_shape(places: list[tuple[Any, Any]], run: list[Any]) -> str | None:
+    """The variable in `layer(x).view(variable).transpose(1, 2)`, if each statement's value is that."""
+    shapes = set()
+    for statement, call in places:
+        pattern = re.escape(ast.unparse(call)) + r"\.view\((\w+_shape)\)\.transpose\(1, 2\)"
+        shapes.add(match[1] if (match := re.fullmatch(pattern, ast.unparse(statement.value))) else None)
+    shape = shapes.pop()
+    return shape if shape and not shapes and sum(_uses(each, shape) for each in run) == len(places) else None
+
+
 def shared_inputs(tree: ast.FunctionDef, callees: Collection[str]) -> bool:
     """`first(x)`, `second(x)` and so on, in a run of plain statements that do nothing else with x."""
     found = 0
@@ -107,6 +117,9 @@ def shared_inputs(tree: ast.FunctionDef, callees: Collection[str]) -> bool:
             if len(places) > 1 and alone and all(isinstance(each, ast.Assign) for each in run):
                 names = [f"_jg_output{found + index}" for index in range(len(places))]
                 call = _call("_jg_linears", _name("self"), _name(variable), *(node.func for _, node in places))
+                if shape := _heads_shape(places, block[start : block.index(last) + 1]):
+                    call.keywords = [ast.keyword("heads", _name(shape))]
+                    places = [(statement, statement.value) for statement, _ in places]
                 targets = ast.Tuple([ast.Name(name, ast.Store()) for name in names], ast.Store())
                 block.insert(start, ast.copy_location(ast.Assign([targets], call), block[start]))
                 for name, (_, node) in zip(names, places, strict=True):
