@@ -65,10 +65,12 @@ def _call(child: Child, function: Any, *args: Any) -> Any:
     return value
 
 
-def _earlier(path: Path, machine: Mapping[str, Any]) -> dict[str, Any]:
+def _earlier(path: Path, machine: Mapping[str, Any], rows: Mapping[str, training_steps.Row]) -> dict[str, Any]:
     run = _read(path)
-    if differing := [name for name in ("gpu", "torch", "transformers") if run["machine"][name] != machine[name]]:
-        raise UsageError(f"{path} was measured with another {differing[0]}, so --update would mix two machines")
+    differing = [name for name in ("gpu", "torch", "transformers") if run["machine"].get(name) != machine[name]]
+    differing += ["model" for name, row in run["rows"].items() if name in rows and row["title"] != rows[name].title]
+    if differing:
+        raise UsageError(f"{path} was measured with another {differing[0]}, so --update would mix the two")
     return run
 
 
@@ -88,7 +90,7 @@ def _run(options: argparse.Namespace, path: Path) -> None:
     with _children(distinct) as children:
         machine = _machine(options.tiny)
         fresh: dict[str, Any] = {"format": FORMAT, "machine": machine, "rows": {}}
-        run = _earlier(path, machine) if options.update else fresh
+        run = _earlier(path, machine, rows) if options.update else fresh
         device = "cuda" if machine["gpu"] else "cpu"
         room = torch.cuda.get_device_properties(0).total_memory // (GIB_PER_JOB * GIB) if machine["gpu"] else 1
 

@@ -45,3 +45,13 @@ def test_the_table_has_ratios_their_mean_and_failures():
     table = training.markdown({"machine": {"gpu": "H100", "torch": "2", "transformers": "5"}, "rows": rows})
     assert "| B | failed | **40.0** | **10.0** (3.0, 1.0) |  | 4.00x |" in table
     assert re.search(r"geometric mean of the 2 rows.* 2\.00x \|", table) and "liger failed on A: missing" in table
+
+
+def test_an_update_takes_only_a_run_of_the_same_machine_and_models():
+    path = ROOT / "bench/results/h100-training.json"
+    run, row = training._read(path), training_steps.ROWS["qwen3"]
+    assert training._earlier(path, run["machine"], {"qwen3": row}) == run
+    with pytest.raises(ValueError, match="another gpu"):
+        training._earlier(path, run["machine"] | {"gpu": "A100"}, {})
+    with pytest.raises(ValueError, match="another model"):
+        training._earlier(path, run["machine"], {"qwen3": training_steps.tiny(row)})
