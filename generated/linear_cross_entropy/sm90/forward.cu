@@ -1,30 +1,99 @@
-// Macros: the half type LOGIT; BLOCK threads; CLUSTER blocks per token; PACKS per thread; CAPPED; GRADIENT.
+// Macros: the half type LOGIT; CAPPED; GRADIENT. The pass over finished logits also has BLOCK threads, CLUSTER blocks
+// per token and PACKS per thread.
+#include "arithmetic.cuh"
+#include "matrix.cuh"
 #include "reduce.cuh"
 
-using Data = Pack<LOGIT, 8>;
-constexpr int WARPS = CLUSTER * BLOCK / 32;
-constexpr float LOG2E = 1.4426950408889634f, LOWEST = -3.4028234663852886e38f;
-#define MINUS_INFINITY __uint_as_float(0xff800000u)
+constexpr float LOWEST = -3.4028234663852886e38f;
 
-DEVICE float power_of_2(float x) {
-  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
-  return x;
-}
+DEVICE float exponential(float x) { return fast_exp2(x * LOG2E); }
 
-DEVICE float exponential(float x) { return power_of_2(x * LOG2E); }
-
-// tanh to a relative 1e-6, where the hardware's own gives 5e-4. It leaves -inf, which marks what is left out.
+// It leaves -inf, which marks what is left out.
 DEVICE float cap(float x, float softcap) {
-  if (!CAPPED || x == MINUS_INFINITY) return x;
-  x *= __frcp_rn(softcap);
-  const float square = x * x, series = x * (1.0f + square * (square * (2.0f / 15.0f) - 1.0f / 3.0f));
-  return softcap * (square < 0.01f ? series : 1.0f - __fdividef(2.0f, power_of_2(x * (2.0f * LOG2E)) + 1.0f));
+  return !CAPPED || x == MINUS_INFINITY ? x : softcap * exact_tanh(x * __frcp_rn(softcap));
 }
 
 DEVICE float slope(float z, float softcap) {
   const float ratio = fmaxf(z * __frcp_rn(softcap), -1.0f);
   return CAPPED ? 1.0f - ratio * ratio : 1.0f;
 }
+
+#ifndef CLUSTER
+// Leaves exp(logit - reference) in place of each logit, with zero at the label, and each tile's peak and sum.
+struct Exponentials {
+  LOGIT* out;
+  i64 stride;
+  float2* partials;
+  const i64* target;
+  const float* references;
+  u32 bands;  // of 256 tokens, to be made
+  int tokens, classes;
+  float softcap;
+  float reference[2];
+  int label[2];
+
+  DEVICE bool wanted(int row) const { return bands >> row / 256 & 1; }
+
+  DEVICE void prepare(int row) {
+#pragma unroll
+    for (int h = 0; h < 2; ++h) {
+      const int token = min(row + 8 * h, tokens - 1);
+      reference[h] = references[token], label[h] = int(target[token]);
+    }
+  }
+
+  DEVICE void finish(int row, int column, float (&z)[128]) {
+#pragma unroll
+    for (int h = 0; h < 2; ++h) {
+      const int own = label[h] - column - fragment_column(), end = classes - column - fragment_column();
+      if (__any_sync(~0u, u32(own) < 256 || end < 256)) {
+#pragma unroll
+        for (int i = 0; i < 64; ++i) {
+          const int at = i / 2 * 8 + i % 2;
+          if (at == own || at >= end) z[i / 2 * 4 + 2 * h + i % 2] = MINUS_INFINITY;
+        }
+      }
+    }
+#pragma unroll
+    for (int h = 0; h < 2; ++h) {
+      float peak = LOWEST, sum = 0.0f;
+#pragma unroll
+      for (int i = 0; i < 64; ++i) {
+        float& value = z[i / 2 * 4 + 2 * h + i % 2];
+        value = cap(value, softcap);
+        const float weight = fast_exp2(value * LOG2E - reference[h] * LOG2E);
+        peak = fmaxf(peak, value), sum += weight, value = weight * slope(value, softcap);
+      }
+      const bool inside = row + 8 * h < tokens;
+      if (GRADIENT) store_row(out + (row + 8 * h) * stride + column, inside ? int(stride) - column : 0, z, h, 1.0f);
+      peak = fmaxf(peak, __shfl_xor_sync(~0u, peak, 1)), sum = lane_sum<4>(sum);
+      peak = fmaxf(peak, __shfl_xor_sync(~0u, peak, 2));
+      if (inside && threadIdx.x % 4 == 0) partials[i64(column / 256) * tokens + row + 8 * h] = {peak, sum};
+      __syncwarp();
+    }
+  }
+};
+
+// With `again`, it makes only the bands of 256 tokens that hold a nonzero flag.
+MATRIX_KERNEL linear_cross_entropy_product(const __grid_constant__ TensorMap input,
+                                           const __grid_constant__ TensorMap weight, LOGIT* out, i64 stride,
+                                           float2* partials, const i64* target, const float* references,
+                                           const int* again, int tokens, int classes, int hidden, int band,
+                                           float softcap) {
+  u32 bands = ~0u;
+  if (again) {
+    bands = 0;
+    for (int group = threadIdx.x % 32; 16 * group < tokens; group += 32) bands |= again[group] << group / 16;
+    bands = __reduce_or_sync(~0u, bands);
+    if (!bands) return;
+  }
+  Exponentials work = {out, stride, partials, target, references, bands, tokens, classes, softcap};
+  multiply_matrices<LOGIT>(input, weight, {tokens, classes, hidden, band}, work);
+}
+
+#else
+using Data = Pack<LOGIT, 8>;
+constexpr int WARPS = CLUSTER * BLOCK / 32;
 
 // Or the compiler would keep an earlier pass's floats, in twice the registers.
 DEVICE float2 unpack_again(const Data& pack, int pair) {
@@ -124,7 +193,7 @@ extern "C" __global__ void IN_CLUSTERS __launch_bounds__(BLOCK, (PACKS > 10 ? 51
   if (!GRADIENT) return;
 
   auto gradient = [&](float z, float pull) {
-    return (power_of_2((z - peak) * LOG2E - log_sum * LOG2E) * (gain * lift) - pull) * slope(z, softcap);
+    return (fast_exp2((z - peak) * LOG2E - log_sum * LOG2E) * (gain * lift) - pull) * slope(z, softcap);
   };
 #pragma unroll
   for (int p = 0; p < PACKS; ++p) {
@@ -145,3 +214,4 @@ extern "C" __global__ void IN_CLUSTERS __launch_bounds__(BLOCK, (PACKS > 10 ? 51
     if (8 * place(p) < classes) row[place(p)] = result;
   }
 }
+#endif
