@@ -17,7 +17,7 @@ from families import (
     step,
     steps,
 )
-from support import DEVICE, HALF
+from support import DEVICE, HALF, assert_near
 
 import justgoal_kernels as jg
 from justgoal_kernels.demo import data
@@ -85,6 +85,19 @@ def in_half(family, **changes):
     """Unpatched, patched, and with the same weights in float32."""
     model, patched = (each.to(DEVICE, HALF) for each in pair(family, **changes))
     return model, patched, copy.deepcopy(model).float()
+
+
+@pytest.mark.kernels
+@torch.no_grad()
+def test_a_padded_batch_decodes_on_the_kernels():
+    _, patched, exact = in_half("gemma2", num_hidden_layers=1, layer_types=["full_attention"])
+    inputs, logits = batch("left", 12, DEVICE), []
+    ids, mask = inputs["input_ids"], inputs["attention_mask"]
+    for model in (patched, exact):
+        cache = model(ids[:, :-1], attention_mask=mask[:, :-1], use_cache=True).past_key_values
+        with jg.strict():
+            logits.append(model(ids[:, -1:], attention_mask=mask, past_key_values=cache).logits)
+    assert_near(*logits, ulps=5)
 
 
 @pytest.mark.kernels

@@ -10,7 +10,7 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.utils import output_capturing
 
 from ...ops.attention.api import attention
-from ...ops.common import with_autocast
+from ...ops.common import HALF, with_autocast
 from ...runtime.modes import state
 from .gaps import gapped_attention
 from .masks import CausalMask, describe
@@ -61,8 +61,9 @@ def forward(
     causal = mask is None and length > 1 and (getattr(module, "is_causal", True) if is_causal is None else is_causal)
     softcap, sinks, biased = options.get("softcap"), options.get("s_aux"), options.get("position_bias") is not None
     suits_sdpa = softcap is None and sinks is None
-    # Decoding has a new shape at each step, which would cost more to plan than a kernel saves.
-    decoding = length != key.shape[2] and not (state.strict or torch.compiler.is_compiling())
+    # Where no kernel runs, caches and dense masks go to transformers' own functions, which cost the host less.
+    served = state.strict or (query.is_cuda and query.dtype in HALF)
+    decoding = length != key.shape[2] and not (served or torch.compiler.is_compiling())
     if _wants_weights(options) or (decoding and length == 1 and not suits_sdpa and _eager_function(module)):
         return _eager(module, query, key, value, mask, causal, dropout=dropout, scaling=scaling, **options)
     if isinstance(mask, CausalMask):
@@ -73,7 +74,7 @@ def forward(
             return output.transpose(1, 2).contiguous(), None
         ids, window, causal = mask.document_ids, mask.window, True
         mask = mask.dense(length, query.device) if biased else mask.keys
-    if biased or (suits_sdpa and (decoding or (mask is not None and ids is None and not state.strict))):
+    if biased or (suits_sdpa and (decoding or (mask is not None and ids is None and not served))):
         return sdpa_attention_forward(module, query, key, value, mask, dropout, scaling, is_causal, **options)
     output = attention(
         query, key, value, mask, dropout, causal,
