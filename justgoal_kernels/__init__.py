@@ -10,8 +10,10 @@ from .ops.losses.cross_entropy import cross_entropy
 from .ops.losses.linear import linear_cross_entropy
 from .ops.losses.logprobs import token_logprobs
 from .ops.norms.add_rms import add_rms_norm
+from .ops.norms.gated import gated_rms_norm
 from .ops.norms.layer import layer_norm
 from .ops.norms.rms import rms_norm
+from .ops.recurrent.conv import causal_conv1d
 from .ops.rotary.qk_norm import qk_norm_rope
 from .ops.rotary.rope import rope
 from .runtime.errors import FallbackError
@@ -26,8 +28,10 @@ __all__ = [
     "FallbackError",
     "add_rms_norm",
     "attention",
+    "causal_conv1d",
     "cross_entropy",
     "explain",
+    "gated_rms_norm",
     "geglu",
     "layer_norm",
     "linear_cross_entropy",

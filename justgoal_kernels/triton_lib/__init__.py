@@ -1,6 +1,6 @@
 """Helpers that several kernels share. A kernel's evidence covers the ones that it imports."""
 
-from .arithmetic import FAR, LOG2E, activate, exp, log1p, tanh
+from .arithmetic import FAR, LOG2E, activate, exp, log1p, sigmoid, tanh
 from .attention import (
     is_hopper,
     load_rows,
@@ -13,6 +13,7 @@ from .attention import (
     store_rows,
     tile_span,
 )
+from .conv import advance, convolve, enter_run, load_taps, load_tokens, load_window, state_entry
 from .head import head_blocks, head_gradients, rescale
 from .losses import (
     LOWEST,
@@ -47,6 +48,7 @@ from .rows import (
     row_tiling,
     store_share,
 )
+from .sequences import clear_unused, sequence_slots, sequence_span, slot_span
 
 __all__ = [
     "FAR",
@@ -54,12 +56,16 @@ __all__ = [
     "LOWEST",
     "activate",
     "add_shares",
+    "advance",
     "centre",
     "class_edges",
     "class_tile",
     "class_tiling",
+    "clear_unused",
+    "convolve",
     "element_tile",
     "element_tiling",
+    "enter_run",
     "exp",
     "head_blocks",
     "head_gradients",
@@ -73,6 +79,9 @@ __all__ = [
     "load_rows",
     "load_scale",
     "load_statistics",
+    "load_taps",
+    "load_tokens",
+    "load_window",
     "log1p",
     "loss_options",
     "mask_edges",
@@ -93,6 +102,11 @@ __all__ = [
     "row_tiling",
     "schedule",
     "section_size",
+    "sequence_slots",
+    "sequence_span",
+    "sigmoid",
+    "slot_span",
+    "state_entry",
     "store_loss_gradient",
     "store_rows",
     "store_share",

@@ -40,3 +40,10 @@ def activate(x, ACTIVATION: tl.constexpr):
         gate = 1.0 / (1.0 + tl.exp2(x * -1.4426950408889634))
         slope = gate + x * gate * (1.0 - gate)
     return x * gate, slope
+
+
+@triton.jit
+def sigmoid(x):
+    """In five instructions, since the square of a reciprocal root needs none of a division's range checks."""
+    root = tl.rsqrt(1.0 + tl.exp2(x * -LOG2E))
+    return root * root
