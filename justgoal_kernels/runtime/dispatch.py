@@ -169,7 +169,8 @@ class Dispatcher:
         kernel, reason = choose(self.op, args, strict)
         if kernel is None:
             return self._fall_back(args, reason, strict)
-        return library.as_tuple(self.forward.overload(*args, strict))[: self.op.results]
+        results = library.as_tuple(self.forward.overload(*args, strict))[: self.op.results]
+        return [result for result in results if result is not None]  # the last may be optional
 
 
 class Updater:
