@@ -14,6 +14,7 @@ from ..runtime.plan import span
 from ..runtime.shapes import Shape, inputs_of, signature
 
 _LABELS, _RUNS, _OFFSETS = "target", "document_ids", {"cu_seq_q": ("query", "max_q"), "cu_seq_k": ("key", "max_k")}
+_PACKING = "cu_seqlens"
 # The mean and the deviation of what is no activation.
 _PARAMETERS = dict.fromkeys(("weight", "q_weight", "k_weight", "bias", "linear_bias"), (0.5, 1.0))
 _PARAMETERS |= {"sinks": (1.0, 2.0), "cos": (0.0, 0.7), "sin": (0.0, 0.7), "exp_avgs": (0.0, 0.3)}
@@ -41,7 +42,7 @@ def obstacle(shape: Shape) -> str | None:
     if unserved := [name for name in shape["gradients"] if name not in op.differentiable]:
         return f"no kernel gives the gradient of {unserved[0]}"
     for name, tensor in zip(op.forward.tensor_names(args), op.forward.split(args)[0], strict=True):
-        if tensor is not None and not tensor.is_floating_point() and name not in (_LABELS, _RUNS, *_OFFSETS):
+        if tensor is not None and not tensor.is_floating_point() and name not in (_LABELS, _RUNS, _PACKING, *_OFFSETS):
             return f"the gate cannot make up values for {name}"
     return None
 
@@ -90,6 +91,9 @@ def _values(draw: Draw, args: Any, name: str, like: Tensor, packings: dict[Any, 
         return draw.labels(shape, classes, draw.params.get("ignored", 0.0), args.ignore_index).to(dtype)
     if name == _RUNS:
         return _document_ids(draw, like)
+    if name == _PACKING:
+        tokens = args[0].shape[1]
+        return draw.integers([0, *itertools.accumulate(_lengths(draw, len(like) - 1, tokens, tokens))], dtype)
     if name in _OFFSETS:  # queries and keys that agree in every bound are most likely packed alike
         bounds = (len(like) - 1, len(getattr(args, _OFFSETS[name][0])), getattr(args, _OFFSETS[name][1]))
         return draw.integers([0, *itertools.accumulate(packings.setdefault(bounds, _lengths(draw, *bounds)))], dtype)
@@ -98,6 +102,9 @@ def _values(draw: Draw, args: Any, name: str, like: Tensor, packings: dict[Any, 
         return torch.full(shape, value, dtype=dtype, device=draw.device)
     if name == "exp_avg_sqs" or (name == "weight" and loss):
         return draw.normal(shape, dtype, 1.0, 0.3).abs_()
+    if "beta" in args._fields and name in ("g", "beta", "k"):  # values under which a recurrent state stays bounded
+        values = draw.normal(shape, dtype)
+        return {"g": -0.03 * values.exp(), "beta": values.sigmoid(), "k": values * shape[-1] ** -0.5}[name]
     if name == "linear_weight":
         return draw.normal(shape, dtype, std=shape[-1] ** -0.5)
     return draw.normal(shape, dtype, *_PARAMETERS[name]) if name in _PARAMETERS else draw.data(shape, dtype)
