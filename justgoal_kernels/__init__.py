@@ -14,6 +14,7 @@ from .ops.norms.gated import gated_rms_norm
 from .ops.norms.layer import layer_norm
 from .ops.norms.rms import rms_norm
 from .ops.recurrent.conv import causal_conv1d
+from .ops.recurrent.delta import gated_delta_rule
 from .ops.rotary.qk_norm import qk_norm_rope
 from .ops.rotary.rope import rope
 from .runtime.errors import FallbackError
@@ -31,6 +32,7 @@ __all__ = [
     "causal_conv1d",
     "cross_entropy",
     "explain",
+    "gated_delta_rule",
     "gated_rms_norm",
     "geglu",
     "layer_norm",

@@ -1,11 +1,14 @@
 """What the tests share. The oracles here are written apart from the library's references."""
 
+import itertools
 import os
 import shutil
 import subprocess
 import sys
 from pathlib import Path
+from typing import NamedTuple
 
+import pytest
 import torch
 import torch.nn.functional as F
 
@@ -36,6 +39,26 @@ def strictly(function):
             return function(*args, **kwargs)
 
     return run
+
+
+class Route(NamedTuple):
+    """One way through an op: the fallback in float64, or the kernels in half precision."""
+
+    device: str
+    dtype: torch.dtype
+
+    def leaf(self, *shape):
+        return leaf(*shape, dtype=self.dtype, device=self.device)
+
+    def run(self, function):
+        return function if self.dtype == torch.float64 else strictly(function)
+
+
+each_route = pytest.mark.parametrize(
+    "route",
+    [Route("cpu", torch.float64), pytest.param(Route(DEVICE, HALF), marks=pytest.mark.kernels)],
+    ids=["fallback", "generated"],
+)
 
 
 def wide(*tensors):
@@ -81,6 +104,52 @@ def naive_layer_norm(x, weight=None, bias=None, eps=1e-5):
 
 def naive_add_rms_norm(x, residual, weight=None, **options):
     return naive_rms_norm(x + residual, weight, **options), x + residual
+
+
+def naive_gated_rms_norm(x, gate, weight=None, eps=1e-6, activation="silu"):
+    return naive_rms_norm(x, weight, eps) * gate.sigmoid() * (gate if activation == "silu" else 1)
+
+
+def by_sequence(function, tensors, states, cu_seqlens):
+    """`function(*tensors, state) -> (output, state)` on each document alone, with zeros past the last."""
+    if cu_seqlens is None:
+        return function(*tensors, states)
+    found = [
+        function(*(t[:, start:end] for t in tensors), None if states is None else states[index, None])
+        for index, (start, end) in enumerate(itertools.pairwise(cu_seqlens.tolist()))
+    ]
+    output, states = (torch.cat(each, axis) for each, axis in zip(zip(*found, strict=True), (1, 0), strict=True))
+    return torch.cat([output, output.new_zeros(1, tensors[0].shape[1] - output.shape[1], *output.shape[2:])], 1), states
+
+
+def naive_conv(x, weight, bias=None, activation=None, cu_seqlens=None, initial_state=None, return_state=False):
+    def run(x, state):
+        width, length = weight.shape[1], x.shape[1]
+        whole = F.pad(x.mT, (width - 1, 0)) if state is None else torch.cat([state, x.mT], 2)
+        total = sum(whole[..., tap : tap + length].mT * weight[:, tap] for tap in range(width))
+        total = total if bias is None else total + bias
+        return F.silu(total) if activation else total, whole[..., length:]
+
+    results = by_sequence(run, [x], initial_state, cu_seqlens)
+    return results if return_state else results[0]
+
+
+def naive_delta_rule(q, k, v, g, beta, initial_state=None, output_final_state=False, qk_l2norm=False, cu_seqlens=None):
+    """Token by token."""
+
+    def run(q, k, v, g, beta, state):
+        q, k = (x / (x.square().sum(-1, keepdim=True) + 1e-6).sqrt() if qk_l2norm else x for x in (q, k))
+        q, k = (x.repeat_interleave(v.shape[2] // x.shape[2], 2)[..., None] for x in (q * q.shape[-1] ** -0.5, k))
+        decay, outputs = (g if g.ndim == 4 else g[..., None]).exp()[..., None], [v[:, :0]]
+        state = v.new_zeros(len(v), v.shape[2], k.shape[3], v.shape[3]) if state is None else state
+        for query, key, value, kept, rate in zip(*(t.unbind(1) for t in (q, k, v, decay, beta)), strict=True):
+            state = kept * state
+            state = state + key * (rate[..., None] * (value - (key * state).sum(-2)))[..., None, :]
+            outputs.append((query * state).sum(-2)[:, None])
+        return torch.cat(outputs, 1), state
+
+    output, state = by_sequence(run, [q, k, v, g, beta], initial_state, cu_seqlens)
+    return output, state if output_final_state else None
 
 
 def naive_rope(q, k, cos, sin, rotary_dim=None, interleaved=False):

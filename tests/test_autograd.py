@@ -14,6 +14,9 @@ from support import (
     leaf,
     naive_add_rms_norm,
     naive_attention,
+    naive_conv,
+    naive_delta_rule,
+    naive_gated_rms_norm,
     naive_layer_norm,
     naive_logprobs,
     naive_loss,
@@ -60,6 +63,10 @@ def scaled_by(loss):
     return lambda x, *rest: (x * (loss(x, *rest, torch.arange(x.shape[0], device=x.device)) / 4)).to(x.dtype)
 
 
+def delta_rule(function):
+    return lambda q, k, v, gate: function(q, k, v, -gate.square() / 4, gate.sigmoid(), qk_l2norm=True)[0]
+
+
 def head_call(*functions):
     return *map(scaled_by, functions), lambda length=24: [
         leaf(length // 8, 8),
@@ -75,6 +82,18 @@ CALLS = {
     ),
     "add_rms_norm": (*(summed(f, eps=1e-6) for f in (jg.add_rms_norm, naive_add_rms_norm)), rows((32,), twice=True)),
     "layer_norm": (lambda x, w, b: jg.layer_norm(x, w.shape, w, b), naive_layer_norm, rows((32,), (32,))),
+    "gated_rms_norm": (
+        *(functools.partial(f, eps=1e-6) for f in (jg.gated_rms_norm, naive_gated_rms_norm)),
+        rows((32,), twice=True),
+    ),
+    "causal_conv1d": (
+        *(functools.partial(f, activation="silu") for f in (jg.causal_conv1d, naive_conv)),
+        lambda length=24: [leaf(1, length // 4, 16), (leaf(16, 4) / 3).detach().requires_grad_()],
+    ),
+    "gated_delta_rule": (
+        *map(delta_rule, (jg.gated_delta_rule, naive_delta_rule)),
+        lambda length=24: [*(leaf(1, length // 4, 1, 8) for _ in "qkv"), leaf(1, length // 4, 1)],
+    ),
     "swiglu": (jg.swiglu, lambda gate, up: F.silu(gate) * up, rows(twice=True)),
     "rope": (*map(rotary, (jg.rope, naive_rope)), lambda length=24: [leaf(2, 2, length, 8) for _ in "qk"]),
     "qk_norm_rope": (
@@ -246,6 +265,9 @@ def test_export_keeps_the_op_and_its_gradients(call, dynamo):
         ("rms_norm", {"rows": 5, "width": 64, "weight": None}),
         ("add_rms_norm", {"rows": 5, "width": 64}),
         ("layer_norm", {"rows": 5, "width": 64}),
+        ("gated_rms_norm", {"rows": 5, "width": 64}),
+        ("causal_conv1d", {"channels": 8, "sequences": (3, 2), "states": True}),
+        ("gated_delta_rule", {"length": 3, "heads": 1, "key_heads": 1, "dim": 8, "value_dim": 8}),
         ("glu", {"rows": 5, "width": 64, "halves": True}),
         ("rope", {"batch": 2, "length": 3, "heads": 2, "key_heads": 1, "dim": 16}),
         ("qk_norm_rope", {"batch": 2, "length": 3, "heads": 2, "key_heads": 1, "dim": 16}),

@@ -1,5 +1,5 @@
 """The contenders of each op. Peers are optional: one that is missing or fails is reported as failed."""
 
-from . import attention, layers, losses, optimizers
+from . import attention, layers, losses, optimizers, recurrent
 
-CONTESTS = layers.CONTESTS | attention.CONTESTS | losses.CONTESTS | optimizers.CONTESTS
+CONTESTS = layers.CONTESTS | attention.CONTESTS | losses.CONTESTS | optimizers.CONTESTS | recurrent.CONTESTS

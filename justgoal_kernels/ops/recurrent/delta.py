@@ -1,0 +1,140 @@
+"""The gated delta rule: linear attention as in Gated DeltaNet and Kimi Delta Attention."""
+
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from ...runtime.definition import Op, Spec, Tensors
+from ...runtime.dispatch import register
+from ..common import (
+    HALF,
+    compute_dtype,
+    empty,
+    number,
+    require_floating,
+    require_tensor,
+    total_bytes,
+    unsupported_dtype,
+    with_autocast,
+)
+from . import delta_reference as reference
+from .delta_cases import cases, example
+from .delta_reference import Backward, Forward
+from .sequences import assert_rising, check_offsets, sequence_count, token_rows
+
+
+def gated_delta_rule(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor,
+    beta: Tensor,
+    *,
+    scale: float | None = None,
+    initial_state: Tensor | None = None,
+    output_final_state: bool = False,
+    qk_l2norm: bool = False,
+    cu_seqlens: Tensor | None = None,
+) -> tuple[Tensor, Tensor | None]:
+    """For each token: `S = exp(g) * S; S += beta * outer(k, v - k @ S); out = scale * q @ S`.
+
+    q and k are [B, S, H, K], v is [B, S, HV, V] and beta [B, S, HV]. The log decay g is [B, S, HV], or [B, S, HV, K]
+    for one per channel. States are [N, HV, K, V], one for each row, or for each document that `cu_seqlens` marks.
+    `scale` defaults to K ** -0.5, and `qk_l2norm` first gives q and k unit length. Returns the output, and the final
+    state or None.
+    """
+    require_tensor("q", q)
+    if scale is None:
+        scale = q.shape[-1] ** -0.5 if q.ndim and q.shape[-1] else 1.0
+    scalars = (number("scale", scale), bool(qk_l2norm), bool(output_final_state))
+    results = with_autocast(_run, (q, k, v, g, beta, initial_state, cu_seqlens), scalars, 3)
+    return results[0], results[1] if output_final_state else None
+
+
+def _state_shape(a: Forward) -> tuple[int, ...]:
+    return sequence_count(a.q, a.cu_seqlens), a.v.shape[2], a.q.shape[3], a.v.shape[3]
+
+
+def _check(a: Forward) -> None:
+    require_floating(a, "q", "k", "v", "g", "beta", "initial_state")
+    if a.q.ndim != 4:
+        raise ValueError(f"q must be [B, S, H, K], but its shape is {list(a.q.shape)}")
+    if a.k.shape != a.q.shape:
+        raise ValueError(f"k has shape {list(a.k.shape)}, but q has {list(a.q.shape)}")
+    if a.v.ndim != 4 or a.v.shape[:2] != a.q.shape[:2]:
+        raise ValueError(f"v must be [B, S, HV, V] with q's B and S of {list(a.q.shape[:2])}, not {list(a.v.shape)}")
+    if a.q.shape[2] == 0 or a.v.shape[2] % a.q.shape[2]:
+        raise ValueError(f"v has {a.v.shape[2]} heads, which is no multiple of the {a.q.shape[2]} that q has")
+    for name, tensor in (("k", a.k), ("v", a.v)):
+        if tensor.dtype != a.q.dtype:
+            raise TypeError(f"{name} is {tensor.dtype}, but q is {a.q.dtype}")
+    heads = list(a.v.shape[:3])
+    if list(a.beta.shape) != heads:
+        raise ValueError(f"beta must be [B, S, HV] = {heads}, not {list(a.beta.shape)}")
+    if list(a.g.shape) != (heads if a.g.ndim == 3 else [*heads, a.q.shape[3]]):
+        raise ValueError(f"g must be {heads}, or {[*heads, a.q.shape[3]]} to decay by channel, not {list(a.g.shape)}")
+    check_offsets("q", a.q, a.cu_seqlens)
+    if a.initial_state is not None and a.initial_state.shape != (shape := _state_shape(a)):
+        raise ValueError(f"initial_state must be [N, HV, K, V] = {list(shape)}, not {list(a.initial_state.shape)}")
+
+
+def _fallback(a: Forward) -> Sequence[Tensor]:
+    assert_rising(a.q, a.cu_seqlens)
+    return [result for result in reference.forward(a, compute_dtype(a.q)) if result is not None]
+
+
+def _classify(a: Forward | Backward) -> str:
+    dim, value_dim = a.q.shape[3], a.v.shape[3]
+    if a.q.dtype not in HALF:
+        return f"no kernel takes {a.q.dtype}"
+    if dim > 128 or dim % 8 or value_dim % 8:
+        return f"kernels take head dimensions that are multiples of 8, and keys of up to 128, not {dim} and {value_dim}"
+    return unsupported_dtype(a.g, a.beta, a.initial_state) or ("head" if a.g.ndim == 3 else "channel")
+
+
+def _allocate_forward(a: Forward) -> Tensors:
+    return empty(a.v), a.q.new_empty(_state_shape(a), dtype=compute_dtype(a.q)) if a.output_final_state else None
+
+
+def _allocate_backward(a: Backward) -> Tensors:
+    wanted = (a.need_q, a.need_k, a.need_v, a.need_g, a.need_beta, a.need_initial_state)
+    return list(map(empty, (a.q, a.k, a.v, a.g, a.beta, a.initial_state), wanted))
+
+
+def _work(a: Forward | Backward) -> tuple[int, int]:
+    """Each token reads the state twice and writes it once."""
+    flops, inputs = 6 * a.v.numel() * a.q.shape[3], total_bytes(a.q, a.k, a.v, a.g, a.beta)
+    return (flops, inputs + total_bytes(a.v)) if isinstance(a, Forward) else (2 * flops, 2 * inputs + total_bytes(a.v))
+
+
+def _heads(tensor: Tensor) -> Tensor | None:
+    view = token_rows(tensor)
+    return view if view is not None and view.stride(1) < 2**24 else None
+
+
+_run = register(
+    Op(
+        name="gated_delta_rule",
+        functions={"gated_delta_rule": gated_delta_rule},
+        forward=Spec("forward", Forward, ("output", "final_state"), _allocate_forward, reference.forward, _work),
+        backward=Spec(
+            "backward",
+            Backward,
+            ("grad_q", "grad_k", "grad_v", "grad_g", "grad_beta", "grad_initial_state"),
+            _allocate_backward,
+            reference.backward,
+            _work,
+        ),
+        results=2,
+        check=_check,
+        fallback=_fallback,
+        classes={
+            "head": "one decay per head; half precision; K up to 128, and K and V multiples of 8",
+            "channel": "one decay per channel; half precision; K up to 128, and K and V multiples of 8",
+        },
+        classify=_classify,
+        example=example,
+        cases=cases(),
+        layouts=dict.fromkeys(("q", "k", "v", "output", "grad_output", "grad_q", "grad_k", "grad_v"), _heads),
+    )
+)
