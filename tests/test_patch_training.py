@@ -4,7 +4,18 @@ import copy
 
 import pytest
 import torch
-from families import FAMILIES, NOT_OPS, assert_as_close, assert_same_step, batch, build, step, transformers
+from families import (
+    FAMILIES,
+    NOT_OPS,
+    assert_as_close,
+    assert_same_step,
+    batch,
+    batches,
+    build,
+    step,
+    steps,
+    transformers,
+)
 
 import justgoal_kernels as jg
 
@@ -106,6 +117,19 @@ def test_the_whole_model_compiles_to_one_graph(family, layout):
             patched(**batch("holes"))
 
 
+def test_a_compiled_models_logits_are_those_of_before_the_head_changed():
+    model = build("gemma2", num_hidden_layers=0, tie_word_embeddings=False, layer_types=[])
+    jg.patch(patched := copy.deepcopy(model))
+    torch.compiler.reset()
+    patched.compile(fullgraph=True, backend="aot_eager")
+    ours, theirs, late = (each(**batch()).logits for each in (patched, model, patched))
+    gradients = torch.autograd.grad((ours.sum(), theirs.sum()), (patched.lm_head.weight, model.lm_head.weight))
+    torch.testing.assert_close(*gradients)
+    with torch.no_grad():
+        patched.lm_head.weight.mul_(2)
+    torch.testing.assert_close(late.float()[:], theirs)
+
+
 def test_layers_that_are_compiled_one_by_one_share_a_graph():
     model, graphs = build("llama"), []
     jg.patch(patched := copy.deepcopy(model))
@@ -124,11 +148,11 @@ def test_layers_that_are_compiled_one_by_one_share_a_graph():
 @pytest.mark.gpu
 @pytest.mark.parametrize("family", ["qwen3", "gemma2"])
 def test_inductor_runs_the_kernels(family):
-    model, inputs = build(family, width=256).to("cuda", torch.bfloat16), batch("left", 256, "cuda")
+    model, inputs = build(family, width=256).to("cuda", torch.bfloat16), batches(32, "left", 256, "cuda")
     exact, patched = copy.deepcopy(model).float(), copy.deepcopy(model)
     jg.patch(patched)
     torch.compiler.reset()
     patched.compile(fullgraph=True)
     with jg.strict():
-        found = step(patched, inputs)
-    assert_as_close(found, step(model, inputs), step(exact, inputs), torch.bfloat16)
+        found = steps(patched, inputs)
+    assert_as_close(found, steps(model, inputs), steps(exact, inputs), family)
