@@ -1,5 +1,8 @@
 """The short convolution. A thread keeps its channels and walks along the tokens, with a window of them in registers."""
 
+# Triton unrolls loops that grow a tuple, and takes no annotation that would tell mypy so.
+# mypy: disable-error-code="assignment"
+
 import triton
 import triton.language as tl
 

@@ -1,7 +1,8 @@
 """The delta rule within chunks of 64 tokens: all that is known before the state is.
 
 With G the running sum of g, P and L hold the products of each q and each k with the earlier beta * k, decayed by
-exp(G_i - G_j). `prepare_chunks` stores P and the inverse of I + L for each chunk and value head, and these factors:
+exp(G_i - G_j). For each chunk and value head, `prepare_chunks` stores P, the transposed inverse of I + L in float16,
+and these factors:
 
     with decay per head     what scales each token's raw q and k, so that neither is written again
     with decay per channel  the chunk's whole decay; q and k are written with their decays applied
@@ -17,13 +18,23 @@ from torch import Tensor
 from justgoal_kernels.launch import run_triton, scratch
 
 from .arithmetic import LOG2E
-from .sequences import sequence_slots, slot_span
+from .delta_tiles import (
+    CHUNK,
+    KEYS,
+    block_matrix,
+    find_chunk,
+    load_block,
+    load_chunk,
+    load_per_token,
+    store_block,
+    store_chunk,
+    token_matrix,
+)
+from .sequences import sequence_slots
 
-CHUNK = tl.constexpr(64)
 LEVELS = tl.constexpr(6)  # of halving, from a chunk to a token
 SINCE = tl.constexpr(6)  # the span from a chunk's start to each token
 UNTIL = tl.constexpr(7)  # and from after it to the chunk's end
-KEYS = tl.constexpr(128)  # K is padded to this
 LEAST_G = tl.constexpr(-40.0)
 # The rows of a chunk's factors. A decay per channel takes the first two.
 DECAY = tl.constexpr(0)
@@ -36,62 +47,9 @@ K_READ = tl.constexpr(6)
 K_WRITE = tl.constexpr(7)
 
 
-def token_matrix(tensor: Tensor) -> tuple[Tensor, int]:
-    """A [B, S, H, D] tensor as `load_chunk` takes it."""
-    return tensor, tensor.stride(1)
-
-
 @triton.jit
-def _chunk_addresses(matrix, token, size, head, first, DIM: tl.constexpr, COLUMNS: tl.constexpr):
-    rows, columns = tl.arange(0, CHUNK)[:, None], tl.arange(0, COLUMNS)[None, :]
-    inside = rows < size
-    if DIM // COLUMNS * COLUMNS != DIM:
-        inside &= first + columns < DIM
-    return matrix[0] + (token * matrix[1] + head * DIM + first) + (rows * matrix[1] + columns), inside
-
-
-@triton.jit
-def load_chunk(matrix, token, size, head, first, DIM: tl.constexpr, COLUMNS: tl.constexpr):
-    """[CHUNK, COLUMNS] of one head, from `token` and the channel `first` on, with zeros past `size` tokens and DIM."""
-    pointers, inside = _chunk_addresses(matrix, token, size, head, first, DIM, COLUMNS)
-    return tl.load(pointers, inside, 0.0)
-
-
-@triton.jit
-def store_chunk(matrix, token, size, head, first, tile, DIM: tl.constexpr):
-    pointers, inside = _chunk_addresses(matrix, token, size, head, first, DIM, tile.shape[1])
-    tl.store(pointers, tile.to(matrix[0].dtype.element_ty), inside)
-
-
-@triton.jit
-def block_at(blocks, index, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
-    """The addresses of one of many contiguous [ROWS, COLUMNS] blocks."""
-    return blocks + index * (ROWS * COLUMNS) + (tl.arange(0, ROWS)[:, None] * COLUMNS + tl.arange(0, COLUMNS)[None, :])
-
-
-@triton.jit
-def factor_at(factors, index, ROW: tl.constexpr):
-    return factors + (index * 8 + ROW) * CHUNK + tl.arange(0, CHUNK)
-
-
-@triton.jit
-def find_chunk(offsets, count, length, heads):
-    """For a grid of slots x heads: this program's index, head, first token and number of tokens, which may be none."""
-    index = tl.program_id(0)
-    _, start, size, first = slot_span(index // heads, offsets, count, length, CHUNK)
-    return index.to(tl.int64), index % heads, start + first, tl.minimum(size - first, CHUNK)
-
-
-@triton.jit
-def per_token(vector, token, size, head, heads):
-    """The addresses of a chunk in a [B, S, HV] tensor, and which exist."""
-    return vector + token * heads + head + tl.arange(0, CHUNK) * heads, tl.arange(0, CHUNK) < size
-
-
-@triton.jit
-def load_per_token(vector, token, size, head, heads):
-    pointers, inside = per_token(vector, token, size, head, heads)
-    return tl.load(pointers, inside, 0.0).to(tl.float32)
+def factor_at(factors, index, ROW: tl.constexpr, first=0, COUNT: tl.constexpr = CHUNK):
+    return factors + ((tl.cast(index, tl.int64) * 8 + ROW) * CHUNK + first) + tl.arange(0, COUNT)
 
 
 @triton.jit
@@ -108,17 +66,10 @@ def inverse_length(x, NORMALISE: tl.constexpr):
 
 
 @triton.jit
-def pair_decays(total):
-    """exp(G_i - G_j) for j <= i, and zero above the diagonal."""
-    place = tl.arange(0, CHUNK)
-    return tl.where(place[:, None] >= place[None, :], tl.exp2(total[:, None] - total[None, :]), 0.0)
-
-
-@triton.jit
-def across_middle(level):
+def _across_middle(level):
     """The pairs that lie on the two sides of the middle of a block of 2 << level tokens."""
-    place = tl.arange(0, CHUNK)
-    return (place[:, None] ^ place[None, :]) >> level == 1
+    half = tl.arange(0, CHUNK) >> level
+    return (half ^ 1)[:, None] == half[None, :]
 
 
 @triton.jit
@@ -145,8 +96,8 @@ def _fill_masks(spans, pairs):
     half = tl.minimum(level, LEVELS)
     later = past_middle(level) | (level == SINCE)
     marked = ((rows ^ columns) >> half == 0) & ((columns <= rows) == later)
-    tl.store(block_at(spans, level, CHUNK, CHUNK), tl.where(marked, 1.0, 0.0))
-    tl.store(block_at(pairs, level, CHUNK, CHUNK), tl.where(across_middle(level), 1.0, 0.0))
+    store_block(spans, level, tl.where(marked, 1.0, 0.0))
+    store_block(pairs, level, tl.where(_across_middle(level), 1.0, 0.0))
 
 
 @triton.jit
@@ -156,24 +107,25 @@ def decay_over(masks, span, g):
     Tensor cores take the sums, which cannot cancel as differences of running sums do. The first term alone is more
     exact than bfloat16.
     """
-    marks = tl.load(block_at(masks[0], span, CHUNK, CHUNK))
+    marks = load_block(masks[0], span)
     total = tl.dot(marks, g[0])
-    if masks[1].dtype.element_ty == tl.float16:
+    if masks[1][0].dtype.element_ty == tl.float16:
         total = tl.dot(marks, g[1], total)
     return tl.exp2(total)
 
 
 @triton.jit
-def _invert(lower):
-    """(I + lower)^-1 for a strictly lower matrix, by doubling the size of the diagonal blocks that are inverted.
+def _invert(upper):
+    """(I + upper)^-1 for a strictly upper matrix, by doubling the size of the diagonal blocks that are inverted.
 
     Unlike a series of powers, that stays exact where keys are nearly parallel.
     """
-    place, overlaps = tl.arange(0, CHUNK), lower.to(tl.float16)
-    inverse = tl.where(place[:, None] == place[None, :], 1.0, tl.where(across_middle(0), -lower, 0.0)).to(tl.float16)
-    for level in range(1, LEVELS):
-        corner = tl.dot(tl.dot(inverse, overlaps).to(tl.float16), inverse)
-        inverse = tl.where(across_middle(level), (-corner).to(tl.float16), inverse)
+    place, negated = tl.arange(0, CHUNK), (-upper).to(tl.float16)
+    inverse = tl.where(place[:, None] == place[None, :], 1.0, tl.where(_across_middle(0), -upper, 0.0))
+    for level in tl.static_range(1, LEVELS):
+        known = inverse.to(tl.float16)
+        corner = tl.where(_across_middle(level), tl.dot(known, negated), 0.0)
+        inverse = tl.dot(corner.to(tl.float16), known, inverse)
     return inverse
 
 
@@ -182,81 +134,85 @@ def _prepare(
     q, k, g, beta, scores, inverses, factors, decayed, masks, offsets, count, length, heads, group, scale,
     DIM: tl.constexpr, NORMALISE: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
-    index, head, token, size = find_chunk(offsets, count, length, heads)
-    if size > 0:
-        DTYPE: tl.constexpr = scores.dtype.element_ty
+    """One square holds P on and below its diagonal, and the transpose of L above it."""
+    index = tl.program_id(0)
+    head, at = find_chunk(index, offsets, count, length, heads)
+    if at[3] > 0:
         rows, columns = tl.arange(0, CHUNK)[:, None], tl.arange(0, CHUNK)[None, :]
-        queries = load_chunk(q, token, size, head // group, 0, DIM, KEYS)
-        keys = load_chunk(k, token, size, head // group, 0, DIM, KEYS)
-        rate = load_per_token(beta, token, size, head, heads)
+        queries, keys = load_chunk(q, at, head // group, 0, DIM, KEYS), load_chunk(k, at, head // group, 0, DIM, KEYS)
+        rate = load_per_token(beta, at, head, heads)
+        if decayed is None:
+            total = tl.cumsum(log2_decay(load_per_token(g, at, head, heads)), 0)
         q_unit, k_norm = inverse_length(queries, NORMALISE), inverse_length(keys, NORMALISE)
-        q_norm = q_unit * scale
+        q_norm, written = q_unit * scale, rate * k_norm
         tl.store(factor_at(factors, index, Q_NORM), q_norm)
         tl.store(factor_at(factors, index, K_NORM), k_norm)
         if decayed is None:
-            steps = log2_decay(load_per_token(g, token, size, head, heads))
-            total = tl.cumsum(steps, 0)
             last = tl.sum(tl.where(tl.arange(0, CHUNK) == CHUNK - 1, total, 0.0), 0)
             tl.store(factor_at(factors, index, Q_UNIT), q_unit)
             tl.store(factor_at(factors, index, TOTAL), total)
             tl.store(factor_at(factors, index, DECAY), tl.exp2(last) + tl.zeros_like(total))
             tl.store(factor_at(factors, index, Q_READ), q_norm * tl.exp2(total))
             tl.store(factor_at(factors, index, K_READ), k_norm * tl.exp2(total))
-            tl.store(factor_at(factors, index, K_WRITE), rate * k_norm * tl.exp2(last - total))
-            weights = pair_decays(total) * (rate * k_norm)[None, :]
-            p = tl.dot(queries, tl.trans(keys)) * q_norm[:, None] * weights
-            overlaps = tl.dot(keys, tl.trans(keys)) * k_norm[:, None] * weights
+            tl.store(factor_at(factors, index, K_WRITE), written * tl.exp2(last - total))
+            below = tl.dot(queries, tl.trans(keys)) * q_norm[:, None] * written[None, :]
+            above = tl.dot(keys, tl.trans(keys)) * written[:, None] * k_norm[None, :]
+            distance = total[:, None] - total[None, :]
+            square = tl.where(rows >= columns, below, above) * tl.exp2(tl.where(rows >= columns, distance, -distance))
         else:
-            own = tl.sum(queries.to(tl.float32) * keys.to(tl.float32), 1) * q_norm * k_norm * rate
-            p, overlaps = tl.where(rows == columns, own[:, None], 0.0), tl.zeros((CHUNK, CHUNK), tl.float32)
+            own = tl.sum(queries.to(tl.float32) * keys.to(tl.float32), 1) * q_norm * written
+            square = tl.where(rows == columns, own[:, None], 0.0)
             for first in tl.range(0, DIM, BLOCK, num_stages=1):
-                x = load_chunk(q, token, size, head // group, first, DIM, BLOCK) * q_norm[:, None]
-                y = load_chunk(k, token, size, head // group, first, DIM, BLOCK) * k_norm[:, None]
-                gates = load_chunk(g, token, size, head, first, DIM, BLOCK)
-                whole = tl.exp2(tl.sum(log2_decay(gates), 0))
-                tl.store(factors + index * (8 * CHUNK) + first + tl.arange(0, BLOCK), whole)
+                x = load_chunk(q, at, head // group, first, DIM, BLOCK) * q_norm[:, None]
+                y = load_chunk(k, at, head // group, first, DIM, BLOCK) * k_norm[:, None]
+                gates = load_chunk(g, at, head, first, DIM, BLOCK)
+                tl.store(factor_at(factors, index, DECAY, first, BLOCK), tl.exp2(tl.sum(log2_decay(gates), 0)))
                 terms = split_decay(gates)
                 since = decay_over(masks, SINCE, terms)
-                store_chunk(decayed[0], token, size, head, first, x * since, DIM)
-                store_chunk(decayed[1], token, size, head, first, y * since, DIM)
-                until = decay_over(masks, UNTIL, terms)
-                store_chunk(decayed[2], token, size, head, first, y * rate[:, None] * until, DIM)
+                store_chunk(decayed[0], at, head, first, x * since, DIM)
+                store_chunk(decayed[1], at, head, first, y * since, DIM)
+                store_chunk(decayed[2], at, head, first, y * rate[:, None] * decay_over(masks, UNTIL, terms), DIM)
                 for level in tl.range(0, LEVELS, num_stages=2):
                     f, later = decay_over(masks, level, terms), past_middle(level)
-                    both = (y * f * tl.where(later, 1.0, rate[:, None])).to(DTYPE)
-                    pairs = tl.load(block_at(masks[1], level, CHUNK, CHUNK))
-                    p += tl.dot((x * f).to(DTYPE), tl.trans(both)) * pairs
-                    overlaps += tl.dot(both, tl.trans(both)) * pairs
-            p = tl.where(rows >= columns, p, 0.0)
-        tl.store(block_at(scores, index, CHUNK, CHUNK), p.to(DTYPE))
-        inverse = _invert(tl.where(rows > columns, overlaps, 0.0))
-        tl.store(block_at(inverses, index, CHUNK, CHUNK), inverse.to(tl.float32).to(DTYPE))
+                    reads, writes = tl.where(later, 1.0, 0.0), tl.where(later, 0.0, rate[:, None])
+                    with_q = (f * (reads * x + writes * y)).to(keys.dtype)
+                    with_k = (f * (reads + writes) * y).to(keys.dtype)
+                    square += tl.dot(with_q, tl.trans(with_k)) * load_block(masks[1], level)
+        store_block(scores, index, tl.where(rows >= columns, square, 0.0))
+        store_block(inverses, index, _invert(tl.where(rows < columns, square, 0.0)))
 
 
 class Prepared(NamedTuple):
-    programs: int  # slots x value heads
     sequences: tuple[Any, ...]  # (offsets, count, length, heads)
+    scores: Tensor  # [slots x value heads, CHUNK, CHUNK], as the inverses are
+    inverses: Tensor
     factors: Tensor
-    masks: tuple[Tensor, ...] | None  # for `decay_over`, and each level's `across_middle`
-    operands: tuple[Any, ...]  # of the scans: q, k as it reads, k as it is written, P, the inverses, the factors
-    group: int  # how many value heads share a head of those q and k
+    masks: tuple[Any, ...] | None  # for `decay_over`, and each level's `_across_middle`
+    tokens: tuple[Tensor, ...]  # q and k as they read the state, and k as it is written
+
+    def matrix(self, tensor: Tensor, columns: Any) -> tuple[Any, ...]:
+        """A `token_matrix` for tiles of this width."""
+        return token_matrix(tensor, tl.constexpr(columns).value if self.sequences[0] is None else 0)
+
+
+KNOBS = {"BLOCK": 64}
 
 
 def prepare_chunks(
     q: Tensor, k: Tensor, g: Tensor, beta: Tensor, offsets: Tensor | None, scale: float, normalise: bool
 ) -> Prepared:
     (slots, sequences), heads, size = sequence_slots(q, offsets, CHUNK.value), beta.shape[2], CHUNK.value
-    programs, group, raw = slots * heads, heads // q.shape[2], (token_matrix(q), token_matrix(k))
-    scores, inverses = (scratch(programs, size, size, dtype=q.dtype) for _ in range(2))
-    factors = scratch(programs, 8, size)
-    decayed, masks = None, None
+    scores, inverses = (scratch(slots * heads, size, size, dtype=dtype) for dtype in (q.dtype, torch.float16))
+    factors, tokens, masks = scratch(slots * heads, 8, size), (q, k, k), None
     if g.ndim == 4:
-        decayed = tuple(token_matrix(scratch(*g.shape, dtype=q.dtype)) for _ in range(3))
-        masks = tuple(scratch(8, size, size, dtype=dtype) for dtype in (torch.float16, q.dtype))
+        tokens = (scratch(*g.shape, dtype=q.dtype), scratch(*g.shape, dtype=q.dtype), scratch(*g.shape, dtype=q.dtype))
+        masks = tuple(block_matrix(scratch(8, size, size, dtype=dtype)) for dtype in (torch.float16, q.dtype))
         run_triton(_fill_masks, 8, *masks)
+    chunks = Prepared((*sequences, heads), scores, inverses, factors, masks, tokens)
     run_triton(
-        _prepare, programs, *raw, (g, heads * q.shape[3]) if decayed else g, beta, scores, inverses, factors, decayed,
-        masks, *sequences, heads, group, scale, DIM=q.shape[3], NORMALISE=normalise, BLOCK=32,
+        _prepare, slots * heads, token_matrix(q), token_matrix(k), (g, heads * q.shape[3]) if masks else g, beta,
+        block_matrix(scores, size), block_matrix(inverses, size), factors,
+        masks and [chunks.matrix(t, KNOBS["BLOCK"]) for t in tokens],
+        masks, *chunks.sequences, heads // q.shape[2], scale, DIM=q.shape[3], NORMALISE=normalise, **KNOBS,
     )  # fmt: skip
-    operands = (*(decayed or (*raw, raw[1])), scores, inverses, factors)
-    return Prepared(programs, (*sequences, heads), factors, masks, operands, 1 if decayed else group)
+    return chunks

@@ -13,41 +13,55 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from justgoal_kernels.launch import cdiv, run_triton, scratch, target
+from justgoal_kernels.launch import cdiv, run_triton, scratch, target, tiles
 
-from .delta_chunks import (
-    CHUNK,
-    DECAY,
-    K_READ,
-    K_WRITE,
-    KEYS,
-    Q_READ,
-    Prepared,
-    block_at,
-    factor_at,
-    load_chunk,
-    store_chunk,
-    token_matrix,
-)
+from .delta_chunks import DECAY, K_READ, K_WRITE, Q_READ, Prepared, factor_at
+from .delta_tiles import CHUNK, KEYS, VALUES, block_matrix, load_block, load_chunk, store_block, store_chunk, unless_fed
 from .sequences import sequence_span
 
-VALUES = tl.constexpr(64)  # channels per program
+KNOBS = {"FT": True}
 LEAST_SEGMENT = 8  # chunks
 
 
 @triton.jit
+def _load_factor(factors, index, ROW: tl.constexpr, COUNT: tl.constexpr):
+    if len(factors) == 1:
+        row = factors[0].load([index, ROW * CHUNK]).reshape(COUNT)
+    else:
+        row = tl.load(factor_at(factors[0], index, ROW, 0, COUNT))
+    return row
+
+
+@triton.jit
 def _scaled(tile, factors, index, ROW: tl.constexpr, CHANNELS: tl.constexpr):
-    return tile if CHANNELS else tile * tl.load(factor_at(factors, index, ROW))[None, :]
+    return tile if CHANNELS else tile * _load_factor(factors, index, ROW, CHUNK)[None, :]
 
 
 @triton.jit
 def _decayed(state, factors, index, DIM: tl.constexpr, CHANNELS: tl.constexpr):
     if CHANNELS:
-        channels = tl.arange(0, KEYS)
-        decay = tl.load(factors + index * (8 * CHUNK) + channels, channels < DIM, 0.0)[None, :]
+        decay = _load_factor(factors, index, DECAY, KEYS)
+        decay = (decay if DIM == KEYS else tl.where(tl.arange(0, KEYS) < DIM, decay, 0.0))[None, :]
     else:
-        decay = tl.load(factor_at(factors, index, DECAY))[:, None]
+        decay = _load_factor(factors, index, DECAY, CHUNK)[:, None]
     return state * decay
+
+
+@triton.jit
+def _solve(rows, inverse):
+    """rows @ inverse, in float16 with each row scaled to fit.
+
+    Where keys are alike this product cancels, and its operands in bfloat16 would cause most of the error.
+    """
+    unit = tl.maximum(tl.max(tl.abs(rows), 1, keep_dims=True), 1e-30) * (1.0 / 16384.0)
+    return tl.dot((rows * (1.0 / unit)).to(tl.float16), inverse) * unit
+
+
+@triton.jit
+def _chunk_of(where, chunk):
+    """Its index in scratch, and `at`."""
+    sequence, start, size, slot, head, heads, _, _, _ = where
+    return (slot + chunk) * heads + head, (sequence, chunk * CHUNK, start + chunk * CHUNK, size - chunk * CHUNK)
 
 
 @triton.jit
@@ -57,26 +71,24 @@ def _walk_forward(
 ):  # fmt: skip
     """Fills `output`, or `kept` with each chunk's first state and errors, or neither. Unless `fed`, v counts as 0."""
     q, k_read, k_write, scores, inverses, factors = operands
-    start, size, slot, head, heads, key_head, low, high = where
-    DTYPE: tl.constexpr = scores.dtype.element_ty
-    for chunk in tl.range(low, high, num_stages=STAGES):
-        token, left, index = start + chunk * CHUNK, size - chunk * CHUNK, (slot + chunk).to(tl.int64) * heads + head
-        keys, seen = load_chunk(k_read, token, left, key_head, 0, DIM, KEYS), state.to(DTYPE)
-        values = load_chunk(v, token, left * fed, head, block * VALUES, VALUE_DIM, VALUES)
+    head, key_head = where[4], where[6]
+    for chunk in tl.range(where[7], where[8], num_stages=STAGES):
+        index, at = _chunk_of(where, chunk)
+        keys = load_chunk(k_read, at, key_head, 0, DIM, KEYS)
+        values, seen = load_chunk(v, unless_fed(at, fed), head, block * VALUES, VALUE_DIM, VALUES), state.to(keys.dtype)
         residual = tl.trans(values) - _scaled(tl.dot(seen, tl.trans(keys)), factors, index, K_READ, CHANNELS)
-        errors = tl.dot(residual.to(DTYPE), tl.trans(tl.load(block_at(inverses, index, CHUNK, CHUNK))))
+        errors = _solve(residual, load_block(inverses, index))
         if output is not None:
-            queries = load_chunk(q, token, left, key_head, 0, DIM, KEYS)
+            queries = load_chunk(q, at, key_head, 0, DIM, KEYS)
             result = _scaled(tl.dot(seen, tl.trans(queries)), factors, index, Q_READ, CHANNELS)
-            result = tl.dot(errors.to(DTYPE), tl.trans(tl.load(block_at(scores, index, CHUNK, CHUNK))), result)
-            store_chunk(output, token, left, head, block * VALUES, tl.trans(result), VALUE_DIM)
+            result = tl.dot(errors.to(keys.dtype), tl.trans(load_block(scores, index)), result)
+            store_chunk(output, at, head, block * VALUES, tl.trans(result), VALUE_DIM)
         if kept is not None:
-            place = index * tl.cdiv(VALUE_DIM, VALUES) + block
-            tl.store(block_at(kept[0], place, VALUES, KEYS), seen)
-            tl.store(block_at(kept[1], place, VALUES, CHUNK), errors.to(DTYPE))
+            store_block(kept[0], index * tl.cdiv(VALUE_DIM, VALUES) + block, seen)
+            store_block(kept[1], index * tl.cdiv(VALUE_DIM, VALUES) + block, errors)
         if CHANNELS:
-            keys = load_chunk(k_write, token, left, key_head, 0, DIM, KEYS)
-        written = _scaled(errors, factors, index, K_WRITE, CHANNELS).to(DTYPE)
+            keys = load_chunk(k_write, at, key_head, 0, DIM, KEYS)
+        written = _scaled(errors, factors, index, K_WRITE, CHANNELS).to(keys.dtype)
         state = tl.dot(written, keys, _decayed(state, factors, index, DIM, CHANNELS))
     return state
 
@@ -88,36 +100,36 @@ def _walk_backward(
 ):  # fmt: skip
     """Fills grad_v, and the gradient of each chunk's last state, or neither. Unless `fed`, grad_output counts as 0."""
     q, k_read, k_write, scores, inverses, factors = operands
-    start, size, slot, head, heads, key_head, low, high = where
-    DTYPE: tl.constexpr = scores.dtype.element_ty
-    for step in tl.range(0, high - low, num_stages=STAGES):
-        chunk = high - 1 - step
-        token, left, index = start + chunk * CHUNK, size - chunk * CHUNK, (slot + chunk).to(tl.int64) * heads + head
-        keys, seen = load_chunk(k_write, token, left, key_head, 0, DIM, KEYS), grad.to(DTYPE)
-        incoming = tl.trans(load_chunk(grad_output, token, left * fed, head, block * VALUES, VALUE_DIM, VALUES))
+    head, key_head = where[4], where[6]
+    for step in tl.range(0, where[8] - where[7], num_stages=STAGES):
+        index, at = _chunk_of(where, where[8] - 1 - step)
+        keys = load_chunk(k_write, at, key_head, 0, DIM, KEYS)
+        incoming = tl.trans(load_chunk(grad_output, unless_fed(at, fed), head, block * VALUES, VALUE_DIM, VALUES))
+        seen = grad.to(keys.dtype)
         to_errors = _scaled(tl.dot(seen, tl.trans(keys)), factors, index, K_WRITE, CHANNELS)
-        to_errors = tl.dot(incoming, tl.load(block_at(scores, index, CHUNK, CHUNK)), to_errors)
-        to_values = tl.dot(to_errors.to(DTYPE), tl.load(block_at(inverses, index, CHUNK, CHUNK)))
+        to_errors = tl.dot(incoming, load_block(scores, index), to_errors)
+        to_values = _solve(to_errors, tl.trans(load_block(inverses, index)))
         if grad_v is not None:
-            tl.store(block_at(grad_states, index * tl.cdiv(VALUE_DIM, VALUES) + block, VALUES, KEYS), seen)
-            store_chunk(grad_v, token, left, head, block * VALUES, tl.trans(to_values), VALUE_DIM)
+            store_block(grad_states, index * tl.cdiv(VALUE_DIM, VALUES) + block, seen)
+            store_chunk(grad_v, at, head, block * VALUES, tl.trans(to_values), VALUE_DIM)
         if CHANNELS:
-            keys = load_chunk(k_read, token, left, key_head, 0, DIM, KEYS)
-        queries = load_chunk(q, token, left, key_head, 0, DIM, KEYS)
+            keys = load_chunk(k_read, at, key_head, 0, DIM, KEYS)
+        queries = load_chunk(q, at, key_head, 0, DIM, KEYS)
         grad = _decayed(grad, factors, index, DIM, CHANNELS)
-        grad = tl.dot(_scaled(incoming, factors, index, Q_READ, CHANNELS).to(DTYPE), queries, grad)
-        grad = tl.dot(_scaled(-to_values, factors, index, K_READ, CHANNELS).to(DTYPE), keys, grad)
+        grad = tl.dot(_scaled(incoming, factors, index, Q_READ, CHANNELS).to(keys.dtype), queries, grad)
+        grad = tl.dot(_scaled(-to_values, factors, index, K_READ, CHANNELS).to(keys.dtype), keys, grad)
     return grad
 
 
 @triton.jit
 def _find_segment(stream, offsets, length, heads, group, segments):
-    """`where` for the walks. A stream is one head of one sequence."""
-    start, size, slot = sequence_span(stream // heads, offsets, length, CHUNK)
-    chunks, head = tl.cdiv(size, CHUNK), stream % heads
+    """`where` for the walks, which ends in the key head and the range of chunks. A stream is one sequence's head."""
+    sequence, head = stream // heads, stream % heads
+    start, size, slot = sequence_span(sequence, offsets, length, CHUNK)
+    chunks = tl.cdiv(size, CHUNK)
     each = tl.cdiv(chunks, segments)
     low = tl.program_id(1) * each
-    return start, size, slot, head, heads, head // group, low, tl.minimum(low + each, chunks)
+    return sequence, start, size, slot, head, heads, head // group, low, tl.minimum(low + each, chunks)
 
 
 @triton.jit
@@ -132,7 +144,8 @@ def _state_at(states, stream, block, DIM: tl.constexpr, VALUE_DIM: tl.constexpr)
 def _summary_at(summaries, stream, segment, segments, block, VALUE_DIM: tl.constexpr, ROWS: tl.constexpr):
     """A summary has blocks of `local`, two of `transition`, and blocks of the gradient's `local`."""
     blocks: tl.constexpr = 2 * ((VALUE_DIM + VALUES - 1) // VALUES) + 2
-    return block_at(summaries + ((stream * segments + segment) * blocks + block) * (VALUES * KEYS), 0, ROWS, KEYS)
+    first = ((stream * segments + segment) * blocks + block) * VALUES
+    return summaries + (first + tl.arange(0, ROWS)[:, None]) * KEYS + tl.arange(0, KEYS)[None, :]
 
 
 @triton.jit(do_not_specialize=["length", "heads", "group", "segments", "blocks", "fed"])
@@ -204,40 +217,52 @@ def _scan(
             tl.store(pointers, grad, inside & (tl.program_id(1) == 0))
 
 
-def _scan_options(chunks: Prepared, v: Tensor, stages: int) -> dict[str, Any]:
-    q, k_read, k_write = (matrix[0] for matrix in chunks.operands[:3])
-    channels = k_read is not k_write
-    fit = (target().shared_memory - 18 * 1024) // ((73 if channels else 57) * 1024)
-    return {"DIM": q.shape[3], "VALUE_DIM": v.shape[3], "CHANNELS": channels, "STAGES": max(min(stages, fit), 1)}
-
-
-def _segments(chunks: Prepared, v: Tensor, grad_output: Any, fed: int, stages: int) -> tuple[tuple[int, ...], Any]:
-    """The grid of `_scan`, and the summaries if it has several segments."""
+def _run_scan(
+    chunks: Prepared, v: Tensor, grad_output: Any, fed: int, stages: int, **ends: Any
+) -> None:  # fmt: skip
     (offsets, count, length, heads), blocks = chunks.sequences, cdiv(v.shape[3], VALUES.value)
-    streams, directions = count * heads, 1 if grad_output is None else 2
-    segments = min(target().sm_count // (streams * blocks * directions), length // (LEAST_SEGMENT * CHUNK.value), 16)
-    if segments < 3:  # the first pass takes about as long as the second
-        return (streams * blocks, 1, directions), None
-    size = (2 * blocks + 2) * VALUES.value * KEYS.value
-    summaries, wanted = (
-        tuple(scratch(streams, segments, size, dtype=v.dtype) for _ in range(2)),
-        directions * blocks + 2,
+    streams, directions, channels = count * heads, 1 if grad_output is None else 2, chunks.masks is not None
+    squares = (block_matrix(each, CHUNK.value) for each in (chunks.scores, chunks.inverses))
+    factors = (
+        tiles(chunks.factors.view(len(chunks.factors), -1), (1, (KEYS if channels else CHUNK).value))
+        if KNOBS["FT"]
+        else None
     )
-    run_triton(
-        _summarise, (streams * wanted, segments - (directions == 1)), chunks.operands, token_matrix(v), grad_output,
-        summaries, offsets, length, heads, chunks.group, segments, wanted, fed, **_scan_options(chunks, v, stages),
-    )  # fmt: skip
-    return (streams * blocks, segments, directions), summaries
+    fit = (target().shared_memory - 34 * 1024) // ((73 if channels else 57) * 1024)
+    common = {
+        "operands": (
+            *(chunks.matrix(each, KEYS) for each in chunks.tokens),
+            *squares,
+            (factors,) if factors else (chunks.factors, 0),
+        ),
+        "v": chunks.matrix(v, VALUES),
+        **{
+            "offsets": offsets,
+            "length": length,
+            "heads": heads,
+            "group": heads // chunks.tokens[0].shape[2],
+            "fed": fed,
+        },
+        **{"DIM": chunks.tokens[0].shape[3], "VALUE_DIM": v.shape[3], "CHANNELS": channels},
+        "STAGES": max(min(stages, fit), 1),
+    }
+    segments = min(target().sm_count // (streams * blocks * directions), length // (LEAST_SEGMENT * CHUNK.value), 16)
+    segments, summaries = segments if segments > 2 else 1, None  # the first pass takes about as long as the second
+    if segments > 1:
+        size, wanted = (2 * blocks + 2) * VALUES.value * KEYS.value, directions * blocks + 2
+        summaries = tuple(scratch(streams, segments, size, dtype=v.dtype) for _ in range(2))
+        run_triton(
+            _summarise, (streams * wanted, segments - (directions == 1)),
+            grad_output=grad_output, summaries=summaries, segments=segments, blocks=wanted, **common,
+        )  # fmt: skip
+    absent = dict.fromkeys(("output", "final", "kept", "backward", "grad_final", "grad_initial"))
+    run_triton(_scan, (streams * blocks, segments, directions), summaries=summaries, **absent | ends, **common)
 
 
 def scan_outputs(
     chunks: Prepared, v: Tensor, initial: Tensor | None, output: Tensor, final: Tensor | None, stages: int
 ) -> None:
-    (grid, summaries), (offsets, _, length, heads) = _segments(chunks, v, None, 1, stages), chunks.sequences
-    run_triton(
-        _scan, grid, chunks.operands, token_matrix(v), summaries, initial, token_matrix(output), final, None, None,
-        None, None, offsets, length, heads, chunks.group, 1, **_scan_options(chunks, v, stages),
-    )  # fmt: skip
+    _run_scan(chunks, v, None, 1, stages, initial=initial, output=chunks.matrix(output, VALUES), final=final)
 
 
 def scan_gradients(
@@ -245,13 +270,12 @@ def scan_gradients(
     grad_v: Tensor, grad_initial: Tensor | None, stages: int,
 ) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
     """Returns each chunk's first state, its errors, and its last state's gradient, in transposed blocks of VALUES."""
-    incoming, fed = token_matrix(v if grad_output is None else grad_output), int(grad_output is not None)
-    (grid, summaries), (offsets, _, length, heads) = _segments(chunks, v, incoming, fed, stages), chunks.sequences
-    rows = cdiv(v.shape[3], VALUES.value) * VALUES.value
-    states, errors, grads = (scratch(chunks.programs, rows, each.value, dtype=v.dtype) for each in (KEYS, CHUNK, KEYS))
-    run_triton(
-        _scan, grid, chunks.operands, token_matrix(v), summaries, initial, None, None, (states, errors),
-        (incoming, token_matrix(grad_v), grads), grad_final, grad_initial, offsets, length, heads, chunks.group, fed,
-        **_scan_options(chunks, v, stages),
+    incoming = chunks.matrix(v if grad_output is None else grad_output, VALUES)
+    shape = (len(chunks.scores), cdiv(v.shape[3], VALUES.value) * VALUES.value)
+    states, errors, grads = (scratch(*shape, each.value, dtype=v.dtype) for each in (KEYS, CHUNK, KEYS))
+    matrices = [block_matrix(each, each.shape[2]) for each in (states, errors, grads)]
+    _run_scan(
+        chunks, v, incoming, int(grad_output is not None), stages, initial=initial, kept=matrices[:2],
+        backward=(incoming, chunks.matrix(grad_v, VALUES), matrices[2]), grad_final=grad_final, grad_initial=grad_initial,
     )  # fmt: skip
     return states, errors, grads

@@ -51,6 +51,22 @@ def check_what_cannot_be_divided_is_gathered(mesh):
     assert_near(whole(rms_norm(total, None)), support.naive_rms_norm(parts.sum(0)))
 
 
+def check_linear_attention(mesh):
+    heads, channels = Shard(2), Shard(2)
+    x, gates = leaf(2, 3, 2, 8), -leaf(2, 3, 2).detach().abs()
+    norms = (partial(f, eps=1e-6) for f in (jg.gated_rms_norm, support.naive_gated_rms_norm))
+    assert_sharded(mesh, *norms, (x, heads), (leaf(2, 3, 2, 8), R), (leaf(8), R), result=heads)
+    convolutions = (partial(f, return_state=True) for f in (jg.causal_conv1d, support.naive_conv))
+    assert_sharded(mesh, *convolutions, (leaf(2, 3, 16), channels), (leaf(16, 4), R), result=channels)
+    rules = (
+        partial(f, qk_l2norm=True, output_final_state=True) for f in (jg.gated_delta_rule, support.naive_delta_rule)
+    )
+    shared = [(leaf(2, 3, 1, 8), R) for _ in "qk"]
+    assert_sharded(
+        mesh, *rules, *shared, (x, heads), (gates.requires_grad_(), heads), (gates.detach().exp(), R), result=heads
+    )
+
+
 def check_rotary_and_activations(mesh):
     q, k, tables = leaf(2, 4, 3, 8), leaf(2, 2, 3, 8), [(leaf(1, 3, 8).detach(), None) for _ in range(2)]
     for axis in (Shard(1), Shard(2)):

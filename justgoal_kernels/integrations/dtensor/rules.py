@@ -37,6 +37,22 @@ def _attention(a: Any) -> Rule:
     return dict.fromkeys(("query", "key", "value", "attn_mask"), axes) | others, [axes, lse][: 1 + a.return_lse]
 
 
+def _conv(a: Any) -> Rule:
+    rows: Axes = {"batch": 0} if a.cu_seqlens is None else {}
+    tokens, state = ({**rows, "channels": dim} for dim in (2, 1))
+    parameters: dict[str, Axes] = {"weight": {"channels": 0}, "bias": {"channels": 0}}
+    return {"input": tokens, "initial_state": state, "document_ids": rows, **parameters}, [tokens, state][
+        : 1 + a.return_state
+    ]
+
+
+def _delta_rule(a: Any) -> Rule:
+    rows: Axes = {"batch": 0} if a.cu_seqlens is None else {}
+    tokens, state = ({**rows, "heads": dim} for dim in (2, 1))
+    inputs = dict.fromkeys(("q", "k", "v", "g", "beta"), tokens) | {"initial_state": state}
+    return inputs, [tokens, state][: 1 + a.output_final_state]
+
+
 def _token_logprobs(a: Any) -> Rule:
     tokens: dict[Hashable, int] = {dim: dim for dim in range(a.target.ndim)}
     return {"input": tokens, "target": tokens}, [tokens] * 3
@@ -46,6 +62,9 @@ _RULES: dict[str, Callable[[Any], Rule]] = {
     "rms_norm": lambda a: _pointwise(a, ["input"], 1, 1),
     "layer_norm": lambda a: _pointwise(a, ["input"], 1, 1),
     "add_rms_norm": lambda a: _pointwise(a, ["input", "residual"], 1, 2),
+    "gated_rms_norm": lambda a: _pointwise(a, ["input", "gate"], 1, 1),
+    "causal_conv1d": _conv,
+    "gated_delta_rule": _delta_rule,
     "glu": lambda a: _pointwise(a, ["gate", "up"], 0, 1),
     "rope": _rotary,
     "qk_norm_rope": _rotary,

@@ -7,19 +7,20 @@ from collections.abc import Collection
 
 from torch import nn
 
-from . import activations, fusion, norms, swap
+from . import activations, fusion, gated_norms, norms, swap
 from .probe import probing
 from .report import Report
 from .source import Unreadable
 
 __all__ = ["Report", "patch", "register_attention", "unpatch"]
 
-PARTS = ("norms", "rotary", "mlp", "linears", "recompute", "attention", "head", "loss")
+PARTS = ("norms", "rotary", "mlp", "linears", "recompute", "attention", "recurrent", "head", "loss")
 # Modules that a user would expect to be swapped, by the end of their class's name.
 _EXPECTED = {
     "norms": (r"Norm\w*", "a probe found no RMS norm or layer norm over the last axis"),
     "mlp": ("MLP|FeedForward|Experts", "no product with a SiLU or a GELU was found outside a loop"),
     "attention": ("Attention", "it does not use transformers' attention interface"),
+    "recurrent": ("DeltaNet", "a probe found no causal convolution and gated delta rule"),
     "loss": ("ForCausalLM|LMHeadModel", "its loss is not transformers' causal language-model loss"),
 }
 
@@ -30,7 +31,7 @@ def _require_module(model: object) -> None:
 
 
 def _patch_leaf(name: str, module: nn.Module, skip: Collection[str], report: Report) -> None:
-    if "norms" not in skip and (norm := norms.recognise(module)):
+    if "norms" not in skip and (norm := norms.recognise(module) or gated_norms.recognise(module)):
         if not (reason := swap.obstacle(module)):
             swap.swap(module, norm)
         report.add(norm.op, name, module, reason)
@@ -63,7 +64,12 @@ def _patch_forward(name: str, module: nn.Module, skip: Collection[str], report: 
 
 
 def _note_the_rest(model: nn.Module, skip: Collection[str], report: Report) -> None:
-    ops = {"norms": ("rms_norm", "layer_norm"), "mlp": ("glu",), "loss": ("cross_entropy", "linear_cross_entropy")}
+    ops = {
+        "norms": ("rms_norm", "layer_norm", "gated_rms_norm"),
+        "recurrent": ("gated_delta_rule",),
+        "mlp": ("glu",),
+        "loss": ("cross_entropy", "linear_cross_entropy"),
+    }
     noted = {(entry.name, entry.what) for entry in report.entries}
     for name, module in model.named_modules():
         for part, (pattern, reason) in _EXPECTED.items():
@@ -76,8 +82,9 @@ def patch(model: nn.Module, *, skip: Collection[str] = ()) -> Report:
     """Makes the model's norms, rotary embeddings, gated MLPs, attention and loss run on our ops, in place.
 
     Its parameters, its state_dict and other models stay as they are. `skip` names parts to leave alone, out of
-    "norms", "rotary", "mlp", "linears", "recompute" (keep the inputs of linear layers), "attention", "head" (make the
-    logits as before) and "loss" (which includes the head). The report says what was swapped, and what was not and why.
+    "norms", "rotary", "mlp", "linears", "recompute" (keep the inputs of linear layers), "attention", "recurrent"
+    (linear attention), "head" (make the logits as before) and "loss" (which includes the head). The report says what
+    was swapped, and what was not and why.
     """
     _require_module(model)
     skip = [skip] if isinstance(skip, str) else list(skip)

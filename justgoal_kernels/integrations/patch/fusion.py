@@ -11,10 +11,11 @@ from typing import Any, NamedTuple
 import torch.nn.functional as F
 from torch import nn
 
-from . import head, rotary, sites, source
+from . import head, recurrent, rotary, sites, source
 from .activations import Activation
 from .linears import is_linear
 from .norms import Norm
+from .recurrent import Recurrence
 from .rotary import Rotation
 from .swap import PLAN, Function, original_forward
 
@@ -31,6 +32,8 @@ class Recipe(NamedTuple):
     head: str | None = None
     masks: bool = False  # they are all transformers' own
     recompute: bool = False
+    recurrence: Recurrence | None = None
+    recurrent_layers: tuple[str, ...] = ()
 
     def forward(self, original: Function) -> Function:
         return rewrite(original, self)[0]
@@ -49,6 +52,9 @@ def rewrite(forward: Function, recipe: Recipe) -> tuple[Any, tuple[str, ...]]:
         "linears": sites.shared_inputs(tree, recipe.linears),
         "glu": sites.gates(tree, recipe.activations),
         "cross_entropy": recipe.loss and sites.losses(tree),
+        "causal_conv1d": recipe.recurrence and sites.convolutions(tree, recipe.recurrence.convolutions),
+        "gated_delta_rule": recipe.recurrence and sites.delta_rules(tree, recipe.recurrence.rules),
+        "documents": sites.handed_documents(tree, recipe.recurrent_layers),
         "masks": recipe.masks and sites.counted_positions(tree),
     }
     if found["glu"] and recipe.recompute:
@@ -97,6 +103,9 @@ def recipe(module: nn.Module, forward: Any, skip: Collection[str]) -> Recipe:
     if "mlp" not in skip:
         modules = [name for name, plan in plans.items() if isinstance(plan, Activation)]
         found = found._replace(activations=(*modules, *_spellings(forward, (F.silu, F.gelu))))
+    if "recurrent" not in skip:
+        inner = tuple(name for name, child in children.items() if recurrent.recognise(own_forward(child)))
+        found = found._replace(recurrence=recurrent.recognise(forward), recurrent_layers=inner)
     makers = [forward.__globals__.get(name) for name in names if re.fullmatch(r"create_\w*mask\w*", name)]
     if "attention" not in skip and {getattr(each, "__module__", "") for each in makers} == {
         "transformers.masking_utils"

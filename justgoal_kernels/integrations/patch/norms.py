@@ -97,13 +97,17 @@ def _candidates(module: nn.Module) -> list[Norm]:
     return found
 
 
+def probe_rows(width: int) -> Tensor:
+    """Rows near and below sqrt(eps) show where it is added, large ones show clamps, and the mean shows centring."""
+    return (noise(5, width) + 0.5) * torch.tensor([1e-6, 1e-3, 1.0, 30.0, 1e4], dtype=torch.float64)[:, None]
+
+
 def _confirm(module: nn.Module) -> Norm | None:
     candidates, shapes = _candidates(module), {tuple(tensor.shape) for tensor in module.parameters()} or {(24,)}
     if not candidates or len(inspect.signature(original_forward(type(module))).parameters) != 2:
         return None
     ((width,),) = shapes
-    # Rows near and below sqrt(eps) show where it is added, large ones show clamps, and the mean shows centring.
-    rows = (noise(5, width) + 0.5) * torch.tensor([1e-6, 1e-3, 1.0, 30.0, 1e4], dtype=torch.float64)[:, None]
+    rows = probe_rows(width)
     for training in (False, True):
         copy = twin(module, training)
         inputs = [rows, torch.stack([rows, -rows]), torch.stack([rows, 2 * rows, -rows])[None]]

@@ -10,7 +10,7 @@ import re
 from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
-from . import activations, fork, head, linears, norms, rotary
+from . import activations, fork, head, linears, norms, recurrent, rotary
 
 HELPERS = {
     "_jg_linears": linears.linears,
@@ -19,6 +19,11 @@ HELPERS = {
     "_jg_fork": fork.fork,
     "_jg_rotate": rotary.rotate,
     "_jg_norm_rotate": rotary.norm_rotate,
+    "_jg_convolve": recurrent.convolve,
+    "_jg_delta_rule": recurrent.delta_rule,
+    "_jg_split": recurrent.split,
+    "_jg_join": recurrent.join,
+    "_jg_documents": recurrent.documents,
     "_jg_project": head.project,
     "_jg_softcap": head.softcap,
     "_jg_loss": head.loss,
@@ -243,6 +248,42 @@ def _route(tree: ast.FunctionDef, helper: str, matches: Callable[[Any], bool]) -
 
 def rotations(tree: ast.FunctionDef, function: str) -> bool:
     return _route(tree, "_jg_rotate", lambda call: _calls(call, [function], 4))
+
+
+def convolutions(tree: ast.FunctionDef, functions: Collection[str]) -> bool:
+    return _route(tree, "_jg_convolve", lambda call: ast.unparse(call.func) in functions)
+
+
+_REPEATING = re.compile(
+    r"if self\.num_v_heads // self\.num_k_heads > 1:"
+    + r"\n    (\w+) = \w+\.repeat_interleave\(self\.num_v_heads // self\.num_k_heads, dim=2\)" * 2
+)
+
+
+def delta_rules(tree: ast.FunctionDef, functions: Collection[str]) -> bool:
+    """Also the copies around them: repeated heads, and the cutting and joining that only speculative decoding needs."""
+    calls = [
+        n for n in _nodes(tree) if isinstance(n, ast.Call) and ast.unparse(n.func) in functions and len(n.args) == 3
+    ]
+    for index, statement in reversed(list(enumerate(tree.body))):
+        if match := _REPEATING.fullmatch(ast.unparse(statement)):
+            later = (n for each in tree.body[index + 1 :] for n in ast.walk(each) if isinstance(n, ast.Name))
+            if all(any(n in call.args[:2] for call in calls) for n in later if n.id in match.groups()):
+                del tree.body[index]
+    _route(tree, "_jg_split", lambda call: ast.unparse(call.func) == "torch.tensor_split" and len(call.args) == 2)
+    _route(tree, "_jg_join", lambda call: ast.unparse(call).startswith("torch.cat(all_outputs"))
+    return _route(tree, "_jg_delta_rule", lambda call: call in calls)
+
+
+def handed_documents(tree: ast.FunctionDef, callees: Collection[str]) -> bool:
+    """`layer(..., mask=mask)` also gets the documents that the forward's `position_ids` mark."""
+    calls = [node for node in _nodes(tree) if isinstance(node, ast.Call) and ast.unparse(node.func) in callees]
+    if "position_ids" not in (arg.arg for arg in (*tree.args.args, *tree.args.kwonlyargs)):
+        return False
+    for call in calls:
+        given = {each.arg: each.value for each in call.keywords if each.arg and isinstance(each.value, ast.Name)}
+        call.keywords.append(ast.keyword(None, _call("_jg_documents", call.func, _name("position_ids"), **given)))
+    return bool(calls)
 
 
 def losses(tree: ast.FunctionDef) -> bool:

@@ -114,7 +114,7 @@ def _cases() -> list[Case]:
         Case("heads", "parity", head | {"eps": 1e-3}),
         Case("heads, sigmoid", "parity", head | {"silu": False, "weight": f32}, "sliced"),
         Case("saturated", "parity", head | {"spread": 100.0, "rows": 3}, "misaligned"),
-        Case("float16", "parity", few | {"width": range(8, 1025, 8), "dtype": f16}, "expanded"),
+        Case("float16", "parity", few | {"width": range(8, 1025, 8), "dtype": f16, "weight": f32}, "expanded"),
         Case("float32", "parity", few | {"width": 769, "dtype": f32}, "ragged"),
         Case("float32 gate, no weight", "parity", few | {"width": 64, "gate": f32, "weight": None}),
         Case("frozen input", "parity", few | {"width": 4096, "batch": 2}, "swapped", frozen=("input",)),
