@@ -13,6 +13,8 @@ from torch import Tensor
 
 import justgoal_kernels as jg
 
+from .peers.recurrent import allow_fla_backward
+
 CONTENDERS = ("eager", "liger", "compile", "jg", "jg-compiled")
 GIB = 2**30
 ROUNDS = 3
@@ -26,6 +28,7 @@ class Row(NamedTuple):
     batch: int = 2
     length: int = 4096
     window: int | None = None
+    recurrent: tuple[int, int] | None = None  # the heads of its linear attention, and their dimension
 
 
 _SIZES = (
@@ -38,13 +41,18 @@ ROWS = {
     "llama-1b": Row("Llama 3.2 1B", "llama", (16, 2048, 8192, 32, 8, 64, 128256)),
     "gemma3": Row("Gemma 3 1B", "gemma3_text", (26, 1152, 6912, 4, 1, 256, 262144), window=512),
     "llama-8b": Row("Llama 3 8B, 8 layers", "llama", (8, 4096, 14336, 32, 8, 128, 128256), tied=False),
+    "qwen3.5": Row("Qwen3.5 0.8B", "qwen3_5_text", (24, 1024, 3584, 8, 2, 256, 248320), recurrent=(16, 128)),
     "qwen3-short": Row("Qwen3 0.6B, 1 x 1024 tokens", "qwen3", _QWEN, batch=1, length=1024),
 }
 
 
 def tiny(row: Row) -> Row:
     return row._replace(
-        title=f"{row.title} (tiny)", sizes=(2, 64, 128, 4, 2, 16, 256), length=32, window=row.window and 8
+        title=f"{row.title} (tiny)",
+        sizes=(2, 64, 128, 4, 2, 16, 256),
+        length=32,
+        window=row.window and 8,
+        recurrent=row.recurrent and (2, 16),
     )
 
 
@@ -56,6 +64,12 @@ def _model(row: Row, contender: str, device: str) -> Any:
         period = min(6, row.sizes[0])
         kinds = ["sliding_attention" if (index + 1) % period else "full_attention" for index in range(row.sizes[0])]
         settings |= {"sliding_window": row.window, "layer_types": kinds}
+    if row.recurrent:  # every fourth layer has softmax attention
+        settings["full_attention_interval"] = min(4, row.sizes[0])
+        for kind in ("key", "value"):
+            settings[f"linear_num_{kind}_heads"], settings[f"linear_{kind}_head_dim"] = row.recurrent
+        if device == "cuda" and not contender.startswith("jg"):  # transformers uses it where it is installed
+            allow_fla_backward()
     config = AutoConfig.for_model(
         row.family, tie_word_embeddings=row.tied, max_position_embeddings=row.length, use_cache=False, **settings
     )

@@ -46,7 +46,7 @@ def test_the_ops_run_and_every_gradient_matches(family):
     with observed(lambda op, args: seen.update({op.name: args})):
         for layout in ("plain", "left", "right"):
             assert_same_step(step(patched, batch(layout)), step(model, batch(layout)))
-    assert seen.keys() >= OPS
+    assert seen.keys() >= OPS | {"attention"}
     assert seen["gated_delta_rule"].q.shape[2] == 1
 
 
@@ -71,7 +71,9 @@ def test_packed_documents_are_as_if_each_ran_alone(family, marks):
 def test_generate_gives_the_same_tokens(family):
     prompt = {name: value for name, value in batch("left", 12).items() if name not in ("labels", "use_cache")}
     options = {"max_new_tokens": 6, "min_new_tokens": 6, "do_sample": False}
-    assert torch.equal(*(each.eval().generate(**prompt, **options) for each in pair(family)))
+    models = [each.eval() for each in pair(family)]
+    for cache in ("dynamic", "static"):
+        assert torch.equal(*(each.generate(**prompt, **options, cache_implementation=cache) for each in models))
 
 
 def test_a_compiled_layer_has_no_graph_break():

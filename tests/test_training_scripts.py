@@ -22,15 +22,16 @@ def test_the_finetune_example_lowers_the_loss_and_saves_a_model(tmp_path, monkey
     assert type(transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out")) is transformers.LlamaForCausalLM
 
 
-def test_contenders_train_the_same_model():
-    row = training_steps.tiny(training_steps.ROWS["gemma3"])
+@pytest.mark.parametrize("name", ["gemma3", "qwen3.5"])
+def test_contenders_train_the_same_model(name):
+    row = training_steps.tiny(training_steps.ROWS[name])
     eager, ours = (training_steps.measure(row, contender, "cpu", 1) for contender in ("eager", "jg"))
     assert ours["first_loss"] == pytest.approx(eager["first_loss"], rel=1e-3)
     assert ours["last_loss"] < ours["first_loss"]
 
 
 @pytest.mark.parametrize(
-    ("name", "millions"), [("qwen3", 596), ("llama-1b", 1236), ("gemma3", 1000), ("llama-8b", 2796)]
+    ("name", "millions"), [("qwen3", 596), ("llama-1b", 1236), ("gemma3", 1000), ("llama-8b", 2796), ("qwen3.5", 752)]
 )
 def test_the_rows_have_the_real_models_sizes(name, millions):
     assert round(training_steps._model(training_steps.ROWS[name], "eager", "meta").num_parameters() / 1e6) == millions

@@ -59,7 +59,9 @@ def _confirmed(original: Any) -> bool:
 def _obstacle(owner: Any, layers: list[nn.Module]) -> str | None:
     if (current := owner.config._attn_implementation) not in ("eager", "sdpa", "flex_attention", NAME):
         return f"it was set to {current}"
-    if not (owner._supports_attention_backend and owner._can_set_attn_implementation()):
+    # Hybrid models disclaim serving back ends for their recurrent state, and yet take any attention with its own mask.
+    hybrid = owner._supports_flash_attn and "linear_attention" in (getattr(owner.config, "layer_types", None) or ())
+    if not ((owner._supports_attention_backend or hybrid) and owner._can_set_attn_implementation()):
         return "the model does not support other attention back ends"
     if owner.config.output_attentions:
         return "the config asks for attention weights"
