@@ -45,11 +45,13 @@ TOTAL = tl.constexpr(4)
 Q_READ = tl.constexpr(5)
 K_READ = tl.constexpr(6)
 K_WRITE = tl.constexpr(7)
+RATE = tl.constexpr(8)
+FACTORS = tl.constexpr(9)
 
 
 @triton.jit
 def factor_at(factors, index, ROW: tl.constexpr, first=0, COUNT: tl.constexpr = CHUNK):
-    return factors + ((tl.cast(index, tl.int64) * 8 + ROW) * CHUNK + first) + tl.arange(0, COUNT)
+    return factors + ((tl.cast(index, tl.int64) * FACTORS + ROW) * CHUNK + first) + tl.arange(0, COUNT)
 
 
 @triton.jit
@@ -132,14 +134,14 @@ def _invert(upper):
 @triton.jit(do_not_specialize=["count", "length", "heads", "group"])
 def _prepare(
     q, k, g, beta, scores, inverses, factors, decayed, masks, offsets, count, length, heads, group, scale,
-    DIM: tl.constexpr, NORMALISE: tl.constexpr, BLOCK: tl.constexpr,
+    dim, NORMALISE: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     """One square holds P on and below its diagonal, and the transpose of L above it."""
     index = tl.program_id(0)
     head, at = find_chunk(index, offsets, count, length, heads)
     if at[3] > 0:
         rows, columns = tl.arange(0, CHUNK)[:, None], tl.arange(0, CHUNK)[None, :]
-        queries, keys = load_chunk(q, at, head // group, 0, DIM, KEYS), load_chunk(k, at, head // group, 0, DIM, KEYS)
+        queries, keys = load_chunk(q, at, head // group, 0, dim, KEYS), load_chunk(k, at, head // group, 0, dim, KEYS)
         rate = load_per_token(beta, at, head, heads)
         if decayed is None:
             total = tl.cumsum(log2_decay(load_per_token(g, at, head, heads)), 0)
@@ -150,6 +152,7 @@ def _prepare(
         if decayed is None:
             last = tl.sum(tl.where(tl.arange(0, CHUNK) == CHUNK - 1, total, 0.0), 0)
             tl.store(factor_at(factors, index, Q_UNIT), q_unit)
+            tl.store(factor_at(factors, index, RATE), rate)
             tl.store(factor_at(factors, index, TOTAL), total)
             tl.store(factor_at(factors, index, DECAY), tl.exp2(last) + tl.zeros_like(total))
             tl.store(factor_at(factors, index, Q_READ), q_norm * tl.exp2(total))
@@ -162,16 +165,16 @@ def _prepare(
         else:
             own = tl.sum(queries.to(tl.float32) * keys.to(tl.float32), 1) * q_norm * written
             square = tl.where(rows == columns, own[:, None], 0.0)
-            for first in tl.range(0, DIM, BLOCK, num_stages=1):
-                x = load_chunk(q, at, head // group, first, DIM, BLOCK) * q_norm[:, None]
-                y = load_chunk(k, at, head // group, first, DIM, BLOCK) * k_norm[:, None]
-                gates = load_chunk(g, at, head, first, DIM, BLOCK)
+            for first in tl.range(0, KEYS, BLOCK, num_stages=1):
+                x = load_chunk(q, at, head // group, first, dim, BLOCK) * q_norm[:, None]
+                y = load_chunk(k, at, head // group, first, dim, BLOCK) * k_norm[:, None]
+                gates = load_chunk(g, at, head, first, dim, BLOCK)
                 tl.store(factor_at(factors, index, DECAY, first, BLOCK), tl.exp2(tl.sum(log2_decay(gates), 0)))
                 terms = split_decay(gates)
                 since = decay_over(masks, SINCE, terms)
-                store_chunk(decayed[0], at, head, first, x * since, DIM)
-                store_chunk(decayed[1], at, head, first, y * since, DIM)
-                store_chunk(decayed[2], at, head, first, y * rate[:, None] * decay_over(masks, UNTIL, terms), DIM)
+                store_chunk(decayed[0], at, head, first, x * since, dim)
+                store_chunk(decayed[1], at, head, first, y * since, dim)
+                store_chunk(decayed[2], at, head, first, y * rate[:, None] * decay_over(masks, UNTIL, terms), dim)
                 for level in tl.range(0, LEVELS, num_stages=2):
                     f, later = decay_over(masks, level, terms), past_middle(level)
                     reads, writes = tl.where(later, 1.0, 0.0), tl.where(later, 0.0, rate[:, None])
@@ -203,7 +206,7 @@ def prepare_chunks(
 ) -> Prepared:
     (slots, sequences), heads, size = sequence_slots(q, offsets, CHUNK.value), beta.shape[2], CHUNK.value
     scores, inverses = (scratch(slots * heads, size, size, dtype=dtype) for dtype in (q.dtype, torch.float16))
-    factors, tokens, masks = scratch(slots * heads, 8, size), (q, k, k), None
+    factors, tokens, masks = scratch(slots * heads, FACTORS.value, size), (q, k, k), None
     if g.ndim == 4:
         tokens = (scratch(*g.shape, dtype=q.dtype), scratch(*g.shape, dtype=q.dtype), scratch(*g.shape, dtype=q.dtype))
         masks = tuple(block_matrix(scratch(8, size, size, dtype=dtype)) for dtype in (torch.float16, q.dtype))
@@ -213,6 +216,6 @@ def prepare_chunks(
         _prepare, slots * heads, token_matrix(q), token_matrix(k), (g, heads * q.shape[3]) if masks else g, beta,
         block_matrix(scores, size), block_matrix(inverses, size), factors,
         masks and [chunks.matrix(t, KNOBS["BLOCK"]) for t in tokens],
-        masks, *chunks.sequences, heads // q.shape[2], scale, DIM=q.shape[3], NORMALISE=normalise, **KNOBS,
+        masks, *chunks.sequences, heads // q.shape[2], scale, dim=q.shape[3], NORMALISE=normalise, **KNOBS,
     )  # fmt: skip
     return chunks

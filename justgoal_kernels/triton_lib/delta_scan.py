@@ -16,7 +16,18 @@ from torch import Tensor
 from justgoal_kernels.launch import cdiv, run_triton, scratch, target, tiles
 
 from .delta_chunks import DECAY, K_READ, K_WRITE, Q_READ, Prepared, factor_at
-from .delta_tiles import CHUNK, KEYS, VALUES, block_matrix, load_block, load_chunk, store_block, store_chunk, unless_fed
+from .delta_tiles import (
+    CHUNK,
+    KEYS,
+    VALUES,
+    as_product,
+    block_matrix,
+    load_block,
+    load_chunk,
+    store_block,
+    store_chunk,
+    unless_fed,
+)
 from .sequences import sequence_span
 
 KNOBS = {"FT": True}
@@ -38,10 +49,9 @@ def _scaled(tile, factors, index, ROW: tl.constexpr, CHANNELS: tl.constexpr):
 
 
 @triton.jit
-def _decayed(state, factors, index, DIM: tl.constexpr, CHANNELS: tl.constexpr):
+def _decayed(state, factors, index, CHANNELS: tl.constexpr):
     if CHANNELS:
-        decay = _load_factor(factors, index, DECAY, KEYS)
-        decay = (decay if DIM == KEYS else tl.where(tl.arange(0, KEYS) < DIM, decay, 0.0))[None, :]
+        decay = _load_factor(factors, index, DECAY, KEYS)[None, :]
     else:
         decay = _load_factor(factors, index, DECAY, CHUNK)[:, None]
     return state * decay
@@ -67,55 +77,57 @@ def _chunk_of(where, chunk):
 @triton.jit
 def _walk_forward(
     state, operands, v, output, kept, where, block, fed,
-    DIM: tl.constexpr, VALUE_DIM: tl.constexpr, CHANNELS: tl.constexpr, STAGES: tl.constexpr,
+    dim, value_dim, CHANNELS: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
     """Fills `output`, or `kept` with each chunk's first state and errors, or neither. Unless `fed`, v counts as 0."""
     q, k_read, k_write, scores, inverses, factors = operands
     head, key_head = where[4], where[6]
     for chunk in tl.range(where[7], where[8], num_stages=STAGES):
         index, at = _chunk_of(where, chunk)
-        keys = load_chunk(k_read, at, key_head, 0, DIM, KEYS)
-        values, seen = load_chunk(v, unless_fed(at, fed), head, block * VALUES, VALUE_DIM, VALUES), state.to(keys.dtype)
-        residual = tl.trans(values) - _scaled(tl.dot(seen, tl.trans(keys)), factors, index, K_READ, CHANNELS)
+        keys = load_chunk(k_read, at, key_head, 0, dim, KEYS)
+        values, seen = load_chunk(v, unless_fed(at, fed), head, block * VALUES, value_dim, VALUES), state.to(keys.dtype)
+        # Triton loads ahead only what goes through TMA or into a product.
+        residual = tl.trans(values) if len(v) == 1 else as_product(tl.trans(values))
+        residual -= _scaled(tl.dot(seen, tl.trans(keys)), factors, index, K_READ, CHANNELS)
         errors = _solve(residual, load_block(inverses, index))
         if output is not None:
-            queries = load_chunk(q, at, key_head, 0, DIM, KEYS)
+            queries = load_chunk(q, at, key_head, 0, dim, KEYS)
             result = _scaled(tl.dot(seen, tl.trans(queries)), factors, index, Q_READ, CHANNELS)
             result = tl.dot(errors.to(keys.dtype), tl.trans(load_block(scores, index)), result)
-            store_chunk(output, at, head, block * VALUES, tl.trans(result), VALUE_DIM)
+            store_chunk(output, at, head, block * VALUES, tl.trans(result), value_dim)
         if kept is not None:
-            store_block(kept[0], index * tl.cdiv(VALUE_DIM, VALUES) + block, seen)
-            store_block(kept[1], index * tl.cdiv(VALUE_DIM, VALUES) + block, errors)
+            store_block(kept[0], index * tl.cdiv(value_dim, VALUES) + block, seen)
+            store_block(kept[1], index * tl.cdiv(value_dim, VALUES) + block, errors)
         if CHANNELS:
-            keys = load_chunk(k_write, at, key_head, 0, DIM, KEYS)
+            keys = load_chunk(k_write, at, key_head, 0, dim, KEYS)
         written = _scaled(errors, factors, index, K_WRITE, CHANNELS).to(keys.dtype)
-        state = tl.dot(written, keys, _decayed(state, factors, index, DIM, CHANNELS))
+        state = tl.dot(written, keys, _decayed(state, factors, index, CHANNELS))
     return state
 
 
 @triton.jit
 def _walk_backward(
     grad, operands, grad_output, grad_v, grad_states, where, block, fed,
-    DIM: tl.constexpr, VALUE_DIM: tl.constexpr, CHANNELS: tl.constexpr, STAGES: tl.constexpr,
+    dim, value_dim, CHANNELS: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
     """Fills grad_v, and the gradient of each chunk's last state, or neither. Unless `fed`, grad_output counts as 0."""
     q, k_read, k_write, scores, inverses, factors = operands
     head, key_head = where[4], where[6]
     for step in tl.range(0, where[8] - where[7], num_stages=STAGES):
         index, at = _chunk_of(where, where[8] - 1 - step)
-        keys = load_chunk(k_write, at, key_head, 0, DIM, KEYS)
-        incoming = tl.trans(load_chunk(grad_output, unless_fed(at, fed), head, block * VALUES, VALUE_DIM, VALUES))
+        keys = load_chunk(k_write, at, key_head, 0, dim, KEYS)
+        incoming = tl.trans(load_chunk(grad_output, unless_fed(at, fed), head, block * VALUES, value_dim, VALUES))
         seen = grad.to(keys.dtype)
         to_errors = _scaled(tl.dot(seen, tl.trans(keys)), factors, index, K_WRITE, CHANNELS)
         to_errors = tl.dot(incoming, load_block(scores, index), to_errors)
         to_values = _solve(to_errors, tl.trans(load_block(inverses, index)))
         if grad_v is not None:
-            store_block(grad_states, index * tl.cdiv(VALUE_DIM, VALUES) + block, seen)
-            store_chunk(grad_v, at, head, block * VALUES, tl.trans(to_values), VALUE_DIM)
+            store_block(grad_states, index * tl.cdiv(value_dim, VALUES) + block, seen)
+            store_chunk(grad_v, at, head, block * VALUES, tl.trans(to_values), value_dim)
         if CHANNELS:
-            keys = load_chunk(k_read, at, key_head, 0, DIM, KEYS)
-        queries = load_chunk(q, at, key_head, 0, DIM, KEYS)
-        grad = _decayed(grad, factors, index, DIM, CHANNELS)
+            keys = load_chunk(k_read, at, key_head, 0, dim, KEYS)
+        queries = load_chunk(q, at, key_head, 0, dim, KEYS)
+        grad = _decayed(grad, factors, index, CHANNELS)
         grad = tl.dot(_scaled(incoming, factors, index, Q_READ, CHANNELS).to(keys.dtype), queries, grad)
         grad = tl.dot(_scaled(-to_values, factors, index, K_READ, CHANNELS).to(keys.dtype), keys, grad)
     return grad
@@ -133,17 +145,17 @@ def _find_segment(stream, offsets, length, heads, group, segments):
 
 
 @triton.jit
-def _state_at(states, stream, block, DIM: tl.constexpr, VALUE_DIM: tl.constexpr):
+def _state_at(states, stream, block, dim, value_dim):
     """The addresses of a transposed block of an [N, HV, K, V] tensor, and which exist."""
     rows, columns = block * VALUES + tl.arange(0, VALUES)[:, None], tl.arange(0, KEYS)[None, :]
-    offsets = stream.to(tl.int64) * (DIM * VALUE_DIM) + (columns * VALUE_DIM + rows)
-    return states + offsets, (rows < VALUE_DIM) & (columns < DIM)
+    offsets = stream.to(tl.int64) * (dim * value_dim) + (columns * value_dim + rows)
+    return states + offsets, (rows < value_dim) & (columns < dim)
 
 
 @triton.jit
-def _summary_at(summaries, stream, segment, segments, block, VALUE_DIM: tl.constexpr, ROWS: tl.constexpr):
+def _summary_at(summaries, stream, segment, segments, block, value_dim, ROWS: tl.constexpr):
     """A summary has blocks of `local`, two of `transition`, and blocks of the gradient's `local`."""
-    blocks: tl.constexpr = 2 * ((VALUE_DIM + VALUES - 1) // VALUES) + 2
+    blocks = 2 * tl.cdiv(value_dim, VALUES) + 2
     first = ((stream * segments + segment) * blocks + block) * VALUES
     return summaries + (first + tl.arange(0, ROWS)[:, None]) * KEYS + tl.arange(0, KEYS)[None, :]
 
@@ -151,41 +163,41 @@ def _summary_at(summaries, stream, segment, segments, block, VALUE_DIM: tl.const
 @triton.jit(do_not_specialize=["length", "heads", "group", "segments", "blocks", "fed"])
 def _summarise(
     operands, v, grad_output, summaries, offsets, length, heads, group, segments, blocks, fed,
-    DIM: tl.constexpr, VALUE_DIM: tl.constexpr, CHANNELS: tl.constexpr, STAGES: tl.constexpr,
+    dim, value_dim, CHANNELS: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
     """Stores each as a sum of two half-precision terms. The transition is what becomes of the identity."""
     stream, block = tl.program_id(0) // blocks, tl.program_id(0) % blocks
-    where, past = _find_segment(stream, offsets, length, heads, group, segments), block - tl.cdiv(VALUE_DIM, VALUES)
+    where, past = _find_segment(stream, offsets, length, heads, group, segments), block - tl.cdiv(value_dim, VALUES)
     state = tl.where(past * VALUES + tl.arange(0, VALUES)[:, None] == tl.arange(0, KEYS)[None, :], 1.0, 0.0)
     if past < 2:
         state = _walk_forward(
-            state, operands, v, None, None, where, block, (past < 0).to(tl.int32), DIM, VALUE_DIM, CHANNELS, STAGES
+            state, operands, v, None, None, where, block, (past < 0).to(tl.int32), dim, value_dim, CHANNELS, STAGES
         )
     elif grad_output is not None:
         state = _walk_backward(
-            state, operands, grad_output, None, None, where, past - 2, fed, DIM, VALUE_DIM, CHANNELS, STAGES
+            state, operands, grad_output, None, None, where, past - 2, fed, dim, value_dim, CHANNELS, STAGES
         )
     high = state.to(summaries[0].dtype.element_ty)
-    tl.store(_summary_at(summaries[0], stream, tl.program_id(1), segments, block, VALUE_DIM, VALUES), high)
-    tl.store(_summary_at(summaries[1], stream, tl.program_id(1), segments, block, VALUE_DIM, VALUES), state - high)
+    tl.store(_summary_at(summaries[0], stream, tl.program_id(1), segments, block, value_dim, VALUES), high)
+    tl.store(_summary_at(summaries[1], stream, tl.program_id(1), segments, block, value_dim, VALUES), state - high)
 
 
 @triton.jit
-def _first_state(states, summaries, stream, block, DIM: tl.constexpr, VALUE_DIM: tl.constexpr, REVERSE: tl.constexpr):
+def _first_state(states, summaries, stream, block, dim, value_dim, REVERSE: tl.constexpr):
     """The sequence's first state, carried through the segments before this one."""
     state = tl.zeros((VALUES, KEYS), tl.float32)
     if states is not None:
-        pointers, inside = _state_at(states, stream, block, DIM, VALUE_DIM)
+        pointers, inside = _state_at(states, stream, block, dim, value_dim)
         state = tl.load(pointers, inside, 0.0).to(tl.float32)
     if summaries is not None:
-        segments, blocks = tl.num_programs(1), tl.cdiv(VALUE_DIM, VALUES)
+        segments, blocks = tl.num_programs(1), tl.cdiv(value_dim, VALUES)
         for step in tl.range(0, segments - 1 - tl.program_id(1) if REVERSE else tl.program_id(1), num_stages=1):
             segment, own = segments - 1 - step if REVERSE else step, blocks + 2 + block if REVERSE else block
             high = state.to(summaries[0].dtype.element_ty)
             low, state = (state - high).to(high.dtype), tl.zeros_like(state)
             for term in tl.static_range(2):
-                state += tl.load(_summary_at(summaries[term], stream, segment, segments, own, VALUE_DIM, VALUES))
-                transition = tl.load(_summary_at(summaries[term], stream, segment, segments, blocks, VALUE_DIM, KEYS))
+                state += tl.load(_summary_at(summaries[term], stream, segment, segments, own, value_dim, VALUES))
+                transition = tl.load(_summary_at(summaries[term], stream, segment, segments, blocks, value_dim, KEYS))
                 state = tl.dot(high, tl.trans(transition) if REVERSE else transition, state)
                 if term == 0:
                     state = tl.dot(low, tl.trans(transition) if REVERSE else transition, state)
@@ -196,58 +208,46 @@ def _first_state(states, summaries, stream, block, DIM: tl.constexpr, VALUE_DIM:
 def _scan(
     operands, v, summaries, initial, output, final, kept, backward, grad_final, grad_initial,
     offsets, length, heads, group, fed,
-    DIM: tl.constexpr, VALUE_DIM: tl.constexpr, CHANNELS: tl.constexpr, STAGES: tl.constexpr,
+    dim, value_dim, CHANNELS: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
     """With `backward`, a second layer of the grid carries the state's gradient the other way at the same time."""
-    stream, block = tl.program_id(0) // tl.cdiv(VALUE_DIM, VALUES), tl.program_id(0) % tl.cdiv(VALUE_DIM, VALUES)
+    stream, block = tl.program_id(0) // tl.cdiv(value_dim, VALUES), tl.program_id(0) % tl.cdiv(value_dim, VALUES)
     where = _find_segment(stream, offsets, length, heads, group, tl.num_programs(1))
     if tl.program_id(2) == 0:
-        state = _first_state(initial, summaries, stream, block, DIM, VALUE_DIM, False)
-        state = _walk_forward(state, operands, v, output, kept, where, block, 1, DIM, VALUE_DIM, CHANNELS, STAGES)
+        state = _first_state(initial, summaries, stream, block, dim, value_dim, False)
+        state = _walk_forward(state, operands, v, output, kept, where, block, 1, dim, value_dim, CHANNELS, STAGES)
         if final is not None:
-            pointers, inside = _state_at(final, stream, block, DIM, VALUE_DIM)
+            pointers, inside = _state_at(final, stream, block, dim, value_dim)
             tl.store(pointers, state, inside & (tl.program_id(1) == tl.num_programs(1) - 1))
     elif backward is not None:
-        grad = _first_state(grad_final, summaries, stream, block, DIM, VALUE_DIM, True)
+        grad = _first_state(grad_final, summaries, stream, block, dim, value_dim, True)
         grad = _walk_backward(
-            grad, operands, backward[0], backward[1], backward[2], where, block, fed, DIM, VALUE_DIM, CHANNELS, STAGES
+            grad, operands, backward[0], backward[1], backward[2], where, block, fed, dim, value_dim, CHANNELS, STAGES
         )
         if grad_initial is not None:
-            pointers, inside = _state_at(grad_initial, stream, block, DIM, VALUE_DIM)
+            pointers, inside = _state_at(grad_initial, stream, block, dim, value_dim)
             tl.store(pointers, grad, inside & (tl.program_id(1) == 0))
 
 
-def _run_scan(
-    chunks: Prepared, v: Tensor, grad_output: Any, fed: int, stages: int, **ends: Any
-) -> None:  # fmt: skip
-    (offsets, count, length, heads), blocks = chunks.sequences, cdiv(v.shape[3], VALUES.value)
-    streams, directions, channels = count * heads, 1 if grad_output is None else 2, chunks.masks is not None
+def _operands(chunks: Prepared) -> tuple[Any, ...]:
     squares = (block_matrix(each, CHUNK.value) for each in (chunks.scores, chunks.inverses))
-    factors = (
-        tiles(chunks.factors.view(len(chunks.factors), -1), (1, (KEYS if channels else CHUNK).value))
-        if KNOBS["FT"]
-        else None
-    )
-    fit = (target().shared_memory - 34 * 1024) // ((73 if channels else 57) * 1024)
-    common = {
-        "operands": (
-            *(chunks.matrix(each, KEYS) for each in chunks.tokens),
-            *squares,
-            (factors,) if factors else (chunks.factors, 0),
-        ),
-        "v": chunks.matrix(v, VALUES),
-        **{
-            "offsets": offsets,
-            "length": length,
-            "heads": heads,
-            "group": heads // chunks.tokens[0].shape[2],
-            "fed": fed,
-        },
-        **{"DIM": chunks.tokens[0].shape[3], "VALUE_DIM": v.shape[3], "CHANNELS": channels},
-        "STAGES": max(min(stages, fit), 1),
-    }
+    rows = tiles(chunks.factors.view(len(chunks.factors), -1), (1, (KEYS if chunks.masks else CHUNK).value))
+    rows = rows if KNOBS["FT"] else None
+    return *(chunks.matrix(each, KEYS) for each in chunks.tokens), *squares, (rows,) if rows else (chunks.factors, 0)
+
+
+def _run_scan(chunks: Prepared, v: Tensor, grad_output: Any, fed: int, stages: int, **ends: Any) -> None:
+    """`ends` are the arguments of `_scan` for its first states and its results."""
+    (offsets, count, length, heads), (key_heads, dim) = chunks.sequences, chunks.tokens[0].shape[2:]
+    streams, blocks, directions = count * heads, cdiv(v.shape[3], VALUES.value), 1 if grad_output is None else 2
+    fit = (target().shared_memory - 34 * 1024) // ((73 if chunks.masks else 57) * 1024)
+    common = dict(
+        operands=_operands(chunks), v=chunks.matrix(v, VALUES), offsets=offsets, length=length, heads=heads,
+        group=heads // key_heads, fed=fed, dim=dim, value_dim=v.shape[3],
+        CHANNELS=chunks.masks is not None, STAGES=max(min(stages, fit), 1),
+    )  # fmt: skip
     segments = min(target().sm_count // (streams * blocks * directions), length // (LEAST_SEGMENT * CHUNK.value), 16)
-    segments, summaries = segments if segments > 2 else 1, None  # the first pass takes about as long as the second
+    segments, summaries = segments if segments > directions else 1, None  # fewer do not pay for the first pass
     if segments > 1:
         size, wanted = (2 * blocks + 2) * VALUES.value * KEYS.value, directions * blocks + 2
         summaries = tuple(scratch(streams, segments, size, dtype=v.dtype) for _ in range(2))
@@ -276,6 +276,7 @@ def scan_gradients(
     matrices = [block_matrix(each, each.shape[2]) for each in (states, errors, grads)]
     _run_scan(
         chunks, v, incoming, int(grad_output is not None), stages, initial=initial, kept=matrices[:2],
-        backward=(incoming, chunks.matrix(grad_v, VALUES), matrices[2]), grad_final=grad_final, grad_initial=grad_initial,
+        backward=(incoming, chunks.matrix(grad_v, VALUES), matrices[2]),
+        grad_final=grad_final, grad_initial=grad_initial,
     )  # fmt: skip
     return states, errors, grads

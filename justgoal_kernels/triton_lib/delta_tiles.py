@@ -2,6 +2,9 @@
 
 A *matrix* is a tuple: a TMA descriptor alone, or a tensor with its row stride. A chunk is given by `at`, which is
 (its sequence, its place in it, its first token among all B * S, its number of tokens).
+
+Head dimensions are run-time values, so that all of them run the same tiles. The assembler in Triton 3.6 gets the
+descriptors of some Hopper products wrong, depending on the code around them, so few variants are safer than many.
 """
 
 from typing import Any
@@ -46,32 +49,37 @@ def unless_fed(at, fed):
 
 
 @triton.jit
-def _chunk_addresses(matrix, at, head, first, DIM: tl.constexpr, COLUMNS: tl.constexpr):
+def _chunk_addresses(matrix, at, head, first, dim, COLUMNS: tl.constexpr):
     rows, columns = tl.arange(0, CHUNK)[:, None], tl.arange(0, COLUMNS)[None, :]
-    inside = rows < at[3]
-    if DIM // COLUMNS * COLUMNS != DIM:
-        inside &= first + columns < DIM
-    return matrix[0] + (at[2] * matrix[1] + head * DIM + first) + (rows * matrix[1] + columns), inside
+    inside = (rows < at[3]) & (first + columns < dim)
+    return matrix[0] + (at[2] * matrix[1] + head * dim + first) + (rows * matrix[1] + columns), inside
 
 
 @triton.jit
-def load_chunk(matrix, at, head, first, DIM: tl.constexpr, COLUMNS: tl.constexpr):
-    """[CHUNK, COLUMNS] of one head from the channel `first` on, with zeros past the sequence and past DIM."""
+def load_chunk(matrix, at, head, first, dim, COLUMNS: tl.constexpr):
+    """[CHUNK, COLUMNS] of one head from the channel `first` on, with zeros past the sequence and past dim."""
     if len(matrix) == 1:
         tile = matrix[0].load([at[0], head, at[1], first]).reshape(CHUNK, COLUMNS)
     else:
-        pointers, inside = _chunk_addresses(matrix, at, head, first, DIM, COLUMNS)
+        pointers, inside = _chunk_addresses(matrix, at, head, first, dim, COLUMNS)
         tile = tl.load(pointers, inside, 0.0)
     return tile
 
 
 @triton.jit
-def store_chunk(matrix, at, head, first, tile, DIM: tl.constexpr):
+def store_chunk(matrix, at, head, first, tile, dim):
     if len(matrix) == 1:
         matrix[0].store([at[0], head, at[1], first], tile.to(matrix[0].dtype).reshape(1, 1, CHUNK, tile.shape[1]))
     else:
-        pointers, inside = _chunk_addresses(matrix, at, head, first, DIM, tile.shape[1])
+        pointers, inside = _chunk_addresses(matrix, at, head, first, dim, tile.shape[1])
         tl.store(pointers, tile.to(matrix[0].dtype.element_ty), inside)
+
+
+@triton.jit
+def as_product(tile):
+    """The tile in float32, by way of the tensor cores. It waits in shared memory, and arrives in their layout."""
+    place = tl.arange(0, CHUNK)
+    return tl.dot(tl.where(place[:, None] == place[None, :], 1.0, 0.0).to(tile.dtype), tile)
 
 
 @triton.jit
