@@ -35,6 +35,7 @@ from .sequences import sequence_slots
 LEVELS = tl.constexpr(6)  # of halving, from a chunk to a token
 SINCE = tl.constexpr(6)  # the span from a chunk's start to each token
 UNTIL = tl.constexpr(7)  # and from after it to the chunk's end
+BLOCK = 64  # key channels at a time, with decay per channel
 LEAST_G = tl.constexpr(-40.0)
 # The rows of a chunk's factors. A decay per channel takes the first two.
 DECAY = tl.constexpr(0)
@@ -198,9 +199,6 @@ class Prepared(NamedTuple):
         return token_matrix(tensor, tl.constexpr(columns).value if self.sequences[0] is None else 0)
 
 
-KNOBS = {"BLOCK": 64}
-
-
 def prepare_chunks(
     q: Tensor, k: Tensor, g: Tensor, beta: Tensor, offsets: Tensor | None, scale: float, normalise: bool
 ) -> Prepared:
@@ -215,7 +213,7 @@ def prepare_chunks(
     run_triton(
         _prepare, slots * heads, token_matrix(q), token_matrix(k), (g, heads * q.shape[3]) if masks else g, beta,
         block_matrix(scores, size), block_matrix(inverses, size), factors,
-        masks and [chunks.matrix(t, KNOBS["BLOCK"]) for t in tokens],
-        masks, *chunks.sequences, heads // q.shape[2], scale, dim=q.shape[3], NORMALISE=normalise, **KNOBS,
+        masks and [chunks.matrix(t, BLOCK) for t in tokens],
+        masks, *chunks.sequences, heads // q.shape[2], scale, dim=q.shape[3], NORMALISE=normalise, BLOCK=BLOCK,
     )  # fmt: skip
     return chunks

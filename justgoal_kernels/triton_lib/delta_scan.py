@@ -13,7 +13,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from justgoal_kernels.launch import cdiv, run_triton, scratch, target, tiles
+from justgoal_kernels.launch import cdiv, run_triton, scratch, target
 
 from .delta_chunks import DECAY, K_READ, K_WRITE, Q_READ, Prepared, factor_at
 from .delta_tiles import (
@@ -30,30 +30,20 @@ from .delta_tiles import (
 )
 from .sequences import sequence_span
 
-KNOBS = {"FT": True}
 LEAST_SEGMENT = 8  # chunks
 
 
 @triton.jit
-def _load_factor(factors, index, ROW: tl.constexpr, COUNT: tl.constexpr):
-    if len(factors) == 1:
-        row = factors[0].load([index, ROW * CHUNK]).reshape(COUNT)
-    else:
-        row = tl.load(factor_at(factors[0], index, ROW, 0, COUNT))
-    return row
-
-
-@triton.jit
 def _scaled(tile, factors, index, ROW: tl.constexpr, CHANNELS: tl.constexpr):
-    return tile if CHANNELS else tile * _load_factor(factors, index, ROW, CHUNK)[None, :]
+    return tile if CHANNELS else tile * tl.load(factor_at(factors, index, ROW))[None, :]
 
 
 @triton.jit
 def _decayed(state, factors, index, CHANNELS: tl.constexpr):
     if CHANNELS:
-        decay = _load_factor(factors, index, DECAY, KEYS)[None, :]
+        decay = tl.load(factor_at(factors, index, DECAY, 0, KEYS))[None, :]
     else:
-        decay = _load_factor(factors, index, DECAY, CHUNK)[:, None]
+        decay = tl.load(factor_at(factors, index, DECAY))[:, None]
     return state * decay
 
 
@@ -231,9 +221,7 @@ def _scan(
 
 def _operands(chunks: Prepared) -> tuple[Any, ...]:
     squares = (block_matrix(each, CHUNK.value) for each in (chunks.scores, chunks.inverses))
-    rows = tiles(chunks.factors.view(len(chunks.factors), -1), (1, (KEYS if chunks.masks else CHUNK).value))
-    rows = rows if KNOBS["FT"] else None
-    return *(chunks.matrix(each, KEYS) for each in chunks.tokens), *squares, (rows,) if rows else (chunks.factors, 0)
+    return *(chunks.matrix(each, KEYS) for each in chunks.tokens), *squares, chunks.factors
 
 
 def _run_scan(chunks: Prepared, v: Tensor, grad_output: Any, fed: int, stages: int, **ends: Any) -> None:

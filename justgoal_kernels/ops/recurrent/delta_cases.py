@@ -78,5 +78,5 @@ def cases() -> list[Case]:
             Case(f"{name}, float16 documents", "parity", small | documents | {"channels": channels}),
             Case(f"{name} 16 heads", "common", row | {"heads": 16, "key_heads": 16, "channels": channels}),
         ]
-    many = {"batch": 33000, "length": 3, "heads": 4, "key_heads": 4}
+    many = {"batch": 33000, "length": 1, "heads": 4, "key_heads": 4}
     return [*found, Case("states past 2^31", "parity", many, pieces=8)]
