@@ -1,0 +1,75 @@
+"""The backward of RMSNorm times an activated gate, in one pass that takes the norm again.
+
+Each program takes a few adjacent tiles of rows, the last ones first, and keeps its share of the weight's gradient in
+registers. A second kernel adds the shares in a fixed order.
+"""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from justgoal_kernels.launch import cdiv, run_triton, scratch, target
+from justgoal_kernels.triton_lib import (
+    add_shares,
+    load_scale,
+    overlap,
+    row_tile,
+    row_tiling,
+    sigmoid,
+    store_share,
+    wait_for_previous_kernel,
+)
+
+TILE = 2048  # elements per step, unless one row has more
+PER_THREAD = 8
+PROGRAMS_PER_SM = 16
+
+
+@triton.jit(do_not_specialize=["count"])
+def gated_rms_norm_backward(
+    grad_output, input, gate, weight, grad_input, grad_gate, shares, count,
+    grad_stride: tl.int64, stride: tl.int64, gate_stride: tl.int64, eps, SILU: tl.constexpr,
+    WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, OVERLAP: tl.constexpr,
+):  # fmt: skip
+    wait_for_previous_kernel(OVERLAP, LET_NEXT_START=True)
+    scale = load_scale(weight, tl.arange(0, COLUMNS)[None, :], 0.0, WIDTH)
+    share, tiles = tl.zeros((ROWS, COLUMNS), tl.float32), tl.cdiv(count, ROWS)
+    each = tl.cdiv(tiles, tl.num_programs(0))
+    for step in range(tl.program_id(0) * each, tl.minimum((tl.program_id(0) + 1) * each, tiles)):
+        rows, columns, inside = row_tile(tiles - 1 - step, count, WIDTH, ROWS, COLUMNS)
+        x = tl.load(input + rows * stride + columns, inside, 0.0).to(tl.float32)
+        z = tl.load(gate + rows * gate_stride + columns, inside, 0.0).to(tl.float32)
+        grad = tl.load(grad_output + rows * grad_stride + columns, inside, 0.0).to(tl.float32)
+        r = tl.where(rows < count, tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) / WIDTH + eps), 0.0)
+        normed, value = x * r, sigmoid(z)
+        slope = value * sigmoid(-z)
+        if SILU:
+            value, slope = z * value, value + z * slope
+        if grad_gate is not None:
+            tl.store(grad_gate + rows * WIDTH + columns, grad * normed * scale * slope, inside)
+        grad *= value
+        share += grad * normed
+        if grad_input is not None:
+            grad *= scale
+            mean = tl.sum(grad * normed, 1, keep_dims=True) / WIDTH
+            tl.store(grad_input + rows * WIDTH + columns, (grad - normed * mean) * r, inside)
+    store_share(shares, share, WIDTH)
+
+
+def supports() -> str | None:
+    return None
+
+
+def launch(
+    grad_output: Tensor, input: Tensor, gate: Tensor, weight: Tensor | None, eps: float, silu: bool,
+    grad_input: Tensor | None, grad_gate: Tensor | None, grad_weight: Tensor | None,
+) -> None:  # fmt: skip
+    (count, width), matrices = input.shape, (grad_output, input, gate)
+    tiling = row_tiling(width, TILE, PER_THREAD)
+    programs = min(cdiv(count, tiling["ROWS"]), target().sm_count * max(PROGRAMS_PER_SM * 128 // max(width, 128), 4))
+    shares = None if grad_weight is None else scratch(programs, width)
+    run_triton(
+        gated_rms_norm_backward, programs, *matrices, weight, grad_input, grad_gate, shares,
+        count, *(matrix.stride(0) for matrix in matrices), eps, SILU=silu, **tiling, **overlap(),
+    )  # fmt: skip
+    add_shares((shares, grad_weight))
