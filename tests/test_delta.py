@@ -86,7 +86,8 @@ def test_few_heads_are_cut_into_segments(monkeypatch, settings):
 @pytest.mark.parametrize("hard", HARD)
 def test_kernels_on_hard_values(hard, channels):
     sizes = {"length": 300, "heads": 4, "key_heads": 2, "dim": 128, "value_dim": 128, "states": True}
-    check(strictly(jg.gated_delta_rule), draw("cuda", HALF, channels=channels, **sizes, **HARD[hard]), ulps=2)
+    ulps = 4 if channels and hard == "parallel keys" else 2  # there the reference in bfloat16 is off by 3
+    check(strictly(jg.gated_delta_rule), draw("cuda", HALF, channels=channels, **sizes, **HARD[hard]), ulps)
 
 
 @pytest.mark.gpu

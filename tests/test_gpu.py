@@ -52,6 +52,8 @@ def test_every_case_from_forward_to_backward(op, case, mode):
     truths += needed_gradients(sample, args, reference(op.backward, later, case.pieces, precision))
     # With scores near -120 the query's gradient is a small difference of large terms, for torch's kernels as well.
     ulps = 12 if "score_shift" in case.params else 2
+    if case.params.get("channels") is True and "shared" in case.params:
+        ulps = 4  # nearly parallel keys are rounded after their decay, which costs the reference itself 3 ulp
     for value, truth in zip(values, truths, strict=True):
         coarsest = max(value.dtype, args[0].dtype, key=lambda dtype: torch.finfo(dtype).eps)
         # Rows are judged in pieces, so that a few wrong ones show. Sums over all rows are not: one element can cancel.
