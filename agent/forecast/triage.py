@@ -1,0 +1,149 @@
+"""Which compiled candidates get the GPU: the best forecasts, the deferred ones, and a few at random."""
+
+import gc
+import math
+import random
+import statistics
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from justgoal_kernels.gate.candidate import Candidate
+from justgoal_kernels.gate.samples import cases_of
+from justgoal_kernels.gate.stages import Trial
+from justgoal_kernels.runtime.files import GENERATED
+from justgoal_kernels.runtime.fingerprint import digest
+from justgoal_kernels.runtime.tree import read_sources, read_tree
+
+from .. import ledger
+from . import data
+from .bins import Forecast
+from .forecaster import Forecaster, read_recipe
+from .question import Entry, Question, Setting, setting_of
+from .source import code_of
+
+FOLDER = Path("workspaces") / "forecaster"
+MEASURE = 8
+RANDOM_SHARE = 0.05  # of the rest, and at least one
+_OUTCOMES = {"best": "among the best", "deferred": "deferred", "random": "drawn at random", None: "not to be measured"}
+Note = dict[str, Any]  # a verdict's `forecast`
+
+
+def choose(speedups: Mapping[Any, float], deferred: Sequence[Any], count: int, chance: random.Random) -> dict[Any, str]:
+    """Why each of the chosen is."""
+    order = sorted(speedups, key=lambda key: -speedups[key])
+    sampled = chance.sample(order[count:], math.ceil(RANDOM_SHARE * len(order[count:])))
+    return dict.fromkeys(sampled, "random") | dict.fromkeys(deferred, "deferred") | dict.fromkeys(order[:count], "best")
+
+
+def _mean_speedup(forecasts: Sequence[Forecast]) -> float:
+    return statistics.geometric_mean(each.speedup for each in forecasts)
+
+
+def describe(note: Note | None) -> str:
+    """As the end of a candidate's line."""
+    if note is None:
+        return ""
+    forecast = f"forecast {note['speedup']:.2f}x" if "speedup" in note else "no forecast"
+    reason = f", since {note['deferral']}" if "deferral" in note else ""
+    return f" [{forecast}, {_OUTCOMES[note['chosen']]}{reason}]"
+
+
+@dataclass(frozen=True)
+class Triage:
+    """`count` is for each direction and shape class. The `tree` has the incumbents, and the ledger to learn from."""
+
+    folder: Path
+    count: int
+    tree: Path
+    refit: bool = False
+
+    def __post_init__(self) -> None:
+        read_recipe(self.folder)  # a wrong folder should fail before the work
+
+    @property
+    def label(self) -> str:
+        return f"forecaster {read_recipe(self.folder)[0].kind} {self.count}"
+
+    def _incumbent(self, candidate: Candidate, setting: Setting) -> Entry | None:
+        for tree in (self.tree, GENERATED):
+            for kernel in sorted(read_tree(tree, setting.op), key=lambda kernel: kernel.arch != candidate.arch):
+                evidence = kernel.evidence
+                functions = evidence.get("compiled", {}).get(f"sm{setting.capability} {setting.case}")
+                if functions and evidence["spec"] == setting.spec:
+                    times = evidence["times"].get(setting.case, {}) if evidence["machine"]["gpu"] == setting.gpu else {}
+                    return Entry(code_of(*read_sources(kernel.path)), functions, times.get("us"))
+        return None
+
+    def _forecaster(self) -> Forecaster:
+        path = self.tree / ledger.NAME
+        return Forecaster.load(self.folder, data.read([path]) if self.refit and path.exists() else ())
+
+    def _questions(self, trials: Sequence[Trial], machine: dict[str, Any]) -> list[tuple[Trial, str, Question]]:
+        """With each one's shape class. Where no kernel is in place, the first candidate is the reference."""
+        found, incumbents = [], dict[tuple[Setting, str], Entry]()
+        for trial in trials:
+            candidate = trial.candidate
+            code = code_of(candidate.python, candidate.cuda)
+            for case, name in cases_of(candidate.definition[0], "timed", candidate.classes, shape=candidate.shape):
+                setting = setting_of(machine, candidate.op, candidate.spec, case)
+                entry = Entry(code, trial.findings["compiled"].get(f"sm{setting.capability} {case.name}", []))
+                if (key := (setting, candidate.arch)) not in incumbents:
+                    incumbents[key] = self._incumbent(candidate, setting) or entry
+                found.append((trial, name, Question(setting, entry, incumbents[key])))
+        return found
+
+    def __call__(self, trials: Sequence[Trial], machine: Any) -> list[Trial]:
+        """The ones to measure, of these compiled candidates. Each gets its note."""
+        asked = self._questions(trials, machine)
+        forecasts = self._forecaster().forecast([question for *_, question in asked])
+        gc.collect()
+        torch.cuda.empty_cache()  # a local model must leave the GPU to the gate
+        slots: dict[tuple[str, ...], dict[Trial, list[Forecast]]] = defaultdict(lambda: defaultdict(list))
+        cases: dict[Trial, dict[str, Forecast]] = defaultdict(dict)
+        for (trial, name, question), forecast in zip(asked, forecasts, strict=True):
+            slots[trial.candidate.op, trial.candidate.spec, trial.candidate.arch, name][trial].append(forecast)
+            cases[trial][question.setting.case] = forecast
+        reasons: dict[Trial, list[str]] = defaultdict(list)
+        for slot in slots.values():
+            deferred = [trial for trial, own in slot.items() if any(each.deferral for each in own)]
+            speedups = {trial: _mean_speedup(own) for trial, own in slot.items() if trial not in deferred}
+            for trial, reason in choose(speedups, deferred, self.count, random.Random()).items():
+                reasons[trial].append(reason)
+        notes = {_key(trial.candidate): _note(cases[trial], min(reasons[trial], default=None)) for trial in trials}
+        return follow(notes, trials, machine)
+
+    def notes(self, records: Sequence[ledger.Record]) -> dict[str, Note]:
+        """For a gate in a sandbox, which has no model and no network: from its verdicts after compiling alone."""
+        verdicts = [record for record in records if record.get("status") == "compiled"]
+        trials = [Trial(ledger.candidate_of(v, records), findings={"compiled": v["compiled"]}) for v in verdicts]
+        if trials:
+            self(trials, verdicts[0]["machine"])
+        return {_key(trial.candidate): trial.findings["forecast"] for trial in trials}
+
+
+def _key(candidate: Candidate) -> str:
+    return digest(
+        [repr((candidate.op, candidate.arch, candidate.name, candidate.classes, candidate.python, candidate.cuda))]
+    )
+
+
+def follow(notes: Mapping[str, Note], trials: Sequence[Trial], machine: Any) -> list[Trial]:
+    """The trials that these notes choose."""
+    for trial in trials:
+        trial.findings["forecast"] = notes.get(_key(trial.candidate), {"chosen": None})
+    return [trial for trial in trials if trial.findings["forecast"]["chosen"]]
+
+
+def _note(cases: Mapping[str, Forecast], chosen: str | None) -> Note:
+    note: Note = {"chosen": chosen}
+    if deferral := next((each.deferral for each in cases.values() if each.deferral), None):
+        note["deferral"] = deferral
+    if cases and all(each.probabilities for each in cases.values()):
+        note["speedup"] = round(_mean_speedup(list(cases.values())), 3)
+        note["cases"] = {case: [round(share, 3) for share in each.probabilities] for case, each in cases.items()}
+    return note
