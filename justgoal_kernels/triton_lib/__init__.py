@@ -164,7 +164,6 @@ __all__ = [
     "panels",
     "past_middle",
     "persistent",
-    "persistent",
     "prepare_chunks",
     "query_sections",
     "readable",
