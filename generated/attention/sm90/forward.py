@@ -65,7 +65,7 @@ def launch(
     counter = None
     if tasks > blocks and (len(spans) == 1 or (left < 0) != (right < 0)):  # many tasks, of unequal lengths
         counter = scratch(1, dtype=torch.int32)
-        CUDA.run("attention_reset", 1, counter, threads=1, **defines)
+        CUDA.run("attention_reset", 1, counter, threads=1, **defines)  # type: ignore[arg-type]
     with writable(output) as result:
         CUDA.run(
             "attention_forward", min(tasks, blocks), *operands, sinks, lse, *result,
@@ -73,5 +73,6 @@ def launch(
             counter, batch, heads, heads // key_heads, *query_sections(query, key, value),
             (softcap or scale) * LOG2E.value, scale / (softcap or 1.0),
             threads=128 * (groups + 1), overlap=True,
-            shared=2 * (held * 64 * groups * width + stages * keys * (width + value_width)) + 1024, **defines,
+            shared=2 * (held * 64 * groups * width + stages * keys * (width + value_width)) + 1024,
+            **defines,  # type: ignore[arg-type]
         )  # fmt: skip

@@ -182,11 +182,11 @@ def _in_the_product(
             rest = (factors[block], *of_weight, labels[block], classes, hidden)
             run_triton(_scale_rows, (rows, cdiv(hidden, 1024)), for_input[block], hidden, for_input[block], *rest)
         if buffer is not None and scaled is not None and for_weight is not None:
-            rest = (factors[block], None, 0, None, classes, hidden)
+            rest = (factors[block], None, 0, None, classes, hidden)  # type: ignore[assignment]
             run_triton(_scale_rows, (rows, cdiv(hidden, 1024)), x, x.stride(0), scaled, *rest)
             matmul(buffer[:rows, :classes].T, scaled[:rows], for_weight, accumulate=first > 0)
             run_triton(_sort_labels, cdiv(rows, 16), labels[block], order, runs, rows, classes)
-            rest = (labels[block], factors[block], order, runs, for_weight, hidden)
+            rest = (labels[block], factors[block], order, runs, for_weight, hidden)  # type: ignore[assignment]
             run_triton(_add_label_terms, (rows, cdiv(hidden, 512)), x, x.stride(0), *rest, num_warps=2)
 
 
