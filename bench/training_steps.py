@@ -2,6 +2,7 @@
 
 import gc
 import importlib
+import re
 import statistics
 import time
 from collections.abc import Callable
@@ -11,6 +12,8 @@ import torch
 from torch import Tensor
 
 import justgoal_kernels as jg
+
+from .peers.recurrent import allow_fla_backward
 
 CONTENDERS = ("eager", "liger", "compile", "jg", "jg-compiled")
 GIB = 2**30
@@ -25,6 +28,7 @@ class Row(NamedTuple):
     batch: int = 2
     length: int = 4096
     window: int | None = None
+    recurrent: tuple[int, int] | None = None  # the heads of its linear attention, and their dimension
 
 
 _SIZES = (
@@ -37,13 +41,18 @@ ROWS = {
     "llama-1b": Row("Llama 3.2 1B", "llama", (16, 2048, 8192, 32, 8, 64, 128256)),
     "gemma3": Row("Gemma 3 1B", "gemma3_text", (26, 1152, 6912, 4, 1, 256, 262144), window=512),
     "llama-8b": Row("Llama 3 8B, 8 layers", "llama", (8, 4096, 14336, 32, 8, 128, 128256), tied=False),
+    "qwen3.5": Row("Qwen3.5 0.8B", "qwen3_5_text", (24, 1024, 3584, 8, 2, 256, 248320), recurrent=(16, 128)),
     "qwen3-short": Row("Qwen3 0.6B, 1 x 1024 tokens", "qwen3", _QWEN, batch=1, length=1024),
 }
 
 
 def tiny(row: Row) -> Row:
     return row._replace(
-        title=f"{row.title} (tiny)", sizes=(2, 64, 128, 4, 2, 16, 256), length=32, window=row.window and 8
+        title=f"{row.title} (tiny)",
+        sizes=(2, 64, 128, 4, 2, 16, 256),
+        length=32,
+        window=row.window and 8,
+        recurrent=row.recurrent and (2, 16),
     )
 
 
@@ -55,6 +64,12 @@ def _model(row: Row, contender: str, device: str) -> Any:
         period = min(6, row.sizes[0])
         kinds = ["sliding_attention" if (index + 1) % period else "full_attention" for index in range(row.sizes[0])]
         settings |= {"sliding_window": row.window, "layer_types": kinds}
+    if row.recurrent:  # every fourth layer has softmax attention
+        settings["full_attention_interval"] = min(4, row.sizes[0])
+        for kind in ("key", "value"):
+            settings[f"linear_num_{kind}_heads"], settings[f"linear_{kind}_head_dim"] = row.recurrent
+        if device == "cuda" and not contender.startswith("jg"):  # transformers uses it where it is installed
+            allow_fla_backward()
     config = AutoConfig.for_model(
         row.family, tie_word_embeddings=row.tied, max_position_embeddings=row.length, use_cache=False, **settings
     )
@@ -82,6 +97,10 @@ def _loss_function(model: Any, contender: str) -> Callable[[Tensor], Tensor]:
     return lambda tokens: head(model.model(input_ids=tokens).last_hidden_state, tokens)
 
 
+def _optimizer(model: Any, contender: str) -> Any:
+    return (jg.optim if contender.startswith("jg") else torch.optim).AdamW(model.parameters(), 1e-5, fused=True)
+
+
 def _training(row: Row, contender: str, device: str) -> tuple[Callable[[], Tensor], Any]:
     """One step, and the optimizer."""
     model = _model(row, contender, device)
@@ -89,7 +108,7 @@ def _training(row: Row, contender: str, device: str) -> tuple[Callable[[], Tenso
         _loss_function(model, contender),
         torch.randint(row.sizes[-1], (row.batch, row.length), device=device),
     )
-    optimizer = (jg.optim if contender.startswith("jg") else torch.optim).AdamW(model.parameters(), 1e-5, fused=True)
+    optimizer = _optimizer(model, contender)
 
     def step() -> Tensor:
         loss = loss_of(tokens)
@@ -102,26 +121,32 @@ def _training(row: Row, contender: str, device: str) -> tuple[Callable[[], Tenso
 
 
 def release() -> None:
-    gc.collect()
+    if torch.cuda.memory_allocated() > GIB / 12:  # more than the workspaces of cuBLAS: a model in a reference cycle
+        gc.collect()
     torch.cuda.empty_cache()
 
 
 def prepare(row: Row, contender: str, device: str) -> None:
     """Fills the compilers' caches from a model of two layers, which leaves room on the GPU for other rows."""
-    importlib.import_module(f"transformers.models.{row.family.removesuffix('_text')}")
-    importlib.import_module("transformers.modeling_utils")
-    if contender != "eager":
-        short = row._replace(sizes=(2, *row.sizes[1:]))
-        tokens = torch.zeros(row.batch, row.length, dtype=torch.int64, device=device)
-        _loss_function(_model(short, contender, device), contender)(tokens).backward()
+    # These two have no head of their own to compile.
+    vocabulary = 256 if contender in ("eager", "jg-compiled") else row.sizes[-1]
+    model = _model(row._replace(sizes=(2, *row.sizes[1:-1], vocabulary)), contender, device)
+    _loss_function(model, contender)(torch.randint(vocabulary, (row.batch, row.length), device=device)).backward()
+    _optimizer(model.model.norm, contender).step()
 
 
 def _kernels(step: Callable[[], Tensor]) -> dict[str, tuple[int, float]]:
-    """Launches and milliseconds in one step, by kernel."""
+    """Launches and milliseconds in one step, by the start of the kernel's name."""
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
         step().item()
-    events = sorted(profile.key_averages(), key=lambda event: -event.self_device_time_total)
-    return {e.key: (e.count, round(e.self_device_time_total / 1e3, 3)) for e in events if e.self_device_time_total}
+    times: dict[str, list[int]] = {}
+    for event in profile.profiler.kineto_results.events():  # `key_averages` takes longer than the timed steps
+        if event.device_type() == torch.autograd.DeviceType.CUDA:
+            times.setdefault(re.sub(r"void |\w+::|\(anonymous namespace\)::", "", event.name())[:80], []).append(
+                event.duration_ns()
+            )
+    ordered = sorted(times.items(), key=lambda item: -sum(item[1]))
+    return {name: (len(each), round(sum(each) / 1e6, 3)) for name, each in ordered}
 
 
 def measure(row: Row, contender: str, device: str, steps: int, profile: bool = False) -> dict[str, Any]:
