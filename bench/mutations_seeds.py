@@ -68,7 +68,7 @@ def results(
         paths = {each: each.write(folder / str(index)) for index, each in enumerate(candidates)}
         pool = on_the_gpu(workers) if runs else Pool(forked(workers), workers)
         stack.callback(pool.close)
-        threads = ThreadPoolExecutor(4 * workers)  # those that wait with a heavy case must leave no worker idle
+        threads = ThreadPoolExecutor(workers)  # any more would wait for a worker while later cases overtake them
         stack.callback(threads.shutdown, cancel_futures=True)
 
         def run(some: Sequence[Candidate], sample: Sample, heavy: bool) -> Answers:

@@ -89,5 +89,5 @@ def on_the_gpu(count: int) -> Pool:
         print(f"a forked worker cannot use the GPU ({rejection}), so crashes will cost more", flush=True)
         first, fresh = Child(gpu=True), True
         free = first.call(free_bytes, timeout=CASE_SECONDS)
-    heavy = max(min(count // 3, free // WORKER_BYTES), 1)
+    heavy = max(min((count + 2) // 3, free // WORKER_BYTES), 1)
     return Pool([first, *(Child(gpu=fresh) for _ in range(count - 1))], heavy)
