@@ -69,6 +69,11 @@ def rms_plan(module: Any) -> Norm | None:
     return plan
 
 
+def widens(plan: Norm, weight: Any, dtype: torch.dtype) -> bool:
+    """Whether the module may give an input of this dtype a wider result."""
+    return weight.dtype != dtype if plan.promotes else plan.native and dtype.itemsize == 2 and _autocasting()
+
+
 def add_norm(norm: Any, a: Any, b: Any) -> tuple[Any, Any]:
     """`norm(a + b)` and `a + b`."""
     if (plan := rms_plan(norm)) is not None and isinstance(a, Tensor) and isinstance(b, Tensor) and a.shape == b.shape:
@@ -76,8 +81,7 @@ def add_norm(norm: Any, a: Any, b: Any) -> tuple[Any, Any]:
         if dtype != b.dtype:  # the op's result has the dtype of its first operand
             dtype = torch.promote_types(dtype, b.dtype)
             a, b = (a, b) if a.dtype == dtype else (b, a)
-        widened = weight.dtype != dtype if plan.promotes else plan.native and dtype.itemsize == 2 and _autocasting()
-        if a.dtype == dtype and b.is_floating_point() and not widened:
+        if a.dtype == dtype and b.is_floating_point() and not widens(plan, weight, dtype):
             return add_rms_norm(a, b, weight, getattr(norm, plan.eps), weight_offset=plan.offset)
     total = a + b
     return norm(total), total
@@ -93,13 +97,17 @@ def _candidates(module: nn.Module) -> list[Norm]:
     return found
 
 
+def probe_rows(width: int) -> Tensor:
+    """Rows near and below sqrt(eps) show where it is added, large ones show clamps, and the mean shows centring."""
+    return (noise(5, width) + 0.5) * torch.tensor([1e-6, 1e-3, 1.0, 30.0, 1e4], dtype=torch.float64)[:, None]
+
+
 def _confirm(module: nn.Module) -> Norm | None:
     candidates, shapes = _candidates(module), {tuple(tensor.shape) for tensor in module.parameters()} or {(24,)}
     if not candidates or len(inspect.signature(original_forward(type(module))).parameters) != 2:
         return None
     ((width,),) = shapes
-    # Rows near and below sqrt(eps) show where it is added, large ones show clamps, and the mean shows centring.
-    rows = (noise(5, width) + 0.5) * torch.tensor([1e-6, 1e-3, 1.0, 30.0, 1e4], dtype=torch.float64)[:, None]
+    rows = probe_rows(width)
     for training in (False, True):
         copy = twin(module, training)
         inputs = [rows, torch.stack([rows, -rows]), torch.stack([rows, 2 * rows, -rows])[None]]

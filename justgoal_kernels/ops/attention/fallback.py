@@ -19,6 +19,7 @@ from .reference import Backward, Forward, Problem
 
 MAX_MASK_ELEMENTS = 2**28
 MAX_GRID_AXIS = 65535  # torch's fused kernels put the batch and the heads on such an axis
+MAX_GROUPED_DIM = 256  # above it torch's only fused kernel takes no groups, and its unfused one holds every score
 _NOT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
@@ -45,13 +46,17 @@ def _needs_scores(a: Forward | Backward) -> bool:
     return a.sinks is not None or a.softcap != 0 or a.return_lse
 
 
+def _copy(tensor: Tensor) -> Tensor:
+    return tensor.clone(memory_format=torch.contiguous_format)
+
+
 def _aligned(tensor: Tensor) -> Tensor:
     """Torch's fused kernels fault on rows that do not start at a multiple of 16 bytes."""
     if not (tensor.is_cuda and is_real(tensor)) or tensor.size(-1) * tensor.itemsize % 16:
         return tensor
     starts = (tensor.storage_offset(), *tensor.stride()[:-1])
     fits = tensor.stride(-1) == 1 and not any(start * tensor.itemsize % 16 for start in starts)
-    return tensor if fits else tensor.clone(memory_format=torch.contiguous_format)
+    return tensor if fits else _copy(tensor)
 
 
 class _SecondOrder(torch.autograd.Function):
@@ -82,10 +87,15 @@ def _masked(a: Forward) -> Tensor | None:
         return None
     mask = problem.visible(slice(None))
     if (given := a.attn_mask) is not None:
+        if given.is_cuda and given.dtype not in (torch.bool, a.query.dtype):
+            return None  # torch's kernel takes no float32 mask with half operands
         if mask is None:
             mask = torch.atleast_2d(given)
         else:
             mask = mask & given if given.dtype == torch.bool else torch.where(mask, given, -torch.inf)
+        if mask.is_cuda:  # its keys must be adjacent, and not broadcast
+            mask = mask.expand(*mask.shape[:-1], problem.keys.size)
+            mask = mask if is_real(mask) and mask.stride(-1) == 1 and mask.storage_offset() % 8 == 0 else _copy(mask)
     q, k, v = map(_aligned, problem.operands())
     if q.ndim == k.ndim == v.ndim == 4 and k.shape[1] == v.shape[1] == 1:
         k, v = (t.expand(-1, q.shape[1], -1, -1) for t in (k, v))
@@ -104,6 +114,9 @@ def _fused(a: Forward) -> Tensor | None:
     if a.attn_mask is not None or not is_plain(a):
         return _masked(a)
     grouped = min(q.ndim, k.ndim, v.ndim) > 2 and any(t.size(-3) < q.size(-3) for t in (k, v))
+    if grouped and q.is_cuda and max(q.size(-1), v.size(-1)) > MAX_GROUPED_DIM:
+        k, v = (t.repeat_interleave(q.size(-3) // t.size(-3), -3) for t in (k, v))
+        grouped = False
     q, k, v = map(_aligned, (q, k, v))
     with sdpa_kernel(_NOT_CUDNN) if q.is_cuda and not suits_cudnn(a) else contextlib.nullcontext():
         return F.scaled_dot_product_attention(
