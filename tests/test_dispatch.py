@@ -72,9 +72,10 @@ def never_slower(op, shape_class, target):
 
 
 def test_the_evidence_decides_between_us_and_torch():
-    assert "torch's own kernel is" in never_slower("attention", "d128", TARGETS["sm90"])
-    assert never_slower("attention", "d128-extras", TARGETS["sm90"]) is None
+    for name in OPS["attention"].classes:
+        assert never_slower("attention", name, TARGETS["sm90"]) is None
     assert never_slower("rms_norm", "wide", TARGETS["sm90"]) is None
+    assert "torch's own kernel is" in never_slower("cross_entropy", "few", TARGETS["sm90"])
 
 
 def test_an_untimed_card_keeps_fused_attention_with_torch_until_it_is_verified(settings, tmp_path):
