@@ -84,10 +84,11 @@ def plot(run: Run, path: Path) -> None:
     """Each contender's speed as a share of the row's fastest."""
     from matplotlib.figure import Figure
 
-    rows = [row for row in run["rows"] if row["results"]]
+    ops = [row["op"] for row in run["rows"]]
+    rows = sorted((row for row in run["rows"] if row["results"]), key=lambda row: ops.index(row["op"]))
     figure = Figure(figsize=(10, 1.2 + 0.22 * len(rows)), layout="constrained")
     panel = figure.subplots()
-    for name, marker in zip(_names(rows), itertools.cycle("osD^vP*X<>")):
+    for name, marker in zip(_names(rows), itertools.cycle("osD^vP*X<>phd")):
         points = [
             (min(result["us"] for result in row["results"].values()) / row["results"][name]["us"], index)
             for index, row in enumerate(rows)
@@ -101,5 +102,5 @@ def plot(run: Run, path: Path) -> None:
     panel.set_yticks(range(len(rows)), [f"{row['op']}: {row['case']}" for row in rows], fontsize=8)
     panel.set_xlabel(f"forward + backward speed, as a share of the fastest\n({run['machine']['gpu']})")
     panel.grid(alpha=0.3)
-    figure.legend(loc="outside upper right", ncols=11, fontsize=8)
+    figure.legend(loc="outside upper right", ncols=7, fontsize=8)
     figure.savefig(path, dpi=100)

@@ -71,11 +71,10 @@ def never_slower(op, shape_class, target):
     return selection.torch_is_better(OPS[op], forward, shape_class, target)
 
 
-def test_the_evidence_decides_between_us_and_torch():
+def test_the_evidence_keeps_hopper_on_our_kernels():
     for name in OPS["attention"].classes:
         assert never_slower("attention", name, TARGETS["sm90"]) is None
     assert never_slower("rms_norm", "wide", TARGETS["sm90"]) is None
-    assert "torch's own kernel is" in never_slower("cross_entropy", "few", TARGETS["sm90"])
 
 
 def test_an_untimed_card_keeps_fused_attention_with_torch_until_it_is_verified(settings, tmp_path):
@@ -85,11 +84,12 @@ def test_an_untimed_card_keeps_fused_attention_with_torch_until_it_is_verified(s
     assert never_slower("attention", "d128-extras", card) is None
     assert never_slower("rms_norm", "wide", card) is None
 
-    result = {"failure": None, "times": {"case": {"class": "d128", "us": 1.0, "torch": 2.0}}}
-    results = {kernel.hash: result for kernel in installed("attention")}
-    write_record(selection.verified_path(card), {"format": 1, "kernels": results})
-    settings()
-    assert never_slower("attention", "d128", card) is None
+    for us, reason in ((1.0, None), (3.0, "torch's own kernel is 1.50x as fast on the class d128")):
+        result = {"failure": None, "times": {"case": {"class": "d128", "us": us, "torch": 2.0}}}
+        results = {kernel.hash: result for kernel in installed("attention")}
+        write_record(selection.verified_path(card), {"format": 1, "kernels": results})
+        settings()
+        assert never_slower("attention", "d128", card) == reason
 
 
 @kernels
@@ -105,7 +105,8 @@ def test_explain_names_both_kernels():
     explanation = jg.explain(jg.rms_norm, leaf(2, 769))
     assert (explanation.forward, explanation.backward, explanation.reason) == (FORWARD, BACKWARD, None)
     q, offsets = leaf(8, 2, 16), torch.tensor([0, 8], device=DEVICE)
-    assert "forward attention/portable/" in str(jg.explain(jg.varlen_attention, q, q, q, offsets, offsets, 8, 8))
+    arch = "sm90" if DEVICE == "cuda" and torch.cuda.get_device_capability() == (9, 0) else "portable"
+    assert f"forward attention/{arch}/" in str(jg.explain(jg.varlen_attention, q, q, q, offsets, offsets, 8, 8))
 
 
 @kernels
