@@ -12,11 +12,10 @@ from typing import Any
 
 from justgoal_kernels.gate import Rejection
 from justgoal_kernels.gate.candidate import Candidate
+from justgoal_kernels.gate.compiling import traced
 from justgoal_kernels.gate.samples import Sample
 from justgoal_kernels.gate.stages import COMPILE_SECONDS
-from justgoal_kernels.runtime.plan import Plan
 from justgoal_kernels.runtime.target import Target
-from justgoal_kernels.runtime.trace import Trace, stand_ins
 from justgoal_kernels.runtime.tree import import_kernel
 
 from .mutations_workers import Pool, forked, on_the_gpu, samples_of
@@ -25,17 +24,9 @@ Answers = list[tuple[str, bool | str]]  # for each kernel's name: whether a case
 _module = functools.cache(import_kernel)
 
 
-def _plan(path: Path, sample: Sample, target: Target) -> Plan:
-    trace = Trace(*sample.definition, stand_ins(sample.inputs("meta")), target)
-    if reason := trace.refusal(_module(path)):
-        raise Rejection(f"supports() refuses a case of its class: {reason}")
-    trace.record(_module(path))
-    return trace.compile()
-
-
 def check(paths: Sequence[Path], sample: Sample, target: Target, runs: bool) -> bool:
     """In a worker. Whether the case ran."""
-    first, *others = (_plan(path, sample, target) for path in paths)
+    first, *others = (traced(_module(path), sample, target).compile() for path in paths)
     if not runs:
         return False
     from justgoal_kernels.gate.device import parity

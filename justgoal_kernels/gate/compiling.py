@@ -30,7 +30,7 @@ class _ViewsOnly(TorchDispatchMode):
         return func(*args, **(kwargs or {}))
 
 
-def _trace(kernel: ModuleType, sample: Sample, target: Target) -> Trace:
+def traced(kernel: ModuleType, sample: Sample, target: Target) -> Trace:
     trace = Trace(*sample.definition, stand_ins(sample.inputs("meta")), target)
     with _ViewsOnly():
         if reason := trace.refusal(kernel):
@@ -65,10 +65,10 @@ def compile_sample(path: Path, sample: Sample, target: Target) -> dict[str, Any]
     """The plan, and the resources of each GPU function in it."""
     try:
         kernel = import_kernel(path)
-        plan = _trace(kernel, sample, target).compile()
+        plan = traced(kernel, sample, target).compile()
         # A training process keeps the module, and traces it again for each new call signature.
         try:
-            repeats = _trace(kernel, sample, target).compile() == plan
+            repeats = traced(kernel, sample, target).compile() == plan
         except Rejection:
             repeats = False
         if not repeats:

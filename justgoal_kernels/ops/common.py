@@ -59,6 +59,11 @@ def require_floating(args: Any, *names: str, or_complex: bool = False) -> None:
             raise TypeError(f"{name} must be a floating-point tensor, not {tensor.dtype}")
 
 
+def require_integers(name: str, tensor: Tensor | None) -> None:
+    if tensor is not None and tensor.dtype not in (torch.int32, torch.int64):
+        raise TypeError(f"{name} must be int32 or int64, not {tensor.dtype}")
+
+
 def unsupported_dtype(*tensors: Tensor | None) -> str | None:
     return next((f"no kernel takes {t.dtype}" for t in tensors if t is not None and t.dtype not in KERNEL_DTYPES), None)
 

@@ -206,9 +206,11 @@ def reload() -> None:
     memo.forget()
 
 
-def register(op: Op) -> Callable[[tuple[Any, ...], tuple[Any, ...]], Sequence[Any]]:
+def register(
+    op: Op, kind: type[Dispatcher] = Dispatcher
+) -> Callable[[tuple[Any, ...], tuple[Any, ...]], Sequence[Any]]:
     """Returns what the op's public function calls with the forward's tensors and scalars."""
-    OPS[op.name], DISPATCHERS[op.name] = op, Dispatcher(op)
+    OPS[op.name], DISPATCHERS[op.name] = op, kind(op)
     return DISPATCHERS[op.name].__call__
 
 

@@ -89,7 +89,7 @@ from .rows import (
     row_tiling,
     store_share,
 )
-from .sequences import clear_unused, sequence_slots, sequence_span, slot_span
+from .sequences import clear_unused, sequence_slots, slot_span
 
 __all__ = [
     "CHUNK",
@@ -182,7 +182,6 @@ __all__ = [
     "schedule",
     "section_size",
     "sequence_slots",
-    "sequence_span",
     "sigmoid",
     "slot_span",
     "softmax_end",

@@ -37,18 +37,21 @@ def _attention(a: Any) -> Rule:
     return dict.fromkeys(("query", "key", "value", "attn_mask"), axes) | others, [axes, lse][: 1 + a.return_lse]
 
 
-def _conv(a: Any) -> Rule:
+def _recurrent_axes(a: Any, inner: str) -> tuple[Axes, Axes, Axes]:
+    """Those of the rows, of [B, S, inner, ...] tokens, and of a state. Packed documents are never cut."""
     rows: Axes = {"batch": 0} if a.cu_seqlens is None else {}
-    tokens, state = ({**rows, "channels": dim} for dim in (2, 1))
+    return rows, {**rows, inner: 2}, {**rows, inner: 1}
+
+
+def _conv(a: Any) -> Rule:
+    rows, tokens, state = _recurrent_axes(a, "channels")
     parameters: dict[str, Axes] = {"weight": {"channels": 0}, "bias": {"channels": 0}}
-    return {"input": tokens, "initial_state": state, "document_ids": rows, **parameters}, [tokens, state][
-        : 1 + a.return_state
-    ]
+    inputs = {"input": tokens, "initial_state": state, "document_ids": rows, **parameters}
+    return inputs, [tokens, state][: 1 + a.return_state]
 
 
 def _delta_rule(a: Any) -> Rule:
-    rows: Axes = {"batch": 0} if a.cu_seqlens is None else {}
-    tokens, state = ({**rows, "heads": dim} for dim in (2, 1))
+    _, tokens, state = _recurrent_axes(a, "heads")
     inputs = dict.fromkeys(("q", "k", "v", "g", "beta"), tokens) | {"initial_state": state}
     return inputs, [tokens, state][: 1 + a.output_final_state]
 

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...runtime.definition import OPS, Op, Spec, Tensors
-from ...runtime.dispatch import DISPATCHERS
+from ...runtime.definition import Op, Spec, Tensors
+from ...runtime.dispatch import register
 from ..common import (
     HALF,
     KERNEL_DTYPES,
@@ -19,6 +19,7 @@ from ..common import (
     integer,
     number,
     require_floating,
+    require_integers,
     total_bytes,
     with_autocast,
 )
@@ -156,8 +157,7 @@ def _check(a: Forward) -> None:
             raise ValueError(f"sinks must hold one logit per query head, but its shape is {list(a.sinks.shape)}")
         require_floating(a, "sinks")
     for name in ("document_ids", "cu_seq_q", "cu_seq_k"):
-        if (tensor := getattr(a, name)) is not None and tensor.dtype not in (torch.int32, torch.int64):
-            raise TypeError(f"{name} must be int32 or int64, not {tensor.dtype}")
+        require_integers(name, getattr(a, name))
     if (ids := a.document_ids) is not None:
         if q.ndim != 4 or ids.shape != (q.shape[0], q.shape[2]) or q.shape[2] != k.shape[-2]:
             raise ValueError(
@@ -286,5 +286,4 @@ _OP = Op(
     | {prefix + name: _heads_first for name in _MATRICES for prefix in ("", "grad_")},
     torch_first=frozenset(name for name in _CLASSES if not name.endswith("-extras")),
 )
-OPS["attention"], DISPATCHERS["attention"] = _OP, DecodingDispatcher(_OP)
-_run = DISPATCHERS["attention"].__call__
+_run = register(_OP, DecodingDispatcher)

@@ -10,10 +10,10 @@ from torch import Tensor
 from ...runtime.cases import Case, Draw
 from ...runtime.definition import Op, Spec, Tensors
 from ...runtime.dispatch import register
-from ..common import compute_dtype, empty, require_floating, total_bytes, unsupported_dtype
+from ..common import compute_dtype, empty, require_floating, require_integers, total_bytes, unsupported_dtype
 from . import conv_reference as reference
 from .conv_reference import Backward, Forward
-from .sequences import assert_rising, check_offsets, packed, require_integers, sequence_count, token_rows
+from .sequences import assert_rising, check_offsets, packed, sequence_count, token_rows
 
 
 def causal_conv1d(

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ...runtime.cases import Draw
-from ..common import rows
+from ..common import require_integers, rows
 
 
 def sequence_count(tokens: Tensor, cu_seqlens: Tensor | None) -> int:
@@ -19,11 +19,6 @@ def bounds_of(tokens: Tensor, cu_seqlens: Tensor | None) -> Tensor:
     if cu_seqlens is None:
         return torch.arange(tokens.shape[0] + 1, device=tokens.device) * tokens.shape[1]
     return cu_seqlens.long().contiguous()
-
-
-def require_integers(name: str, tensor: Tensor) -> None:
-    if tensor.dtype not in (torch.int32, torch.int64):
-        raise TypeError(f"{name} must be int32 or int64, not {tensor.dtype}")
 
 
 def check_offsets(name: str, tokens: Tensor, cu_seqlens: Tensor | None) -> None:
