@@ -20,6 +20,7 @@ from justgoal_kernels.gate.processes import Child, cpu_count
 from justgoal_kernels.gate.stages import require_gpu
 from justgoal_kernels.runtime.errors import UsageError
 from justgoal_kernels.runtime.files import parse_record, read_text, write_record
+from justgoal_kernels.runtime.tree import installed
 
 from . import training_steps
 from .report import table
@@ -118,6 +119,14 @@ def _run(options: argparse.Namespace, path: Path) -> None:
                 row["results"][contender] = result
             write_record(path, run)
             say(f"{name} {contender}: {_cell(row, contender)}")
+    for name, contender in homes if options.cold else ():
+        if result := run["rows"][name]["results"].get(contender):
+            with _children([name]) as alone:
+                seconds = _call(alone[name], training_steps.first_step, rows[name], contender, device)
+            say(f"{name} {contender}, first step: {seconds}")
+            if not isinstance(seconds, Rejection):
+                result["first_step_s"] = seconds
+                write_record(path, run)
 
 
 def _cell(row: Mapping[str, Any], contender: str) -> str:
@@ -148,6 +157,9 @@ def markdown(run: Mapping[str, Any]) -> str:
         "part of it above the weights, gradients and optimizer state.",
         table(["model", *names, *(f"{ours} against {theirs}" for ours, theirs in ratios)], body),
     ]
+    cold = [[r["title"], *(r["results"].get(name, {}).get("first_step_s") for name in names)] for r in rows]
+    if body := [[title, *(f"{s:.1f}" if s else "" for s in times)] for title, *times in cold if any(times)]:
+        parts += ["Seconds to the end of the first step, with empty compile caches.", table(["model", *names], body)]
     if failures := [f"- {name} failed on {row['title']}: {why}" for row in rows for name, why in row["failed"].items()]:
         parts.append("\n".join(failures))
     return "\n\n".join(parts) + "\n"
@@ -167,12 +179,14 @@ def _main(options: argparse.Namespace) -> int:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(prog="python -m bench.training", description=__doc__)
-    parser.add_argument("--rows", nargs="+", choices=ROWS, default=list(ROWS), help="default: all")
+    usual = [name for name, row in ROWS.items() if not row.experts or installed("moe")]
+    parser.add_argument("--rows", nargs="+", choices=ROWS, default=usual, help="default: all that have kernels")
     parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=CONTENDERS, help="default: all")
     parser.add_argument("--out", type=Path, default=Path("build/training"), help="the files' path, without a suffix")
     parser.add_argument("--steps", type=positive, default=4, help="steps in each of the three timed rounds")
     parser.add_argument("--jobs", type=positive, help="processes that compile at once; default: what fits")
     parser.add_argument("--profile", nargs="*", choices=CONTENDERS, help="add each kernel's time to the JSON")
+    parser.add_argument("--cold", action="store_true", help="also time each first step, with empty compile caches")
     parser.add_argument("--update", action="store_true", help="keep the other cells that the JSON has")
     parser.add_argument("--tiny", action="store_true", help="tiny models, to try the benchmark; needs no GPU")
     only = parser.add_mutually_exclusive_group()

@@ -2,8 +2,10 @@
 
 import gc
 import importlib
+import os
 import re
 import statistics
+import tempfile
 import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -29,6 +31,8 @@ class Row(NamedTuple):
     length: int = 4096
     window: int | None = None
     recurrent: tuple[int, int] | None = None  # the heads of its linear attention, and their dimension
+    experts: tuple[int, int] | None = None  # how many there are, and how many a token takes
+    period: int = 6  # with a window: every so many layers, one is global
 
 
 _SIZES = (
@@ -42,6 +46,19 @@ ROWS = {
     "gemma3": Row("Gemma 3 1B", "gemma3_text", (26, 1152, 6912, 4, 1, 256, 262144), window=512),
     "llama-8b": Row("Llama 3 8B, 8 layers", "llama", (8, 4096, 14336, 32, 8, 128, 128256), tied=False),
     "qwen3.5": Row("Qwen3.5 0.8B", "qwen3_5_text", (24, 1024, 3584, 8, 2, 256, 248320), recurrent=(16, 128)),
+    "qwen3-moe": Row(
+        "Qwen3 30B-A3B, 4 layers", "qwen3_moe", (4, 2048, 768, 32, 4, 128, 151936), tied=False, experts=(128, 8)
+    ),
+    "gpt-oss": Row(
+        "gpt-oss 20B, 2 layers",
+        "gpt_oss",
+        (2, 2880, 2880, 64, 8, 64, 201088),
+        False,
+        window=128,
+        experts=(32, 4),
+        period=2,
+    ),
+    "qwen3-long": Row("Qwen3 0.6B, 1 x 32,768 tokens", "qwen3", _QWEN, batch=1, length=32768),
     "qwen3-short": Row("Qwen3 0.6B, 1 x 1024 tokens", "qwen3", _QWEN, batch=1, length=1024),
 }
 
@@ -53,6 +70,7 @@ def tiny(row: Row) -> Row:
         length=32,
         window=row.window and 8,
         recurrent=row.recurrent and (2, 16),
+        experts=row.experts and (4, 2),
     )
 
 
@@ -60,8 +78,11 @@ def _model(row: Row, contender: str, device: str) -> Any:
     from transformers import AutoConfig, AutoModelForCausalLM
 
     settings: dict[str, Any] = dict(zip(_SIZES, row.sizes, strict=True))
-    if row.window:  # every sixth layer is global, and a shortened model keeps one of each kind
-        period = min(6, row.sizes[0])
+    if row.experts:  # the families name these in different ways
+        names = ("num_experts", "num_local_experts")[row.family == "gpt_oss"], "num_experts_per_tok"
+        settings |= dict(zip(names, row.experts, strict=True)) | {"moe_intermediate_size": row.sizes[2]}
+    if row.window:  # a shortened model keeps one layer of each kind
+        period = min(row.period, row.sizes[0])
         kinds = ["sliding_attention" if (index + 1) % period else "full_attention" for index in range(row.sizes[0])]
         settings |= {"sliding_window": row.window, "layer_types": kinds}
     if row.recurrent:  # every fourth layer has softmax attention
@@ -74,7 +95,7 @@ def _model(row: Row, contender: str, device: str) -> Any:
         row.family, tie_word_embeddings=row.tied, max_position_embeddings=row.length, use_cache=False, **settings
     )
     # FlexAttention is torch.compile's best for windows. It has no backward on a CPU.
-    attention = "flex_attention" if row.window and contender == "compile" and device == "cuda" else "sdpa"
+    attention = "flex_attention" if row.window and contender == "compile" and device == "cuda" else None
     torch.manual_seed(0)
     with torch.device(device):
         return AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16, attn_implementation=attention).train()
@@ -101,9 +122,8 @@ def _optimizer(model: Any, contender: str) -> Any:
     return (jg.optim if contender.startswith("jg") else torch.optim).AdamW(model.parameters(), 1e-5, fused=True)
 
 
-def _training(row: Row, contender: str, device: str) -> tuple[Callable[[], Tensor], Any]:
+def _training(model: Any, row: Row, contender: str, device: str) -> tuple[Callable[[], Tensor], Any]:
     """One step, and the optimizer."""
-    model = _model(row, contender, device)
     loss_of, tokens = (
         _loss_function(model, contender),
         torch.randint(row.sizes[-1], (row.batch, row.length), device=device),
@@ -135,6 +155,17 @@ def prepare(row: Row, contender: str, device: str) -> None:
     _optimizer(model.model.norm, contender).step()
 
 
+def first_step(row: Row, contender: str, device: str) -> float:
+    """Seconds, with the compilers' caches empty. The process must have compiled nothing yet."""
+    with tempfile.TemporaryDirectory(prefix="jg-cold-") as folder:
+        os.environ.update({f"{name}_CACHE_DIR": f"{folder}/{name}" for name in ("JG", "TRITON", "TORCHINDUCTOR")})
+        os.environ.pop("TORCHINDUCTOR_COMPILE_THREADS", None)  # it has the machine to itself
+        model = _model(row, contender, device)
+        start = time.perf_counter()
+        _training(model, row, contender, device)[0]().item()
+        return time.perf_counter() - start
+
+
 def _kernels(step: Callable[[], Tensor]) -> dict[str, tuple[int, float]]:
     """Launches and milliseconds in one step, by the start of the kernel's name."""
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
@@ -150,7 +181,7 @@ def _kernels(step: Callable[[], Tensor]) -> dict[str, tuple[int, float]]:
 
 
 def measure(row: Row, contender: str, device: str, steps: int, profile: bool = False) -> dict[str, Any]:
-    step, optimizer = _training(row, contender, device)
+    step, optimizer = _training(_model(row, contender, device), row, contender, device)
     first = step().item()
     step().item()
     if device == "cuda":

@@ -5,10 +5,13 @@ from .integrations import dtensor as _dtensor  # noqa: F401  registers the DTens
 from .integrations.override import override
 from .integrations.patch import patch, register_attention, unpatch
 from .ops.attention.api import attention, varlen_attention
+from .ops.gated_mlp import gated_mlp
 from .ops.glu import geglu, swiglu
+from .ops.grouped_mm import grouped_mm
 from .ops.losses.cross_entropy import cross_entropy
 from .ops.losses.linear import linear_cross_entropy
 from .ops.losses.logprobs import token_logprobs
+from .ops.moe import moe
 from .ops.norms.add_rms import add_rms_norm
 from .ops.norms.gated import gated_rms_norm
 from .ops.norms.layer import layer_norm
@@ -33,10 +36,13 @@ __all__ = [
     "cross_entropy",
     "explain",
     "gated_delta_rule",
+    "gated_mlp",
     "gated_rms_norm",
     "geglu",
+    "grouped_mm",
     "layer_norm",
     "linear_cross_entropy",
+    "moe",
     "nn",
     "optim",
     "override",

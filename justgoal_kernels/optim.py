@@ -6,14 +6,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .integrations.dtensor.parameters import Layout, gradient_shards, layout_of, shards, whole_norm
+from .integrations.dtensor.parameters import Layout, gathered, gradient_shards, layout_of, shards, whole_norm
+from .ops import muon
 from .ops.adamw import Step, adamw, step_in_torch
-from .ops.common import positive
+from .ops.common import integer, one_of, positive
 from .runtime.memo import PLAIN
 from .runtime.modes import state
 from .runtime.routing import refuse
 
-__all__ = ["AdamW"]
+__all__ = ["AdamW", "Muon"]
 
 TENSORS_PER_CALL = 1024  # bounds the time that it takes to plan a call
 
@@ -33,6 +34,11 @@ def _moments(amsgrad: bool) -> tuple[str, ...]:
 
 def _joined(vectors: list[Tensor]) -> Tensor:
     return vectors[0] if len(vectors) == 1 else torch.cat([each.to(vectors[0].device) for each in vectors])
+
+
+def _evaluated(closure: Callable[[], Any] | None) -> Any:
+    with torch.enable_grad():
+        return None if closure is None else closure()
 
 
 class AdamW(torch.optim.AdamW):
@@ -135,10 +141,7 @@ class AdamW(torch.optim.AdamW):
             refuse("adamw", "no kernel is differentiable", state.strict)
             plain_step: Any = torch.optim.Adam.step  # torch may have wrapped it to run the hooks, which have run
             return (plain_step.__wrapped__ if getattr(plain_step, "hooked", False) else plain_step)(self, closure)
-        loss = None
-        if closure is not None:
-            with torch.enable_grad():
-                loss = closure()
+        loss = _evaluated(closure)
         with torch.no_grad():
             if batches := list(self._batches()):
                 shared, salt = (self._divisor(batches), getattr(self, "found_inf", None)), 0
@@ -170,3 +173,60 @@ class AdamW(torch.optim.AdamW):
             step_in_torch(step, lists["max_exp_avg_sq"])
         else:
             adamw(step)
+
+
+def _muon_options(group: dict[str, Any]) -> tuple[Any, ...]:
+    if len(coefficients := tuple(map(float, group["ns_coefficients"]))) != 3:
+        raise ValueError(f"ns_coefficients must be three numbers, not {group['ns_coefficients']!r}")
+    if not 0 <= (iterations := integer("ns_steps", group["ns_steps"])) < 100:
+        raise ValueError(f"ns_steps must be from 0 to 99, not {iterations}")
+    adjustment = one_of("adjust_lr_fn", group["adjust_lr_fn"], muon.ADJUSTMENTS)
+    return bool(group["nesterov"]), iterations, adjustment, *coefficients
+
+
+class Muon(torch.optim.Muon):
+    """`torch.optim.Muon`, with matrices of one shape in one batch.
+
+    Of a DTensor, every rank gathers the whole matrix, steps it, and keeps its own shard.
+    """
+
+    _precision = torch.bfloat16  # of the iteration
+
+    @torch._disable_dynamo
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        loss = _evaluated(closure)
+        with torch.no_grad():
+            # Every group is checked before any is changed.
+            for group, options, lists in list(self._batches()):
+                if layout := layout_of(lists[0][0]):
+                    for matrices in zip(*lists, strict=True):
+                        with gathered(matrices, layout, changed=(0, 2)) as wholes:
+                            self._update(group, options, [[whole] for whole in wholes])
+                else:
+                    self._update(group, options, lists)
+        return loss
+
+    def _batches(self) -> Iterator[tuple[dict[str, Any], tuple[Any, ...], list[list[Tensor]]]]:
+        """Lists of parameters, gradients and momenta, of one group, device, dtype and layout."""
+        for group in self.param_groups:
+            kinds: dict[Any, list[list[Tensor]]] = {}
+            for param in group["params"]:
+                if (grad := param.grad) is None:
+                    continue
+                if grad.is_sparse or param.is_complex():
+                    raise TypeError("Muon takes neither sparse gradients nor complex parameters")
+                if "momentum_buffer" not in (each := self.state[param]):
+                    each["momentum_buffer"] = torch.zeros_like(param, dtype=grad.dtype)
+                muon.check_matrix(param, each["momentum_buffer"])
+                if param.numel():
+                    lists = kinds.setdefault((param.device, param.dtype, grad.dtype, layout_of(param)), [[], [], []])
+                    for tensors, tensor in zip(lists, (param, grad, each["momentum_buffer"]), strict=True):
+                        tensors.append(tensor)
+            yield from ((group, _muon_options(group), lists) for lists in kinds.values())
+
+    def _update(self, group: dict[str, Any], options: tuple[Any, ...], lists: list[list[Tensor]]) -> None:
+        device, lr = lists[0][0].device, group["lr"]
+        lr_tensor = lr.to(device, torch.float32).reshape(()) if isinstance(lr, Tensor) and not lr.is_cpu else None
+        eps = torch.full((), group["eps"], dtype=self._precision, device=device)
+        numbers = map(float, (lr if lr_tensor is None else 0.0, group["momentum"], group["weight_decay"]))
+        muon.muon(muon.Step._make([*lists, eps, lr_tensor, *options, *numbers]))

@@ -5,6 +5,7 @@ import os
 import shutil
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -17,15 +18,21 @@ from justgoal_kernels.runtime.dispatch import DISPATCHERS
 from justgoal_kernels.runtime.files import GENERATED, write_record
 from justgoal_kernels.runtime.fingerprint import source_hash
 from justgoal_kernels.runtime.target import INTERPRETING, current_target
-from justgoal_kernels.runtime.tree import read_kernel
+from justgoal_kernels.runtime.tree import EVIDENCE_FORMAT, read_kernel
 
 ROOT = Path(__file__).resolve().parents[1]
 DEVICE = "cpu" if INTERPRETING else "cuda" if current_target() else None
+PENDING = sorted(path.parent.name for path in ROOT.glob("pending/*/goal.json"))  # ops with no admitted kernel
 HALF = torch.float16 if INTERPRETING else torch.bfloat16
 
 
 def leaf(*shape, dtype=HALF, device=DEVICE):
     return torch.randn(shape, device=device).to(dtype).requires_grad_()
+
+
+def weight(*shape, dtype=HALF, device=DEVICE):
+    """Its products with a `leaf` are of order one."""
+    return (leaf(*shape, dtype=dtype, device=device) / shape[-1] ** 0.5).detach().requires_grad_()
 
 
 def labels(count, classes, device=DEVICE):
@@ -49,6 +56,9 @@ class Route(NamedTuple):
 
     def leaf(self, *shape):
         return leaf(*shape, dtype=self.dtype, device=self.device)
+
+    def weight(self, *shape):
+        return weight(*shape, dtype=self.dtype, device=self.device)
 
     def run(self, function):
         return function if self.dtype == torch.float64 else strictly(function)
@@ -152,6 +162,37 @@ def naive_delta_rule(q, k, v, g, beta, initial_state=None, output_final_state=Fa
     return output, state if output_final_state else None
 
 
+def naive_gated_mlp(x, gate, up, down, activation=F.silu):
+    return (activation(x @ gate.T) * (x @ up.T)) @ down.T
+
+
+def naive_grouped_mm(a, b, offs, bias=None):
+    """Every group's product on all rows, and then a mask."""
+    rows = torch.arange(a.shape[0] if b.ndim == 3 else b.shape[a.ndim - 2], device=a.device)
+    member = (rows < offs[:, None]) & (rows >= F.pad(offs, (1, 0))[:-1, None])
+    if a.ndim == b.ndim:
+        return torch.einsum("mr,gr,rn->gmn", a, member.to(a.dtype), b) + (0 if bias is None else bias)
+    whole = a @ b if a.ndim == 2 else (a @ b).mT
+    result = ((whole if bias is None else whole + bias[..., None, :]) * member[..., None]).sum(0)
+    return result if a.ndim == 2 else result.T
+
+
+def naive_moe(
+    x, gate_up, down, index, weights, gate_up_bias=None, down_bias=None, activation="silu", interleaved=False,
+    alpha=1.702, limit=7.0,
+):  # fmt: skip
+    """Every expert on every token."""
+    both = torch.einsum("...h,eih->...ei", x, gate_up) + (0 if gate_up_bias is None else gate_up_bias)
+    gate, up = (both[..., ::2], both[..., 1::2]) if interleaved else both.chunk(2, -1)
+    if activation == "gpt_oss":
+        gate, up = gate.clamp(max=limit), up.clamp(-limit, limit) + 1
+    functions = {"silu": F.silu, "gelu": F.gelu, "gelu_tanh": lambda gate: F.gelu(gate, approximate="tanh")}
+    hidden = functions.get(activation, lambda gate: gate * (alpha * gate).sigmoid())(gate) * up
+    results = torch.einsum("...ei,ehi->...eh", hidden, down) + (0 if down_bias is None else down_bias)
+    shares = torch.where(index[..., None] == torch.arange(len(down), device=x.device), weights[..., None], 0).sum(-2)
+    return (results * shares[..., None]).sum(-2)
+
+
 def naive_rope(q, k, cos, sin, rotary_dim=None, interleaved=False):
     """Channel by channel."""
     size = rotary_dim or cos.shape[-1]
@@ -247,3 +288,21 @@ def user_kernel(tree, shipped, edit=lambda text: text, **evidence):
     record["hashes"]["source"] = source_hash(path.read_text(), None)
     write_record(path.with_suffix(".json"), record | evidence)
     return path
+
+
+def pending_candidates():
+    """Each file in pending/ with the constants that it has, outside its sweep."""
+    from justgoal_kernels.agent import workspace
+
+    variants = workspace.read_variants([ROOT / "pending" / op for op in PENDING], {}, {})
+    by_file = {(each.candidate.op, each.candidate.name.split()[0]): each for each in variants}
+    return [replace(each.candidate, name=name, python=each.template) for (_, name), each in by_file.items()]
+
+
+def pretend_admitted(tree, candidate):
+    path = tree / candidate.op / candidate.arch / f"{candidate.name}.py"
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(candidate.python)
+    record = {"format": EVIDENCE_FORMAT, "gate": 0, "spec": candidate.spec, "classes": candidate.classes}
+    record["times"] = {name: {"class": name, "us": 1, "torch": 2} for name in candidate.classes}
+    write_record(path.with_suffix(".json"), record | {"hashes": candidate.hashes, "machine": {"capability": 90}})

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from support import (
     DEVICE,
     HALF,
+    PENDING,
     assert_near,
     assert_same_function,
     leaf,
@@ -16,14 +17,18 @@ from support import (
     naive_attention,
     naive_conv,
     naive_delta_rule,
+    naive_gated_mlp,
     naive_gated_rms_norm,
+    naive_grouped_mm,
     naive_layer_norm,
     naive_logprobs,
     naive_loss,
+    naive_moe,
     naive_qk_norm_rope,
     naive_rms_norm,
     naive_rope,
     strictly,
+    weight,
     wide,
 )
 from torch.autograd import forward_ad
@@ -74,7 +79,32 @@ def head_call(*functions):
     ]
 
 
+def in_groups(function):
+    return lambda x, w: function(x, w, offs=torch.tensor([1, 1, 3], dtype=torch.int32, device=x.device))
+
+
+def routed(function):
+    def run(x, gate_up, down, shares):
+        index = torch.arange(2 * x.shape[0], device=x.device).view(-1, 2) % 3  # the last is another rank's
+        return function(x, gate_up, down, index, shares.sigmoid())
+
+    return run
+
+
 CALLS = {
+    "gated_mlp": (
+        jg.gated_mlp,
+        naive_gated_mlp,
+        lambda length=24: [leaf(2, length // 4, 8), weight(16, 8), weight(16, 8), weight(8, 16)],
+    ),
+    "grouped_mm": (
+        *map(in_groups, (jg.grouped_mm, naive_grouped_mm)),
+        lambda length=24: [leaf(length // 4, 8), weight(3, 8, 8)],
+    ),
+    "moe": (
+        *map(routed, (jg.moe, naive_moe)),
+        lambda length=24: [leaf(length // 4, 8), weight(2, 32, 8), weight(2, 8, 16), leaf(length // 4, 2)],
+    ),
     "rms_norm": (
         lambda x, w: jg.rms_norm(x, w.shape, w, 1e-6),
         naive_rms_norm,
@@ -113,6 +143,8 @@ CALLS = {
 @pytest.fixture(params=CALLS)
 def call(request):
     torch._dynamo.reset()
+    if request.param in PENDING:
+        request.getfixturevalue("pending")
     return CALLS[request.param]
 
 
@@ -269,6 +301,9 @@ def test_export_keeps_the_op_and_its_gradients(call, dynamo):
         ("causal_conv1d", {"channels": 8, "sequences": (3, 2), "states": True}),
         ("gated_delta_rule", {"length": 3, "heads": 1, "key_heads": 1, "dim": 8, "value_dim": 8}),
         ("glu", {"rows": 5, "width": 64, "halves": True}),
+        ("gated_mlp", {"tokens": 5, "hidden": 8, "inner": 16}),
+        ("grouped_mm", {"rows": 9, "groups": 3, "depth": 8, "width": 16}),
+        ("moe", {"tokens": 5, "hidden": 8, "inner": 16, "experts": 3, "top": 2}),
         ("rope", {"batch": 2, "length": 3, "heads": 2, "key_heads": 1, "dim": 16}),
         ("qk_norm_rope", {"batch": 2, "length": 3, "heads": 2, "key_heads": 1, "dim": 16}),
         ("cross_entropy", {"tokens": 3, "classes": 20}),
@@ -278,7 +313,9 @@ def test_export_keeps_the_op_and_its_gradients(call, dynamo):
         ("attention", {"sequences": (3, 9), "dim": 16, "heads": 2}),
     ],
 )
-def test_opcheck(op, params):
+def test_opcheck(op, params, request):
+    if op in PENDING:
+        request.getfixturevalue("pending")
     case = Case("opcheck", "parity", params | {"dtype": HALF}, "swapped", graded=(0,))
     sample = Sample(op, "forward", case, 0)
     dispatcher = DISPATCHERS[op]

@@ -29,7 +29,7 @@ def test_two_gloo_ranks():
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("module", ["layers", "losses", "training", "patched"])
+@pytest.mark.parametrize("module", ["layers", "losses", "matrices", "training", "patched"])
 def test_one_nccl_rank(module):
     if module == "patched":
         pytest.importorskip("transformers")

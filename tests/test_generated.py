@@ -6,6 +6,7 @@ import shutil
 
 import pytest
 from justgoal_kernels.agent import ledger
+from support import pending_candidates
 
 from justgoal_kernels.gate import candidate, evidence
 from justgoal_kernels.gate.candidate import Candidate
@@ -16,6 +17,7 @@ from justgoal_kernels.runtime.fingerprint import source_hash
 from justgoal_kernels.runtime.tree import read_tree
 
 KERNELS = [kernel for op in OPS for kernel in read_tree(GENERATED, op)]
+WAITING = pending_candidates()
 each_kernel = pytest.mark.parametrize("kernel", KERNELS, ids=[kernel.label for kernel in KERNELS])
 
 
@@ -25,9 +27,12 @@ def test_all_evidence_is_fresh():
 
 @pytest.mark.parametrize("op", OPS.values(), ids=OPS)
 def test_every_class_has_one_portable_kernel_each_way(op):
-    portable = [kernel for kernel in read_tree(GENERATED, op.name) if kernel.arch == "portable"]
-    counts = {sum(kernel.serves(spec, name) for kernel in portable) for spec in op.specs for name in op.classes}
-    assert counts == {1}
+    """Admitted, or for an op that has none yet, waiting in pending/."""
+    admitted = [Candidate.of(kernel) for kernel in read_tree(GENERATED, op.name) if kernel.arch == "portable"]
+    waiting = [each for each in WAITING if each.op == op.name]
+    assert not (admitted and waiting), f"{op.name} has been promoted: delete its folder in pending/"
+    claims = [(each.spec, name) for each in admitted or waiting for name in each.classes]
+    assert sorted(claims) == sorted((spec, name) for spec in op.specs for name in op.classes)
 
 
 @each_kernel
@@ -38,16 +43,19 @@ def test_the_ledger_has_its_verdict_and_its_source(kernel):
 
 
 @pytest.mark.slow  # the evidence has the same for the oldest Triton
-@each_kernel
-def test_it_compiles_for_its_architectures(kernel):
+@pytest.mark.parametrize(
+    "whole",
+    [*map(Candidate.of, KERNELS), *WAITING],
+    ids=lambda each: f"{each.op} {each.arch} {each.name.split('/')[-1]}",
+)
+def test_it_compiles_for_its_architectures(whole):
     """On its first and last class. Its evidence has them all."""
-    whole = Candidate.of(kernel)
     trial = Trial(dataclasses.replace(whole, classes=(whole.classes[0], whole.classes[-1])))
     with contextlib.closing(Gate(None)) as gate:
         gate.static([trial])
         gate.compile([trial], every_arch=True)
     assert trial.failure is None
-    expected = {"sm80", "sm86", "sm90", "sm100"} if kernel.arch == "portable" else {kernel.arch}
+    expected = {"sm80", "sm86", "sm90", "sm100"} if whole.arch == "portable" else {whole.arch}
     assert {key.split()[0] for key in trial.findings["compiled"]} == expected
 
 

@@ -7,7 +7,16 @@ import threading
 
 import pytest
 import torch
-from support import assert_near, assert_same_function, leaf, naive_attention, naive_rms_norm, needed_gradients, python
+from support import (
+    PENDING,
+    assert_near,
+    assert_same_function,
+    leaf,
+    naive_attention,
+    naive_rms_norm,
+    needed_gradients,
+    python,
+)
 
 import justgoal_kernels as jg
 from justgoal_kernels.gate.baselines import gradients
@@ -28,9 +37,11 @@ CASES = [
 
 @pytest.mark.parametrize("mode", [jg.strict, contextlib.nullcontext], ids=["strict", "default"])
 @pytest.mark.parametrize(("op", "case"), CASES)
-def test_every_case_from_forward_to_backward(op, case, mode):
+def test_every_case_from_forward_to_backward(op, case, mode, request):
     from justgoal_kernels.gate.guards import poison_free_memory
 
+    if op.name in PENDING:
+        request.getfixturevalue("pending")
     gc.collect()
     torch.cuda.empty_cache()
     if case.pieces > 1 and torch.cuda.mem_get_info()[0] < 70 * 2**30:
@@ -54,6 +65,8 @@ def test_every_case_from_forward_to_backward(op, case, mode):
     ulps = 12 if "score_shift" in case.params else 2
     if case.params.get("channels") is True and "shared" in case.params:
         ulps = 4  # nearly parallel keys are rounded after their decay, which costs the reference itself 3 ulp
+    if "limit" in case.params:
+        ulps = 8  # rounding moves about one value in a thousand across the clamp, where the slope jumps
     for value, truth in zip(values, truths, strict=True):
         coarsest = max(value.dtype, args[0].dtype, key=lambda dtype: torch.finfo(dtype).eps)
         # Rows are judged in pieces, so that a few wrong ones show. Sums over all rows are not: one element can cancel.

@@ -22,8 +22,8 @@ def test_the_finetune_example_lowers_the_loss_and_saves_a_model(tmp_path, monkey
     assert type(transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out")) is transformers.LlamaForCausalLM
 
 
-@pytest.mark.parametrize("name", ["gemma3", "qwen3.5"])
-def test_contenders_train_the_same_model(name):
+@pytest.mark.parametrize("name", ["gemma3", "qwen3.5", "qwen3-moe", "gpt-oss"])
+def test_contenders_train_the_same_model(name, pending):
     row = training_steps.tiny(training_steps.ROWS[name])
     eager, ours = (training_steps.measure(row, contender, "cpu", 1) for contender in ("eager", "jg"))
     assert ours["first_loss"] == pytest.approx(eager["first_loss"], rel=1e-3)
@@ -37,14 +37,23 @@ def test_the_rows_have_the_real_models_sizes(name, millions):
     assert round(training_steps._model(training_steps.ROWS[name], "eager", "meta").num_parameters() / 1e6) == millions
 
 
+@pytest.mark.parametrize(("name", "layers", "billions"), [("qwen3-moe", 48, 30.5), ("gpt-oss", 24, 20.9)])
+def test_the_rows_with_experts_are_parts_of_the_real_models(name, layers, billions):
+    row = training_steps.ROWS[name]
+    model = training_steps._model(row._replace(sizes=(layers, *row.sizes[1:])), "eager", "meta")
+    assert round(model.num_parameters() / 1e9, 1) == billions
+
+
 def test_the_table_has_ratios_their_mean_and_failures():
     def row(title, compiled, batch=2):
         results = {"compile": {"ms": compiled}, "jg": {"ms": 10.0, "peak_gib": 3.0, "working_gib": 1.0}}
         return {"title": title, "batch": batch, "length": 4096, "results": results, "failed": {"liger": "missing"}}
 
     rows = {"a": row("A", 10.0), "b": row("B", 40.0), "short": row("Short", 90.0, batch=1)}
+    rows["b"]["results"]["jg"]["first_step_s"] = 8.0
     table = training.markdown({"machine": {"gpu": "H100", "torch": "2", "transformers": "5"}, "rows": rows})
     assert "| B | failed | **40.0** | **10.0** (3.0, 1.0) |  | 4.00x |" in table
+    assert "| --- |\n| B |  |  | 8.0 |\n\n" in table
     assert re.search(r"geometric mean of the 2 rows.* 2\.00x \|", table) and "liger failed on A: missing" in table
 
 

@@ -14,11 +14,13 @@ from ..runtime.plan import span
 from ..runtime.shapes import Shape, inputs_of, signature
 
 _LABELS, _RUNS, _OFFSETS = "target", "document_ids", {"cu_seq_q": ("query", "max_q"), "cu_seq_k": ("key", "max_k")}
-_PACKING = "cu_seqlens"
+_PACKING, _ENDS, _EXPERTS = "cu_seqlens", "offs", "top_k_index"
+_INTEGERS = (_LABELS, _RUNS, _PACKING, _ENDS, _EXPERTS, *_OFFSETS)
+_PROJECTIONS = ("linear_weight", "gate_weight", "up_weight", "down_weight", "gate_up_proj", "down_proj")
 # The mean and the deviation of what is no activation.
 _PARAMETERS = dict.fromkeys(("weight", "q_weight", "k_weight", "bias", "linear_bias"), (0.5, 1.0))
 _PARAMETERS |= {"sinks": (1.0, 2.0), "cos": (0.0, 0.7), "sin": (0.0, 0.7), "exp_avgs": (0.0, 0.3)}
-_CONSTANTS = {"lr_tensor": (0.3,), "grad_scale": (3.0, 1024.0), "steps": (0, 1, 7, 999, 20000)}
+_CONSTANTS = {"lr_tensor": (0.3,), "eps": (1e-7,), "grad_scale": (3.0, 1024.0), "steps": (0, 1, 7, 999, 20000)}
 
 
 def name_of(shape: Shape) -> str:
@@ -42,7 +44,7 @@ def obstacle(shape: Shape) -> str | None:
     if unserved := [name for name in shape["gradients"] if name not in op.differentiable]:
         return f"no kernel gives the gradient of {unserved[0]}"
     for name, tensor in zip(op.forward.tensor_names(args), op.forward.split(args)[0], strict=True):
-        if tensor is not None and not tensor.is_floating_point() and name not in (_LABELS, _RUNS, _PACKING, *_OFFSETS):
+        if tensor is not None and not tensor.is_floating_point() and name not in _INTEGERS:
             return f"the gate cannot make up values for {name}"
     return None
 
@@ -57,8 +59,9 @@ def cases_for(shape: Shape, name: str) -> list[Case]:
     found = [case(name, "timed", {}), case(f"{name} again", "parity", {})]
     if "found_inf" in shape["inputs"]:
         found.append(case(f"{name} skipped", "parity", {"found_inf": 2.0}))
-    if _LABELS in shape["inputs"]:
-        found.append(case(f"{name} ignored labels", "parity", {"ignored": 0.3}))
+    for field, title in ((_LABELS, "ignored labels"), (_EXPERTS, "experts of other ranks")):
+        if field in shape["inputs"]:
+            found.append(case(f"{name} {title}", "parity", {"ignored": 0.3}))
     for index, result in enumerate(op.forward.outputs[: op.results]):
         if op.backward and len(graded) > 1 and index in graded and op.backward.types[f"grad_{result}"] is not Tensor:
             found.append(case(f"{name} no grad_{result}", "parity", {}, graded=tuple(set(graded) - {index})))
@@ -94,6 +97,11 @@ def _values(draw: Draw, args: Any, name: str, like: Tensor, packings: dict[Any, 
     if name == _PACKING:
         tokens = args[0].shape[1]
         return draw.integers([0, *itertools.accumulate(_lengths(draw, len(like) - 1, tokens, tokens))], dtype)
+    if name == _ENDS:
+        rows = len(args.mat_a) if args.mat_b.ndim == 3 else args.mat_b.shape[args.mat_a.ndim - 2]
+        return draw.integers(list(itertools.accumulate(_lengths(draw, len(like), rows, rows))), dtype)
+    if name == _EXPERTS:
+        return draw.labels(shape, len(args.down_proj), draw.params.get("ignored", 0.0), len(args.down_proj)).to(dtype)
     if name in _OFFSETS:  # queries and keys that agree in every bound are most likely packed alike
         bounds = (len(like) - 1, len(getattr(args, _OFFSETS[name][0])), getattr(args, _OFFSETS[name][1]))
         return draw.integers([0, *itertools.accumulate(packings.setdefault(bounds, _lengths(draw, *bounds)))], dtype)
@@ -105,7 +113,7 @@ def _values(draw: Draw, args: Any, name: str, like: Tensor, packings: dict[Any, 
     if "beta" in args._fields and name in ("g", "beta", "k"):  # values under which a recurrent state stays bounded
         values = draw.normal(shape, dtype)
         return {"g": -0.03 * values.exp(), "beta": values.sigmoid(), "k": values * shape[-1] ** -0.5}[name]
-    if name == "linear_weight":
+    if name in _PROJECTIONS:
         return draw.normal(shape, dtype, std=shape[-1] ** -0.5)
     return draw.normal(shape, dtype, *_PARAMETERS[name]) if name in _PARAMETERS else draw.data(shape, dtype)
 

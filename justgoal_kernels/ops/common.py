@@ -2,7 +2,7 @@
 
 import math
 import numbers
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -64,6 +64,21 @@ def require_integers(name: str, tensor: Tensor | None) -> None:
         raise TypeError(f"{name} must be int32 or int64, not {tensor.dtype}")
 
 
+def require_shape(name: str, tensor: Tensor | None, shape: Sequence[int], axes: str) -> None:
+    if tensor is not None and tensor.shape != tuple(shape):
+        raise ValueError(f"{name} must be {axes}, here {list(shape)}, but it is {list(tensor.shape)}")
+
+
+def one_of(name: str, value: Any, choices: Mapping[Any, int]) -> int:
+    if not isinstance(value, (str, type(None))) or value not in choices:
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}")
+    return choices[value]
+
+
+def not_half(tensor: Tensor) -> str | None:
+    return None if tensor.dtype in HALF else f"its kernels take bfloat16 and float16, not {tensor.dtype}"
+
+
 def unsupported_dtype(*tensors: Tensor | None) -> str | None:
     return next((f"no kernel takes {t.dtype}" for t in tensors if t is not None and t.dtype not in KERNEL_DTYPES), None)
 
@@ -94,6 +109,36 @@ def with_autocast(run: Callable[..., Any], tensors: tuple[Any, ...], scalars: tu
     return run(tensors, scalars)
 
 
+def run_products(run: Callable[..., Any], tensors: tuple[Any, ...], scalars: tuple[Any, ...], operands: int) -> Any:
+    """`with_autocast`, after which floating operands take the dtype of the first."""
+
+    def alike(tensors: tuple[Any, ...], scalars: tuple[Any, ...]) -> Any:
+        if all(isinstance(t, Tensor) and t.is_floating_point() for t in tensors[:operands]):
+            tensors = (*[t.to(tensors[0].dtype) for t in tensors[:operands]], *tensors[operands:])
+        return run(tensors, scalars)
+
+    return with_autocast(alike, tensors, scalars, operands)
+
+
+def is_transposed(matrices: Tensor) -> bool:
+    return matrices.stride(-2) == 1 and matrices.stride(-1) != 1
+
+
+def empty_matrices(like: Tensor, wanted: bool) -> Tensor | None:
+    """Transposed if `like` is, so that autograd need not copy a weight's gradient."""
+    if not wanted:
+        return None
+    return like.new_empty(like.mT.shape).mT if is_transposed(like) else like.new_empty(like.shape)
+
+
+def matrices(tensor: Tensor) -> Tensor | None:
+    """The layout in which either the rows or the columns of each matrix are contiguous, and do not overlap."""
+    lines = tensor.mT if is_transposed(tensor) else tensor
+    aligned = all(step % 8 == 0 for step in lines.stride()[:-1]) or lines.shape[-1] % 8 != 0
+    fits = lines.stride(-1) == 1 and lines.stride(-2) >= lines.shape[-1] and aligned
+    return tensor if fits or tensor.is_contiguous() else None
+
+
 def empty_heads(tensor: Tensor, dim: int) -> Tensor:
     """An empty tensor that keeps a [B, S, H, D] memory order, so that the caller's transpose back is free."""
     if tensor.ndim == 4 and tensor.stride(1) < tensor.stride(2):
@@ -101,6 +146,11 @@ def empty_heads(tensor: Tensor, dim: int) -> Tensor:
         strides = (length * heads * dim, dim, heads * dim, 1)
         return tensor.new_empty_strided((batch, heads, length, dim), strides)
     return tensor.new_empty(*tensor.shape[:-1], dim)
+
+
+def packed_rows(tensor: Tensor) -> Tensor | None:
+    """The contiguous layout [rows, width]."""
+    return rows(tensor) if tensor.is_contiguous() else None
 
 
 def rows(tensor: Tensor) -> Tensor | None:

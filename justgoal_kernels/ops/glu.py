@@ -14,6 +14,7 @@ from ..runtime.dispatch import register
 from .common import broadcasts, compute_dtype, empty, require_floating, rows, total_bytes, unsupported_dtype
 
 SILU, GELU_TANH, GELU = 0, 1, 2
+ACTIVATIONS = {"silu": SILU, "gelu_tanh": GELU_TANH, "gelu": GELU}
 
 
 def swiglu(gate: Tensor, up: Tensor) -> Tensor:
@@ -58,6 +59,11 @@ def _slope(x: Tensor, activation: int) -> Tensor:
     linear, cubic = (1.0, 0.0) if activation == SILU else ((8 / math.pi) ** 0.5, 0.044715 * (8 / math.pi) ** 0.5)
     sigmoid = torch.sigmoid(x * (linear + cubic * x.square()))
     return sigmoid * (1 + x * (1 - sigmoid) * (linear + 3 * cubic * x.square()))
+
+
+# For other ops' references. The names above are part of the hash in this op's evidence.
+activate = _activate
+slope = _slope
 
 
 def _forward(a: Forward) -> Sequence[Tensor]:

@@ -54,6 +54,9 @@ from .delta_tiles import (
     token_matrix,
     unless_fed,
 )
+from .experts import combine, gate_and_slopes, local_expert, paired_columns, route, unpair
+from .gated import gate_pass
+from .grouped import group_tiles, group_totals, grouped_product, grouped_rows, grouped_sums, tile_of
 from .head import head_blocks, head_gradients, rescale
 from .hopper_attention import mask_fields, panel_width, panels, query_sections, readable, writable
 from .losses import (
@@ -73,6 +76,7 @@ from .losses import (
     through_cap,
     token_gradient,
 )
+from .matrix import add_bias, banded, elements, matrix_tiling, multiply, operand, quarters, through, tile_range
 from .overlap import overlap, wait_for_previous_kernel
 from .rotary import head_rows, head_start, head_tile, load_partners, rotary_options, turn, turn_factors, turn_heads
 from .rows import (
@@ -110,23 +114,34 @@ __all__ = [
     "UNTIL",
     "VALUES",
     "activate",
+    "add_bias",
     "add_shares",
     "advance",
     "as_product",
+    "banded",
     "block_matrix",
     "centre",
     "class_edges",
     "class_tile",
     "class_tiling",
     "clear_unused",
+    "combine",
     "convolve",
     "decay_over",
     "element_tile",
     "element_tiling",
+    "elements",
     "enter_run",
     "exp",
     "factor_at",
     "find_chunk",
+    "gate_and_slopes",
+    "gate_pass",
+    "group_tiles",
+    "group_totals",
+    "grouped_product",
+    "grouped_rows",
+    "grouped_sums",
     "head_blocks",
     "head_gradients",
     "head_rows",
@@ -148,6 +163,7 @@ __all__ = [
     "load_taps",
     "load_tokens",
     "load_window",
+    "local_expert",
     "log1p",
     "log2_decay",
     "loss_options",
@@ -157,14 +173,19 @@ __all__ = [
     "mask_strides",
     "mask_tiles",
     "matrices",
+    "matrix_tiling",
+    "multiply",
+    "operand",
     "overlap",
     "overwrite_with_gradient",
     "padded",
+    "paired_columns",
     "panel_width",
     "panels",
     "past_middle",
     "persistent",
     "prepare_chunks",
+    "quarters",
     "query_sections",
     "readable",
     "record_loss",
@@ -172,6 +193,7 @@ __all__ = [
     "rescale",
     "ring_options",
     "rotary_options",
+    "route",
     "row_group",
     "row_spans",
     "row_stride",
@@ -198,7 +220,10 @@ __all__ = [
     "store_statistics",
     "take_step",
     "tanh",
+    "through",
     "through_cap",
+    "tile_of",
+    "tile_range",
     "tile_span",
     "token_gradient",
     "token_matrix",
@@ -206,6 +231,7 @@ __all__ = [
     "turn_factors",
     "turn_heads",
     "unless_fed",
+    "unpair",
     "wait_for_previous_kernel",
     "writable",
 ]

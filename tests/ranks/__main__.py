@@ -15,7 +15,7 @@ from torch.distributed.device_mesh import init_device_mesh
 
 
 def find(chosen):
-    names = ["layers", "losses", "training", *["patched"] * bool(importlib.util.find_spec("transformers"))]
+    names = ["layers", "losses", "matrices", "training", *["patched"] * bool(importlib.util.find_spec("transformers"))]
     modules = {name: importlib.import_module(f"ranks.{name}") for name in names}
     found = [(title, name, check) for title, module in modules.items() for name, check in vars(module).items()]
     assert set(chosen) <= {word for title, name, _ in found for word in (title, name)}

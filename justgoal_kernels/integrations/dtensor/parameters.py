@@ -1,6 +1,7 @@
 """What an optimizer needs for sharded parameters. It imports DTensor only once it has met one."""
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -27,6 +28,20 @@ def gradient_shards(grads: Sequence[Any], layout: Layout) -> list[Tensor]:
 
     placed = [grad if layout_of(grad) in (layout, None) else grad.redistribute(*layout) for grad in grads]
     return list(map(arrived, shards(placed, layout, "a gradient")))
+
+
+@contextlib.contextmanager
+def gathered(tensors: Sequence[Any], layout: Layout, changed: Sequence[int]) -> Iterator[list[Tensor]]:
+    """The whole tensors. Afterwards, those at the places in `changed` get this rank's shards back."""
+    from torch.distributed.tensor import distribute_tensor
+
+    from .split import arrived
+
+    shards([tensors[place] for place in changed], layout, "an optimizer's state")
+    wholes = [arrived(tensor.full_tensor()) for tensor in tensors]
+    yield wholes
+    for place in changed:
+        tensors[place].copy_(distribute_tensor(wholes[place], *layout, src_data_rank=None))
 
 
 def whole_norm(norms: Tensor, layout: Layout) -> Tensor:

@@ -61,6 +61,11 @@ def _token_logprobs(a: Any) -> Rule:
     return {"input": tokens, "target": tokens}, [tokens] * 3
 
 
+def _moe(a: Any) -> Rule:
+    tokens: dict[Hashable, int] = {dim: dim for dim in range(a.input.ndim - 1)}
+    return dict.fromkeys(("input", "top_k_index", "top_k_weights"), tokens), [tokens]
+
+
 _RULES: dict[str, Callable[[Any], Rule]] = {
     "rms_norm": lambda a: _pointwise(a, ["input"], 1, 1),
     "layer_norm": lambda a: _pointwise(a, ["input"], 1, 1),
@@ -73,6 +78,8 @@ _RULES: dict[str, Callable[[Any], Rule]] = {
     "qk_norm_rope": _rotary,
     "attention": _attention,
     "token_logprobs": _token_logprobs,
+    "moe": _moe,
+    "grouped_mm": lambda a: ({}, [{}]),
 }
 
 

@@ -3,7 +3,7 @@
 import re
 import sys
 import warnings
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 
 from torch import nn
 
@@ -14,11 +14,12 @@ from .source import Unreadable
 
 __all__ = ["Report", "patch", "register_attention", "unpatch"]
 
-PARTS = ("norms", "rotary", "mlp", "linears", "recompute", "attention", "recurrent", "head", "loss")
+PARTS = ("norms", "rotary", "mlp", "linears", "recompute", "experts", "attention", "recurrent", "head", "loss")
 # Modules that a user would expect to be swapped, by the end of their class's name.
 _EXPECTED = {
     "norms": (r"Norm\w*", "a probe found no RMS norm or layer norm over the last axis"),
-    "mlp": ("MLP|FeedForward|Experts", "no product with a SiLU or a GELU was found outside a loop"),
+    "mlp": ("MLP|FeedForward", "no product with a SiLU or a GELU was found outside a loop"),
+    "experts": ("Experts", "it does not use transformers' experts interface"),
     "attention": ("Attention", "it does not use transformers' attention interface"),
     "recurrent": ("DeltaNet", "a probe found no causal convolution and gated delta rule"),
     "loss": ("ForCausalLM|LMHeadModel", "its loss is not transformers' causal language-model loss"),
@@ -68,23 +69,40 @@ def _note_the_rest(model: nn.Module, skip: Collection[str], report: Report) -> N
         "norms": ("rms_norm", "layer_norm", "gated_rms_norm"),
         "recurrent": ("gated_delta_rule",),
         "mlp": ("glu",),
+        "experts": ("moe", "glu"),
         "loss": ("cross_entropy", "linear_cross_entropy"),
     }
     noted = {(entry.name, entry.what) for entry in report.entries}
     for name, module in model.named_modules():
         for part, (pattern, reason) in _EXPECTED.items():
             known = any((name, what) in noted for what in (part, "fusion", *ops.get(part, ())))
+            # Some models call the block around their experts an MLP.
+            known |= part == "mlp" and any(type(each).__name__.endswith("Experts") for each in module.children())
             if part not in skip and not known and re.search(f"(?<!^PeftModel)({pattern})$", type(module).__name__):
                 report.add(part, name, module, reason)
+
+
+def _switches(model: nn.Module, skip: Collection[str], report: Report) -> list[Callable[[nn.Module, Report], None]]:
+    """The parts that go through one of transformers' interfaces."""
+    parts = [part for part in ("attention", "experts") if part not in skip]
+    if not parts or "transformers.modeling_utils" not in sys.modules:
+        return []
+    try:
+        from .experts import switch_experts
+        from .switch import switch
+    except ImportError as error:
+        report.add(parts[0], "", model, f"it needs transformers 5.17 ({error})")
+        return []
+    return [switch if part == "attention" else switch_experts for part in parts]
 
 
 def patch(model: nn.Module, *, skip: Collection[str] = ()) -> Report:
     """Makes the model's norms, rotary embeddings, gated MLPs, attention and loss run on our ops, in place.
 
     Its parameters, its state_dict and other models stay as they are. `skip` names parts to leave alone, out of
-    "norms", "rotary", "mlp", "linears", "recompute" (keep the inputs of linear layers), "attention", "recurrent"
-    (linear attention), "head" (make the logits as before) and "loss" (which includes the head). The report says what
-    was swapped, and what was not and why.
+    "norms", "rotary", "mlp", "linears", "recompute" (keep the inputs of linear layers), "experts", "attention",
+    "recurrent" (linear attention), "head" (make the logits as before) and "loss" (which includes the head). The report
+    says what was swapped, and what was not and why.
     """
     _require_module(model)
     skip = [skip] if isinstance(skip, str) else list(skip)
@@ -92,15 +110,9 @@ def patch(model: nn.Module, *, skip: Collection[str] = ()) -> Report:
         raise ValueError(f"skip takes {', '.join(PARTS)}, not {unknown[0]!r}")
     unpatch(model)
     report = Report()
-    switching = "attention" not in skip and "transformers.modeling_utils" in sys.modules
-    if switching:
-        try:
-            from .switch import switch
-        except ImportError as error:
-            switching = False
-            report.add("attention", "", model, f"it needs transformers 5.17 ({error})")
+    switches = _switches(model, skip, report)
     with probing():
-        if switching:
+        for switch in switches:
             switch(model, report)
         for step in (_patch_leaf, _patch_forward):
             for name, module in model.named_modules():

@@ -13,7 +13,7 @@ from torch.nn.modules import module as _torch_module
 from torch.nn.utils.parametrize import is_parametrized
 
 PLAN = "_jg_plan"
-SWITCHED = "_jg_attention"  # on a transformers model: the attention that it had before
+SWITCHED = "_jg_attention"  # on a transformers model or its experts: the implementation that it had before
 Function = Callable[..., Any]
 
 

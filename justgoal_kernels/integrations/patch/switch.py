@@ -70,7 +70,7 @@ def _obstacle(owner: Any, layers: list[nn.Module]) -> str | None:
     return None
 
 
-def _own_configs(model: nn.Module) -> None:
+def own_configs(model: nn.Module) -> None:
     """Other models may have been built from the same config object."""
     memo: dict[int, Any] = {}
     for module in model.modules():
@@ -92,7 +92,7 @@ def switch(model: nn.Module, report: Report) -> None:
         for name, module in group.items():
             report.add("attention", name, module, reason)
     if chosen:
-        _own_configs(model)
+        own_configs(model)
     for owner in chosen:
         vars(owner)[SWITCHED] = Switched(owner.config._attn_implementation)
         owner.config._attn_implementation_internal = NAME

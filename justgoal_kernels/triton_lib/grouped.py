@@ -1,0 +1,144 @@
+"""Products of groups of rows, whose ends are on the device. Ends are clamped, so that any are safe to run."""
+
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from justgoal_kernels.launch import cdiv, run_triton, scratch
+
+from .matrix import add_bias, banded, elements, multiply, operand, through, tile_range
+
+
+@triton.jit
+def _group_start(ends, group, groups, count):
+    """The rows past the last end count as one more group."""
+    start = tl.load(ends + group - 1, (group > 0) & (group <= groups), 0)
+    return tl.where(group > groups, count, tl.minimum(tl.maximum(start, 0), count).to(tl.int32))
+
+
+@triton.jit(do_not_specialize=["groups", "count", "slots", "halvings"])
+def _find_tiles(ends, table, groups, count, slots, halvings, ROWS: tl.constexpr, BLOCK: tl.constexpr):
+    """Group g has the slots from start // ROWS + g on, which needs no sum over groups and leaves it enough."""
+    slot, has_slot = tile_range(tl.program_id(0), slots, BLOCK)
+    group = tl.zeros((BLOCK,), tl.int32)
+    for step in range(halvings):
+        later = group + (1 << (halvings - 1 - step))
+        fits = (later <= groups) & (_group_start(ends, later, groups, count) // ROWS + later <= slot)
+        group = tl.where(fits, later, group)
+    start = _group_start(ends, group, groups, count)
+    tl.store(table + 3 * slot, group, has_slot)
+    tl.store(table + 3 * slot + 1, start + (slot - start // ROWS - group) * ROWS, has_slot)
+    tl.store(table + 3 * slot + 2, _group_start(ends, group + 1, groups, count), has_slot)
+
+
+def group_tiles(ends: Tensor, count: int, rows: int) -> Tensor:
+    """A table for `tile_of`, with a slot for each tile of so many rows. Some slots are empty."""
+    groups = len(ends)
+    table = scratch(count // rows + groups + 1, 3, dtype=torch.int32)
+    sizes = (groups, count, len(table), groups.bit_length())
+    run_triton(_find_tiles, cdiv(len(table), 128), ends, table, *sizes, ROWS=rows, BLOCK=128)
+    return table
+
+
+@triton.jit
+def tile_of(table, slot, ROWS: tl.constexpr):
+    """The group, the rows, which of them it has, and whether it has any."""
+    first, end = tl.load(table + 3 * slot + 1), tl.load(table + 3 * slot + 2)
+    rows = first + tl.arange(0, ROWS)
+    return tl.load(table + 3 * slot), rows, rows < end, first < end
+
+
+@triton.jit(do_not_specialize=["slots", "groups"])
+def _grouped_rows(
+    a, b, out, bias, table, places, slots, groups, depth, width,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
+):  # fmt: skip
+    slot, across = banded(tl.program_id(0), slots, tl.cdiv(width, COLUMNS))
+    group, rows, has_row, wanted = tile_of(table, slot, ROWS)
+    if places is not None:
+        wanted &= group < groups
+    if wanted:
+        columns, has_column = tile_range(across, width, COLUMNS)
+        total = multiply(a, 0, rows, has_row, b, group, columns, has_column, 0, depth * (group < groups), DEPTH)
+        total = add_bias(total, bias, group, width, columns, has_column & (group < groups))
+        tl.store(
+            elements(out, 0, through(places, rows, has_row), columns), total, has_row[:, None] & has_column[None, :]
+        )
+
+
+def grouped_rows(
+    a: Tensor, b: Tensor, out: Tensor, bias: Tensor | None, table: Tensor, tiling: dict[str, Any],
+    places: Tensor | None = None,
+) -> None:  # fmt: skip
+    """out[rows] = a[rows] @ b[group] + bias[group], and zeros past the last end. `places` scatters the rows."""
+    grid = len(table) * cdiv(b.shape[2], tiling["COLUMNS"])
+    run_triton(_grouped_rows, grid, *map(operand, (a, b, out)), bias, table, places, len(table), *b.shape, **tiling)
+
+
+@triton.jit(do_not_specialize=["groups", "count"])
+def _grouped_sums(
+    a, b, out, ends, table, count, groups, height, width,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
+):  # fmt: skip
+    high, wide = tl.cdiv(height, ROWS), tl.cdiv(width, COLUMNS)
+    group = tl.program_id(0) // (high * wide)
+    down, across = banded(tl.program_id(0) % (high * wide), high, wide)
+    rows, has_row = tile_range(down, height, ROWS)
+    columns, has_column = tile_range(across, width, COLUMNS)
+    begin, end = _group_start(ends, group, groups, count), _group_start(ends, group + 1, groups, count)
+    total = multiply(a, 0, rows, has_row, b, 0, columns, has_column, begin, end, DEPTH, table)
+    tl.store(elements(out, group, rows, columns), total, has_row[:, None] & has_column[None, :])
+
+
+def grouped_sums(
+    a: Tensor, b: Tensor, out: Tensor, ends: Tensor, tiling: dict[str, Any], table: Tensor | None = None
+) -> None:
+    """out[group] = a[:, rows] @ b[rows], or with a table, b[table[rows]]."""
+    groups, height, width = out.shape
+    if table is not None:  # Triton gives half of the stages to the table's loads
+        tiling = tiling | {"num_stages": 2 * tiling["num_stages"] - 1}
+    grid = groups * cdiv(height, tiling["ROWS"]) * cdiv(width, tiling["COLUMNS"])
+    run_triton(_grouped_sums, grid, *map(operand, (a, b, out)), ends, table, a.shape[1], *out.shape, **tiling)
+
+
+def grouped_product(
+    a: Tensor, b: Tensor, out: Tensor, ends: Tensor, tiling: dict[str, Any], bias: Tensor | None = None
+) -> None:
+    """Any form of `grouped_mm` with a ragged axis."""
+    if a.ndim == b.ndim:
+        grouped_sums(a, b, out, ends, tiling)
+    elif a.ndim == 2:
+        grouped_rows(a, b, out, bias, group_tiles(ends, len(a), tiling["ROWS"]), tiling)
+    else:
+        grouped_product(b.T, a.mT, out.T, ends, tiling, bias)
+
+
+@triton.jit(do_not_specialize=["groups", "count"])
+def _group_totals(
+    matrix, totals, ends, table, weights, places, count, groups, width, ROWS: tl.constexpr, COLUMNS: tl.constexpr
+):
+    group = tl.program_id(0) // tl.cdiv(width, COLUMNS)
+    columns, has_column = tile_range(tl.program_id(0) % tl.cdiv(width, COLUMNS), width, COLUMNS)
+    total, end = tl.zeros((ROWS, COLUMNS), tl.float32), _group_start(ends, group + 1, groups, count)
+    for first in range(_group_start(ends, group, groups, count), end, ROWS):
+        rows = first + tl.arange(0, ROWS)
+        inside = rows < end
+        addresses = elements(matrix, 0, through(table, rows, inside), columns)
+        values = tl.load(addresses, inside[:, None] & has_column[None, :], 0.0).to(tl.float32)
+        if weights is not None:
+            values *= tl.load(weights + through(places, rows, inside), inside, 0.0).to(tl.float32)[:, None]
+        total += values
+    tl.store(totals + group.to(tl.int64) * width + columns, tl.sum(total, 0), has_column)
+
+
+def group_totals(
+    matrix: Tensor, totals: Tensor, ends: Tensor,
+    table: Tensor | None = None, weights: Tensor | None = None, places: Tensor | None = None,
+) -> None:  # fmt: skip
+    """totals[group] = the sum over its rows of matrix[table[row]] * weights[places[row]]."""
+    (groups, width), count = totals.shape, len(matrix if table is None else table)
+    arguments = (operand(matrix), totals, ends, table, weights, places, count, groups, width)
+    run_triton(_group_totals, groups * cdiv(width, 64), *arguments, ROWS=128, COLUMNS=64, num_warps=8)
