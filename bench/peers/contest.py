@@ -1,5 +1,6 @@
 """How an op's contenders are declared."""
 
+import functools
 import importlib
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -38,3 +39,19 @@ def imported(module: str, call: Callable[[Any, Any], Any]) -> Peer:
 
 def liger(call: Callable[[Any, Any], Any]) -> Peer:
     return imported("liger_kernel.transformers.functional", call)
+
+
+@functools.cache
+def mend_quack() -> None:
+    from quack.gemm_runtime import identity
+
+    exact = identity.semantic_value_key
+
+    def lenient(value: Any, seen: Any) -> Any:
+        """QuACK 0.6.5 cannot make a cache key of some of CuTe DSL 4.7's objects."""
+        try:
+            return exact(value, seen)
+        except TypeError:
+            return type(value).__module__, type(value).__qualname__
+
+    identity.semantic_value_key = lenient

@@ -9,7 +9,7 @@ from torch import Tensor
 import justgoal_kernels as jg
 from justgoal_kernels.ops.losses.softmax import MEAN
 
-from .contest import Contest, Function, Peer, always, compiled, imported, liger
+from .contest import Contest, Function, Peer, always, compiled, imported, liger, mend_quack
 
 
 def _reduction(a: Any) -> str:
@@ -25,18 +25,7 @@ def _torch_head(a: Any) -> Tensor:
 
 
 def _quack_head(case: Any) -> Function:
-    from quack.gemm_runtime import identity
-
-    exact = identity.semantic_value_key
-
-    def lenient(value: Any, seen: Any) -> Any:
-        """QuACK 0.6.5 cannot make a cache key of some of CuTe DSL 4.7's objects."""
-        try:
-            return exact(value, seen)
-        except TypeError:
-            return type(value).__module__, type(value).__qualname__
-
-    identity.semantic_value_key = lenient
+    mend_quack()
     from quack.linear_cross_entropy import chunked_linear_cross_entropy
 
     # Its default chunk, unless that equals the hidden size, which it cannot take.
