@@ -4,7 +4,7 @@ UV := .venv-uv/bin/uv
 NEWEST := .venv/bin
 OLDEST := .venv-oldest/bin
 PYTEST := -m pytest -q
-WORKERS := -n auto --maxprocesses 12
+WORKERS := -n auto --maxprocesses 12 --dist worksteal
 
 unexport PYTHONDONTWRITEBYTECODE
 test-%: export JG_CACHE_DIR ?= $(CURDIR)/build/cache
@@ -32,7 +32,7 @@ test-newest: .venv/ready
 
 test-oldest: .venv-oldest/ready
 	$(OLDEST)/python $(PYTEST) $(WORKERS) -m "not large and not slow"
-	TRITON_INTERPRET=1 $(OLDEST)/python $(PYTEST) $(WORKERS) -m kernels
+	TRITON_INTERPRET=1 $(OLDEST)/python $(PYTEST) $(WORKERS) -m "kernels and not slow"
 
 # For a GPU node with no network: it installs nothing, and needs torch, pytest and pytest-xdist in $(PYTHON).
 test-gpu:

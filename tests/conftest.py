@@ -5,6 +5,15 @@ from support import DEVICE, pending_candidates, pretend_admitted
 from justgoal_kernels.runtime import dispatch
 
 
+def pytest_addoption(parser):
+    parser.addoption("--examples", type=int, help="how many random calls each op gets; default: 40 on a GPU, or 2")
+
+
+def pytest_generate_tests(metafunc):
+    if "example" in metafunc.fixturenames:
+        metafunc.parametrize("example", range(metafunc.config.option.examples or (40 if DEVICE == "cuda" else 2)))
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and DEVICE != "cuda":
         pytest.skip("needs a GPU")

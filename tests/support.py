@@ -22,7 +22,7 @@ from justgoal_kernels.runtime.tree import EVIDENCE_FORMAT, read_kernel
 
 ROOT = Path(__file__).resolve().parents[1]
 DEVICE = "cpu" if INTERPRETING else "cuda" if current_target() else None
-PENDING = sorted(path.parent.name for path in ROOT.glob("pending/*/goal.json"))  # ops with no admitted kernel
+PENDING = [path.parents[1].name for path in ROOT.glob("pending/*/portable/goal.json")]  # ops with no admitted kernel
 HALF = torch.float16 if INTERPRETING else torch.bfloat16
 
 
@@ -294,15 +294,17 @@ def pending_candidates():
     """Each file in pending/ with the constants that it has, outside its sweep."""
     from justgoal_kernels.agent import workspace
 
-    variants = workspace.read_variants([ROOT / "pending" / op for op in PENDING], {}, {})
-    by_file = {(each.candidate.op, each.candidate.name.split()[0]): each for each in variants}
-    return [replace(each.candidate, name=name, python=each.template) for (_, name), each in by_file.items()]
+    variants = workspace.read_variants(sorted(path.parent for path in ROOT.glob("pending/*/*/goal.json")), {}, {})
+    named = [replace(each.candidate, name=each.candidate.name.split()[0], python=each.template) for each in variants]
+    return list({(each.op, each.arch, each.name): each for each in named}.values())
 
 
 def pretend_admitted(tree, candidate):
     path = tree / candidate.op / candidate.arch / f"{candidate.name}.py"
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text(candidate.python)
+    if candidate.cuda:
+        path.with_suffix(".cu").write_text(candidate.cuda)
     record = {"format": EVIDENCE_FORMAT, "gate": 0, "spec": candidate.spec, "classes": candidate.classes}
     record["times"] = {name: {"class": name, "us": 1, "torch": 2} for name in candidate.classes}
     write_record(path.with_suffix(".json"), record | {"hashes": candidate.hashes, "machine": {"capability": 90}})

@@ -29,7 +29,7 @@ def test_all_evidence_is_fresh():
 def test_every_class_has_one_portable_kernel_each_way(op):
     """Admitted, or for an op that has none yet, waiting in pending/."""
     admitted = [Candidate.of(kernel) for kernel in read_tree(GENERATED, op.name) if kernel.arch == "portable"]
-    waiting = [each for each in WAITING if each.op == op.name]
+    waiting = [each for each in WAITING if (each.op, each.arch) == (op.name, "portable")]
     assert not (admitted and waiting), f"{op.name} has been promoted: delete its folder in pending/"
     claims = [(each.spec, name) for each in admitted or waiting for name in each.classes]
     assert sorted(claims) == sorted((spec, name) for spec in op.specs for name in op.classes)

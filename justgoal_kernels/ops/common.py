@@ -135,7 +135,7 @@ def matrices(tensor: Tensor) -> Tensor | None:
     """The layout in which either the rows or the columns of each matrix are contiguous, and do not overlap."""
     lines = tensor.mT if is_transposed(tensor) else tensor
     aligned = all(step % 8 == 0 for step in lines.stride()[:-1]) or lines.shape[-1] % 8 != 0
-    fits = lines.stride(-1) == 1 and lines.stride(-2) >= lines.shape[-1] and aligned
+    fits = lines.stride(-1) == 1 and lines.stride(-2) >= lines.shape[-1] and lines.stride(0) > 0 and aligned
     return tensor if fits or tensor.is_contiguous() else None
 
 

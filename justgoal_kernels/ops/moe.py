@@ -92,11 +92,19 @@ def _check(a: Forward) -> None:
     require_shape("down_bias", a.down_bias, (shape[0], hidden), "[E, H]")
 
 
+_CLASSES = {
+    "fine": "experts of at most 2,048 inner channels, with H and I multiples of 8",
+    "coarse": "wider experts, with H and I multiples of 8",
+    "odd": "any other H and I",
+}
+
+
 def _classify(a: Forward | Backward) -> str:
     if a.gate_up_proj.shape[0] > MOST_EXPERTS or a.top_k_index.shape[-1] > MOST_CHOICES:
         return f"kernels take at most {MOST_EXPERTS} experts, and {MOST_CHOICES} for each token"
     reason = not_half(a.input) or unsupported_dtype(a.top_k_weights, a.gate_up_bias, a.down_bias)
-    return reason or ("fine" if a.down_proj.shape[2] <= 2048 else "coarse")
+    hidden, inner = a.down_proj.shape[1:]
+    return reason or ("odd" if hidden % 8 or inner % 8 else "fine" if inner <= 2048 else "coarse")
 
 
 def _allocate_forward(a: Forward) -> Tensors:
@@ -170,6 +178,8 @@ def _cases() -> list[Case]:
     cases = [Case(name, "timed", params) for name, params in models.items()]
     cases += [Case(f"{name} common", "common", params) for name, params in models.items()]
     cases.append(Case(f"{cases[0].name} skewed", "timed", {**cases[0].params, "routing": "skewed"}))
+    uneven = {"tokens": 4096, "hidden": 1028, "inner": 516, "experts": 32, "top": 4}
+    cases.append(Case("t4096 h1028 i516 e32 k4", "timed", uneven))
     for name, least in (("fine", 136), ("coarse", 2056)):
         some: dict[str, Any] = {"tokens": range(300, 900), "experts": range(5, 12), "top": range(2, 5)}
         some |= {"hidden": range(264, 400, 8), "inner": range(least, least + 200, 8)}
@@ -179,6 +189,8 @@ def _cases() -> list[Case]:
             Case(name, "parity", some),
             Case(f"{name} gpt-oss", "parity", some | oss | {"limit": 1.5, "alpha": 1.2, "routing": "sparse"}, "sliced"),
             Case(f"{name} odd", "parity", odd | biased | {"activation": glu.GELU, "routing": "foreign"}, "ragged"),
+            Case(f"{name} foreign", "parity", some | biased | {"routing": "foreign", "interleaved": True}),
+            Case(f"{name} float16", "parity", some | {"dtype": torch.float16, "activation": glu.GELU}),
             Case(f"{name} odd interleaved", "parity", odd | {"interleaved": True, "batch": 2}, "swapped"),
             Case(f"{name} one expert", "parity", some | {"routing": "one", "transposed": True}, "transposed"),
             Case(f"{name} one token", "parity", some | {"tokens": 1, "top": 5, "index": torch.int32}, "misaligned"),
@@ -213,11 +225,11 @@ _run = register(
         results=1,
         check=_check,
         fallback=_fallback,
-        classes={"fine": "experts of at most 2,048 inner channels", "coarse": "wider experts"},
+        classes=_CLASSES,
         classify=_classify,
         example=_example,
         cases=_cases(),
         layouts={prefix + name: layout for name, layout in _LAYOUTS.items() for prefix in ("", "grad_")},
-        torch_first=frozenset({"fine", "coarse"}),
+        torch_first=frozenset(_CLASSES),
     )
 )

@@ -1,9 +1,11 @@
 """Runs a trace on the CPU in Triton's interpreter (TRITON_INTERPRET=1), in float32 and float16."""
 
-from collections.abc import Sequence
+import sys
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
+import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
@@ -11,6 +13,13 @@ from .definition import Tensors
 from .plan import Number, Product, Tiles, View, aligned, window
 from .trace import Trace
 from .triton_backend import TritonProgram
+
+
+def _range(*bounds: Any) -> Iterable[Any]:
+    """In a compiled kernel a loop's variable is a tensor, but in the interpreter it would be a Python integer."""
+    if (dtype := next((each.dtype for each in bounds if isinstance(each, tl.tensor)), None)) is None:
+        return range(*bounds)
+    return (tl.full((), index, dtype) for index in range(*bounds))
 
 
 def interpret(trace: Trace, tensors: Tensors, numbers: Sequence[float] = ()) -> tuple[Tensor | None, ...]:
@@ -39,6 +48,7 @@ def interpret(trace: Trace, tensors: Tensors, numbers: Sequence[float] = ()) -> 
             out.copy_(out + product if accumulate else product)
         else:
             assert isinstance(step, TritonProgram)
+            vars(sys.modules[step.function.fn.__module__])["range"] = _range
             step.function[step.grid](**{name: materialise(value) for name, value in step.args.items()})
     for index in plan["updates"]:
         if (tensor := tensors[index]) is not None:

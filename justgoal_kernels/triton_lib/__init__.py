@@ -54,11 +54,22 @@ from .delta_tiles import (
     token_matrix,
     unless_fed,
 )
-from .experts import combine, gate_and_slopes, local_expert, paired_columns, route, unpair
-from .gated import gate_pass
+from .experts import (
+    Gate,
+    clear_foreign,
+    combine,
+    gate_and_slopes,
+    pair_buffers,
+    paired_columns,
+    route,
+    routing_gradients,
+    unpair,
+)
+from .gated import mlp_backward, mlp_forward
 from .grouped import group_tiles, group_totals, grouped_product, grouped_rows, grouped_sums, tile_of
 from .head import head_blocks, head_gradients, rescale
 from .hopper_attention import mask_fields, panel_width, panels, query_sections, readable, writable
+from .hopper_products import Core, suits_core
 from .losses import (
     LOWEST,
     class_edges,
@@ -76,7 +87,8 @@ from .losses import (
     through_cap,
     token_gradient,
 )
-from .matrix import add_bias, banded, elements, matrix_tiling, multiply, operand, quarters, through, tile_range
+from .matrix import add_bias, banded, matrix_tiling, multiply, operand, quarters, through, tile_range
+from .muon import muon_step, stacked_product
 from .overlap import overlap, wait_for_previous_kernel
 from .rotary import head_rows, head_start, head_tile, load_partners, rotary_options, turn, turn_factors, turn_heads
 from .rows import (
@@ -113,6 +125,8 @@ __all__ = [
     "TOTAL",
     "UNTIL",
     "VALUES",
+    "Core",
+    "Gate",
     "activate",
     "add_bias",
     "add_shares",
@@ -124,19 +138,18 @@ __all__ = [
     "class_edges",
     "class_tile",
     "class_tiling",
+    "clear_foreign",
     "clear_unused",
     "combine",
     "convolve",
     "decay_over",
     "element_tile",
     "element_tiling",
-    "elements",
     "enter_run",
     "exp",
     "factor_at",
     "find_chunk",
     "gate_and_slopes",
-    "gate_pass",
     "group_tiles",
     "group_totals",
     "grouped_product",
@@ -163,7 +176,6 @@ __all__ = [
     "load_taps",
     "load_tokens",
     "load_window",
-    "local_expert",
     "log1p",
     "log2_decay",
     "loss_options",
@@ -174,11 +186,15 @@ __all__ = [
     "mask_tiles",
     "matrices",
     "matrix_tiling",
+    "mlp_backward",
+    "mlp_forward",
     "multiply",
+    "muon_step",
     "operand",
     "overlap",
     "overwrite_with_gradient",
     "padded",
+    "pair_buffers",
     "paired_columns",
     "panel_width",
     "panels",
@@ -194,6 +210,7 @@ __all__ = [
     "ring_options",
     "rotary_options",
     "route",
+    "routing_gradients",
     "row_group",
     "row_spans",
     "row_stride",
@@ -209,6 +226,7 @@ __all__ = [
     "softmax_end",
     "softmax_step",
     "split_decay",
+    "stacked_product",
     "start_walk",
     "state_entry",
     "store_block",
@@ -218,6 +236,7 @@ __all__ = [
     "store_rows",
     "store_share",
     "store_statistics",
+    "suits_core",
     "take_step",
     "tanh",
     "through",

@@ -1,6 +1,6 @@
 """Parts of a mixture of experts: the pairs sorted by expert, the gate, and the sum for each token."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -11,6 +11,17 @@ from justgoal_kernels.launch import cdiv, next_power_of_2, run_triton, scratch, 
 
 from .arithmetic import activate, sigmoid
 from .matrix import halves, tile_range
+
+
+class Gate(NamedTuple):
+    activation: int
+    interleaved: bool = False
+    alpha: float = 0.0
+    limit: float = 0.0
+
+    def sides(self, both: Tensor | None) -> list[Any]:
+        """The gate's half of the second axis and the up values', or twice the whole if they are interleaved."""
+        return [both, both] if both is None or self.interleaved else list(both.chunk(2, 1))
 
 
 class Routes(NamedTuple):
@@ -137,3 +148,63 @@ def combine(results: Tensor, index: Tensor, weights: Tensor | None, out: Tensor,
     tokens, width = out.shape
     arguments = (results, index, weights, out, experts, width)
     run_triton(_combine, tokens * cdiv(width, 1024), *arguments, TOP=index.shape[1], BLOCK=1024)
+
+
+@triton.jit(do_not_specialize=["count", "experts"])
+def _clear_foreign(index, projected, count, experts, width, PAIRS: tl.constexpr, BLOCK: tl.constexpr):
+    pairs = tl.minimum(tl.program_id(0) * PAIRS + tl.arange(0, PAIRS), count - 1).to(tl.int64)
+    foreign = ~local_expert(index, pairs, experts)[1]
+    if tl.max(foreign.to(tl.int32)) > 0:
+        for first in range(0, width, BLOCK):
+            columns = first + tl.arange(0, BLOCK)[None, :]
+            tl.store(projected + pairs[:, None] * width + columns, 0.0, foreign[:, None] & (columns < width))
+
+
+def clear_foreign(index: Tensor, projected: Tensor, experts: int) -> None:
+    """Zeros in the rows of the pairs that name no expert."""
+    count, width = projected.shape
+    run_triton(_clear_foreign, cdiv(count, 64), index, projected, count, experts, width, PAIRS=64, BLOCK=128)
+
+
+@triton.jit(do_not_specialize=["count", "experts", "top", "parts"])
+def _routing_gradients(
+    shares, index, grad_output, bias, grad_weights, count, experts, top, parts, width, stride: tl.int64,
+    PAIRS: tl.constexpr, BLOCK: tl.constexpr,
+):  # fmt: skip
+    places, has_pair = tile_range(tl.program_id(0), count, PAIRS)
+    pairs = tl.minimum(places, count - 1).to(tl.int64)
+    expert, local = local_expert(index, pairs, experts)
+    total = tl.zeros((PAIRS,), tl.float32)
+    for part in range(parts):
+        total += tl.load(shares + tl.cast(part, tl.int64) * count + pairs, local, 0.0)
+    if bias is not None:
+        for first in range(0, width, BLOCK):
+            columns = first + tl.arange(0, BLOCK)[None, :]
+            inside = local[:, None] & (columns < width)
+            grad = tl.load(grad_output + (pairs // top)[:, None] * stride + columns, inside, 0.0).to(tl.float32)
+            total += tl.sum(grad * tl.load(bias + expert.to(tl.int64)[:, None] * width + columns, inside, 0.0), 1)
+    tl.store(grad_weights + places, total, has_pair)
+
+
+def routing_gradients(
+    shares: Tensor, index: Tensor, grad_output: Tensor, bias: Tensor | None, out: Tensor, experts: int
+) -> None:
+    """Adds up each pair's `shares` [parts, pairs], and the term of its expert's last bias."""
+    parts, count = shares.shape
+    sizes = (count, experts, index.shape[1], parts, grad_output.shape[1], grad_output.stride(0))
+    run_triton(_routing_gradients, cdiv(count, 32), shares, index, grad_output, bias, out, *sizes, PAIRS=32, BLOCK=256)
+
+
+def pair_buffers(
+    count: int, down: Tensor, grad_input: Tensor | None, grad_gate_up: Tensor | None, grad_down: Tensor | None
+) -> list[Tensor | None]:
+    """A backward's weighted hidden values [count, I], and then its results [count, H], each if it is needed.
+
+    They share memory, if they fit that of `grad_gate_up`, which must be written last.
+    """
+    widths = down.shape[2] * (grad_down is not None), down.shape[1] * (grad_input is not None)
+    size = count * max(*widths, 1)
+    spare = (
+        grad_gate_up if grad_gate_up is not None and grad_gate_up.numel() >= size else scratch(size, dtype=down.dtype)
+    )
+    return [spare.as_strided((count, width), (width, 1)) if width else None for width in widths]

@@ -1,12 +1,16 @@
-"""The elementwise step between the products of a gated MLP."""
+"""A gated MLP. Its plain products are cuBLAS's, and the gate is one pass, or the epilogue of a product on a `Core`."""
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from justgoal_kernels.launch import cdiv, run_triton
+from justgoal_kernels.launch import cdiv, matmul, run_triton, scratch
 
 from .arithmetic import activate
+from .experts import Gate
+from .hopper_products import Core
+
+LEAST_TOKENS = 4096  # in a part of the backward, so that its products stay efficient
 
 
 @triton.jit
@@ -33,3 +37,53 @@ def gate_pass(
     """
     arguments = (gate, up, hidden, for_gate, for_up, gate.numel())
     run_triton(_gate, cdiv(gate.numel(), 1024), *arguments, ACTIVATION=activation, BLOCK=1024)
+
+
+def mlp_forward(
+    core: Core | None, input: Tensor, weights: list[Tensor], activation: int, output: Tensor, gate: Tensor, up: Tensor
+) -> None:
+    """`weights` are those of gate, up and down."""
+    hidden = scratch(*gate.shape, dtype=gate.dtype)
+    if core is not None:
+        core.gate_forward(input, weights[:2], [gate, up], hidden, Gate(activation))
+    else:
+        matmul(input, weights[0].T, gate)
+        matmul(input, weights[1].T, up)
+        gate_pass(gate, up, activation, hidden)
+    matmul(hidden, weights[2].T, output)
+
+
+def mlp_backward(
+    core: Core | None, grad_output: Tensor, input: Tensor, weights: list[Tensor], gate: Tensor, up: Tensor,
+    activation: int, grad_input: Tensor | None, grad_weights: list[Tensor | None],
+) -> None:  # fmt: skip
+    """Many tokens go in two or three parts, which bounds the scratch. A weight's gradient is rounded once for each."""
+    (gate_weight, up_weight, down_weight), (grad_gate_weight, grad_up_weight, grad_down_weight) = weights, grad_weights
+    tokens, inner = gate.shape
+    parts = min(max(tokens // LEAST_TOKENS, 1), 2 if input.shape[1] <= 2048 else 3)
+    size = min(128 * cdiv(tokens, 128 * parts), tokens)
+    onward = any(each is not None for each in (grad_input, grad_gate_weight, grad_up_weight))
+    buffers = [
+        scratch(size, inner, dtype=gate.dtype) if need else None
+        for need in (grad_down_weight is not None, onward, onward)
+    ]
+    for first in range(0, tokens, size):
+        rows = slice(first, first + size)
+        hidden, for_gate, for_up = (None if each is None else each[: tokens - first] for each in buffers)
+        if core is not None and for_gate is not None:
+            saved, slopes = [gate[rows], up[rows]], [for_gate, for_up]
+            core.gate_backward(grad_output[rows], down_weight, saved, slopes, hidden, Gate(activation))
+        else:
+            if for_gate is not None:
+                matmul(grad_output[rows], down_weight, for_gate)
+            gate_pass(gate[rows], up[rows], activation, hidden, for_gate, for_up)
+        for left, right, total in (
+            (grad_output[rows], hidden, grad_down_weight),
+            (for_gate, input[rows], grad_gate_weight),
+            (for_up, input[rows], grad_up_weight),
+        ):
+            if left is not None and right is not None and total is not None:
+                matmul(left.T, right, total, accumulate=first > 0)
+        if grad_input is not None and for_gate is not None and for_up is not None:
+            matmul(for_gate, gate_weight, grad_input[rows])
+            matmul(for_up, up_weight, grad_input[rows], accumulate=True)

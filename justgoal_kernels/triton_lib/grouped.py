@@ -9,6 +9,7 @@ from torch import Tensor
 
 from justgoal_kernels.launch import cdiv, run_triton, scratch
 
+from .hopper_products import Core, suits_core
 from .matrix import add_bias, banded, elements, multiply, operand, through, tile_range
 
 
@@ -98,22 +99,28 @@ def grouped_sums(
 ) -> None:
     """out[group] = a[:, rows] @ b[rows], or with a table, b[table[rows]]."""
     groups, height, width = out.shape
-    if table is not None:  # Triton gives half of the stages to the table's loads
+    if table is not None and width % 8 == 0:  # Triton then gives half of the stages to the table's loads
         tiling = tiling | {"num_stages": 2 * tiling["num_stages"] - 1}
     grid = groups * cdiv(height, tiling["ROWS"]) * cdiv(width, tiling["COLUMNS"])
     run_triton(_grouped_sums, grid, *map(operand, (a, b, out)), ends, table, a.shape[1], *out.shape, **tiling)
 
 
 def grouped_product(
-    a: Tensor, b: Tensor, out: Tensor, ends: Tensor, tiling: dict[str, Any], bias: Tensor | None = None
-) -> None:
-    """Any form of `grouped_mm` with a ragged axis."""
-    if a.ndim == b.ndim:
+    a: Tensor, b: Tensor, out: Tensor, ends: Tensor, tiling: dict[str, Any], bias: Tensor | None = None,
+    core: Core | None = None,
+) -> None:  # fmt: skip
+    """Any form of `grouped_mm` with a ragged axis. The core takes those in which that axis is nowhere the innermost."""
+    if a.ndim == 3:
+        grouped_product(b.T, a.mT, out.T, ends, tiling, bias, core)
+        return
+    ragged = (a.T, b) if b.ndim == 2 else (a, out)
+    fits = core and out.dtype == a.dtype and suits_core(a, b, out)
+    if core and fits and all(each.stride(1) == 1 and each.shape[1] % 8 == 0 for each in ragged):
+        core.sums(a.T, b, out, ends) if b.ndim == 2 else core.rows(a, b, out, ends, bias)
+    elif b.ndim == 2:
         grouped_sums(a, b, out, ends, tiling)
-    elif a.ndim == 2:
-        grouped_rows(a, b, out, bias, group_tiles(ends, len(a), tiling["ROWS"]), tiling)
     else:
-        grouped_product(b.T, a.mT, out.T, ends, tiling, bias)
+        grouped_rows(a, b, out, bias, group_tiles(ends, len(a), tiling["ROWS"]), tiling)
 
 
 @triton.jit(do_not_specialize=["groups", "count"])

@@ -18,13 +18,14 @@ from justgoal_kernels.triton_lib import (
     group_totals,
     grouped_rows,
     grouped_sums,
-    local_expert,
     matrix_tiling,
     multiply,
     operand,
+    pair_buffers,
     paired_columns,
     quarters,
     route,
+    routing_gradients,
     through,
     tile_of,
     tile_range,
@@ -96,26 +97,6 @@ def moe_through_gate(
             tl.store(shares + across.to(tl.int64) * count + pair, share, has_row)
 
 
-@triton.jit(do_not_specialize=["count", "experts", "top", "parts"])
-def moe_routing_gradients(
-    shares, index, grad_output, bias, grad_weights, count, experts, top, parts, width, stride: tl.int64,
-    PAIRS: tl.constexpr, BLOCK: tl.constexpr,
-):  # fmt: skip
-    places, has_pair = tile_range(tl.program_id(0), count, PAIRS)
-    pairs = tl.minimum(places, count - 1).to(tl.int64)
-    expert, local = local_expert(index, pairs, experts)
-    total = tl.zeros((PAIRS,), tl.float32)
-    for part in range(parts):
-        total += tl.load(shares + tl.cast(part, tl.int64) * count + pairs, local, 0.0)
-    if bias is not None:
-        for first in range(0, width, BLOCK):
-            columns = first + tl.arange(0, BLOCK)[None, :]
-            inside = local[:, None] & (columns < width)
-            grad = tl.load(grad_output + (pairs // top)[:, None] * stride + columns, inside, 0.0).to(tl.float32)
-            total += tl.sum(grad * tl.load(bias + expert.to(tl.int64)[:, None] * width + columns, inside, 0.0), 1)
-    tl.store(grad_weights + places, total, has_pair)
-
-
 def supports() -> str | None:
     return None
 
@@ -131,14 +112,9 @@ def launch(
     ends, pairs, tokens = route(top_k_index, experts)
     table, parts, sums = group_tiles(ends, count, ROWS), cdiv(inner, GATE[0]), matrix_tiling(*SUMS)
 
-    # Two buffers are needed one after the other. Both may live in the gradient that is written last.
-    size = count * max(inner * (grad_down_proj is not None), width * (grad_input is not None), 1)
-    fits = grad_gate_up_proj is not None and grad_gate_up_proj.numel() >= size
-    spare = grad_gate_up_proj if grad_gate_up_proj is not None and fits else scratch(size, dtype=input.dtype)
-    weighted = None if grad_down_proj is None else spare.as_strided((count, inner), (inner, 1))
-    for_projected = None
-    if any(each is not None for each in (grad_input, grad_gate_up_proj, grad_gate_up_bias)):
-        for_projected = scratch(count, 2 * inner, dtype=input.dtype)
+    weighted, results = pair_buffers(count, down_proj, grad_input, grad_gate_up_proj, grad_down_proj)
+    onward = any(each is not None for each in (grad_input, grad_gate_up_proj, grad_gate_up_bias))
+    for_projected = scratch(count, 2 * inner, dtype=input.dtype) if onward else None
     shares = None if grad_top_k_weights is None else scratch(parts, count)
 
     run_triton(
@@ -146,11 +122,8 @@ def launch(
         for_projected, weighted, shares, table, pairs, tokens, len(table), experts, count, width, inner, alpha, limit,
         ACTIVATION=activation, INTERLEAVED=interleaved, **matrix_tiling(ROWS, *GATE),
     )  # fmt: skip
-    if grad_top_k_weights is not None:
-        run_triton(
-            moe_routing_gradients, cdiv(count, 32), shares, top_k_index, grad_output, down_bias, grad_top_k_weights,
-            count, experts, top_k_index.shape[1], parts, width, grad_output.stride(0), PAIRS=32, BLOCK=256,
-        )  # fmt: skip
+    if grad_top_k_weights is not None and shares is not None:
+        routing_gradients(shares, top_k_index, grad_output, down_bias, grad_top_k_weights, experts)
     if grad_down_bias is not None:
         group_totals(grad_output, grad_down_bias, ends, tokens, top_k_weights, pairs)
     if grad_down_proj is not None and weighted is not None:
@@ -159,8 +132,7 @@ def launch(
         return
     if grad_gate_up_bias is not None:
         group_totals(for_projected, grad_gate_up_bias, ends)
-    if grad_input is not None:
-        results = spare.as_strided((count, width), (width, 1))
+    if grad_input is not None and results is not None:
         grouped_rows(for_projected, gate_up_proj, results, None, table, matrix_tiling(ROWS, *INPUT), pairs)
         combine(results, top_k_index, None, grad_input, experts)
     if grad_gate_up_proj is not None:

@@ -6,6 +6,8 @@ made, and stored twice. The last product is plain, and goes to cuBLAS if one mat
 """
 
 import math
+from collections.abc import Callable
+from typing import Any
 
 import torch
 import triton
@@ -13,17 +15,20 @@ import triton.language as tl
 from torch import Tensor
 
 from justgoal_kernels.launch import cdiv, matmul, run_triton, scratch, target
-from justgoal_kernels.triton_lib import banded, elements, matrix_tiling, multiply, operand, tile_range
 
-TILE = (128, 256, 64, 8, 4)  # rows, columns, depth, warps, stages; the columns are a multiple of the rows
-SWEEP = {"TILE": [(128, 256, 64, 8, 4), (128, 256, 64, 8, 3), (128, 128, 64, 4, 3), (128, 128, 64, 8, 5)]}
+from .matrix import banded, elements, multiply, operand, tile_range
+
 STACK_ELEMENTS = 2**28
 BLOCK = 4096
 SHARES = 1024  # of a matrix's squared norm
 
+Polynomial = tuple[float, float, float] | None
+# (a, b, out, whether that is symmetric, polynomial) on stacks: a @ b, or the polynomial in a, which is then b too.
+Product = Callable[[Tensor, Tensor, Tensor, bool, Polynomial], None]
+
 
 @triton.jit
-def muon_momentum(
+def _muon_momentum(
     grad, mean, update, shares, count: tl.int64, momentum, NESTEROV: tl.constexpr, BLOCK: tl.constexpr
 ):  # fmt: skip
     squares = tl.zeros((BLOCK,), tl.float32)
@@ -41,7 +46,7 @@ def muon_momentum(
 
 
 @triton.jit(do_not_specialize=["parts"])
-def muon_normalize(updates, shares, eps, count: tl.int64, parts, SHARES: tl.constexpr, BLOCK: tl.constexpr):
+def _muon_normalize(updates, shares, eps, count: tl.int64, parts, SHARES: tl.constexpr, BLOCK: tl.constexpr):
     matrix, places = tl.program_id(1), tl.arange(0, SHARES)
     norm = tl.sqrt(tl.sum(tl.load(shares + matrix * SHARES + places, places < parts, 0.0)))
     least = tl.load(eps).to(tl.float32)
@@ -53,7 +58,7 @@ def muon_normalize(updates, shares, eps, count: tl.int64, parts, SHARES: tl.cons
 
 
 @triton.jit
-def muon_product(
+def _muon_product(
     a, b, out, height, depth, width, linear, cubic, quintic,
     SYMMETRIC: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
 ):  # fmt: skip
@@ -79,7 +84,7 @@ def muon_product(
 
 
 @triton.jit
-def muon_apply(param, update, lr_tensor, count: tl.int64, lr, weight_decay, factor, BLOCK: tl.constexpr):
+def _muon_apply(param, update, lr_tensor, count: tl.int64, lr, weight_decay, factor, BLOCK: tl.constexpr):
     index = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     if lr_tensor is not None:
         lr = tl.load(lr_tensor).to(tl.float32)
@@ -87,25 +92,29 @@ def muon_apply(param, update, lr_tensor, count: tl.int64, lr, weight_decay, fact
     tl.store(param + index, value - lr * factor * tl.load(update + index, index < count).to(tl.float32), index < count)
 
 
-def product(a: Tensor, b: Tensor, out: Tensor, symmetric: bool, polynomial: tuple[float | None, ...]) -> None:
+def stacked_product(
+    a: Tensor, b: Tensor, out: Tensor, symmetric: bool, polynomial: Polynomial, tiling: dict[str, Any]
+) -> None:
+    """A `Product` in Triton. A tile's columns are a multiple of its rows."""
     stack, height, width = out.shape
-    tiles = cdiv(height, TILE[0]) * cdiv(width, TILE[1])
-    if not symmetric and tiles >= 2 * target().sm_count:
-        for index in range(stack):
-            matmul(a[index], b[index], out[index])
+    grid = cdiv(height, tiling["ROWS"]) * cdiv(width, tiling["COLUMNS"]), stack
+    arguments = (*map(operand, (a, b, out)), height, a.shape[2], width, *(polynomial or (None, None, None)))
+    run_triton(_muon_product, grid, *arguments, SYMMETRIC=int(symmetric), **tiling)
+
+
+def _iterate(product: Product, x: Tensor, result: Tensor, gram: Tensor, factor: Tensor, polynomial: Polynomial) -> None:
+    tall = x.shape[1] > x.shape[2]
+    product(x.mT if tall else x, x if tall else x.mT, gram, True, None)
+    product(gram, gram.mT, factor, True, polynomial)
+    a, b = (x, factor.mT) if tall else (factor, x)
+    if x[0].numel() >= 2**16 * target().sm_count:  # two waves of tiles
+        for index in range(len(x)):
+            matmul(a[index], b[index], result[index])
     else:
-        arguments = (*map(operand, (a, b, out)), height, a.shape[2], width, *polynomial)
-        run_triton(muon_product, (tiles, stack), *arguments, SYMMETRIC=int(symmetric), **matrix_tiling(*TILE))
+        product(a, b, result, False, None)
 
 
-def iterate(x: Tensor, result: Tensor, gram: Tensor, factor: Tensor, coefficients: tuple[float, ...]) -> None:
-    tall, plain = x.shape[1] > x.shape[2], (None, None, None)
-    product(x.mT if tall else x, x if tall else x.mT, gram, True, plain)
-    product(gram, gram.mT, factor, True, coefficients)
-    product(x if tall else factor, factor.mT if tall else x, result, False, plain)
-
-
-def stacks(params: list[Tensor]) -> list[tuple[list[int], int, int]]:
+def _stacks(params: list[Tensor]) -> list[tuple[list[int], int, int]]:
     """The places of each stack's matrices, and their rows and columns."""
     found = []
     for shape in dict.fromkeys(param.shape for param in params):
@@ -115,19 +124,16 @@ def stacks(params: list[Tensor]) -> list[tuple[list[int], int, int]]:
     return found
 
 
-def supports() -> str | None:
-    return None
-
-
-def launch(
-    params: list[Tensor], grads: list[Tensor], momenta: list[Tensor], eps: Tensor, lr_tensor: Tensor | None,
-    nesterov: bool, iterations: int, adjustment: int, linear: float, cubic: float, quintic: float,
-    lr: float, momentum: float, weight_decay: float,
+def muon_step(
+    product: Product, lists: list[list[Tensor]], eps: Tensor, lr_tensor: Tensor | None, nesterov: bool, iterations: int,
+    adjustment: int, coefficients: list[float], rates: list[float],
 ) -> None:  # fmt: skip
+    """`lists` are the parameters, gradients and momenta, and `rates` the learning rate, momentum and weight decay."""
+    (params, grads, momenta), (linear, cubic, quintic), (lr, momentum, weight_decay) = lists, coefficients, rates
     # Rounding `linear` on B's diagonal would bias every step. So X is kept divided by a scale, which takes the excess.
     mantissa, exponent = math.frexp(linear)
     diagonal = math.ldexp(round(256 * mantissa), exponent - 8)
-    excess, work = linear / diagonal if linear else 1.0, stacks(params)
+    excess, work = linear / diagonal if linear else 1.0, _stacks(params)
     updates = [scratch(max(len(each) * m * n for each, m, n in work), dtype=eps.dtype) for _ in range(2)]
     squares = [scratch(max(len(each) * min(m, n) ** 2 for each, m, n in work), dtype=eps.dtype) for _ in range(2)]
     shares = scratch(max(len(each) for each, _, _ in work), SHARES, dtype=torch.float32)
@@ -138,15 +144,16 @@ def launch(
         parts = min(cdiv(count, BLOCK), SHARES)
         for place, index in enumerate(indices):
             arguments = (grads[index], momenta[index], x[place], shares[place], count, momentum)
-            run_triton(muon_momentum, parts, *arguments, NESTEROV=nesterov, BLOCK=BLOCK, num_warps=8)
+            run_triton(_muon_momentum, parts, *arguments, NESTEROV=nesterov, BLOCK=BLOCK, num_warps=8)
         run_triton(
-            muon_normalize, (parts, stack), x, shares, eps, count, parts, SHARES=SHARES, BLOCK=BLOCK, num_warps=8
+            _muon_normalize, (parts, stack), x, shares, eps, count, parts, SHARES=SHARES, BLOCK=BLOCK, num_warps=8
         )
         scale = 1.0
         for _ in range(iterations):
-            iterate(x, other, gram, factor, (diagonal, cubic * scale**2 / excess, quintic * scale**4 / excess))
+            polynomial = diagonal, cubic * scale**2 / excess, quintic * scale**4 / excess
+            _iterate(product, x, other, gram, factor, polynomial)
             x, other, scale = other, x, scale * excess
         rate = (max(rows / columns, 1) ** 0.5, 0.2 * max(rows, columns) ** 0.5, (rows / columns) ** 0.5)[adjustment]
         for place, index in enumerate(indices):
             numbers = (count, lr, weight_decay, rate * scale)
-            run_triton(muon_apply, cdiv(count, 1024), params[index], x[place], lr_tensor, *numbers, BLOCK=1024)
+            run_triton(_muon_apply, cdiv(count, 1024), params[index], x[place], lr_tensor, *numbers, BLOCK=1024)

@@ -12,11 +12,11 @@ from justgoal_kernels.launch import cdiv, run_triton, scratch
 from justgoal_kernels.triton_lib import (
     add_bias,
     banded,
+    clear_foreign,
     combine,
     gate_and_slopes,
     group_tiles,
     grouped_rows,
-    local_expert,
     matrix_tiling,
     multiply,
     operand,
@@ -59,16 +59,6 @@ def moe_gate_up(
         )
 
 
-@triton.jit(do_not_specialize=["count", "experts"])
-def moe_clear_foreign(index, projected, count, experts, width, PAIRS: tl.constexpr, BLOCK: tl.constexpr):
-    pairs = tl.minimum(tl.program_id(0) * PAIRS + tl.arange(0, PAIRS), count - 1).to(tl.int64)
-    foreign = ~local_expert(index, pairs, experts)[1]
-    if tl.max(foreign.to(tl.int32)) > 0:
-        for first in range(0, width, BLOCK):
-            columns = first + tl.arange(0, BLOCK)[None, :]
-            tl.store(projected + pairs[:, None] * width + columns, 0.0, foreign[:, None] & (columns < width))
-
-
 def supports() -> str | None:
     return None
 
@@ -79,9 +69,7 @@ def launch(
     limit: float, output: Tensor, projected: Tensor,
 ) -> None:  # fmt: skip
     (experts, width, inner), count = down_proj.shape, top_k_index.numel()
-    run_triton(
-        moe_clear_foreign, cdiv(count, 64), top_k_index, projected, count, experts, 2 * inner, PAIRS=64, BLOCK=128
-    )
+    clear_foreign(top_k_index, projected, experts)
     ends, pairs, tokens = route(top_k_index, experts)
     table = group_tiles(ends, count, ROWS)
     hidden, results = scratch(count, inner, dtype=input.dtype), scratch(count, width, dtype=input.dtype)

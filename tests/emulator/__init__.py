@@ -1,0 +1,95 @@
+"""Runs Hopper's tensor-core kernels on the CPU, as steps of a plan in Triton's interpreter.
+
+It finds wrong indices, early reads, buffers that are reused too soon, and hangs. It knows nothing of speed, of fences,
+or of static shared memory. That it gives the admitted attention kernels' results ties it to the hardware.
+"""
+
+import ctypes
+import functools
+import re
+import struct
+import subprocess
+import uuid
+from pathlib import Path
+
+import torch
+
+from justgoal_kernels.runtime.cache import key_of
+from justgoal_kernels.runtime.cuda_backend import CudaProgram
+from justgoal_kernels.runtime.files import CSRC, cache_dir
+from justgoal_kernels.runtime.plan import Tiles
+from justgoal_kernels.runtime.triton_backend import TritonProgram
+
+from .translate import translate
+
+FOLDER = Path(__file__).parent
+_FLAGS = ["-std=c++20", "-O1", "-w", "-shared", "-fPIC", "-fno-gnu-unique", "-fno-strict-aliasing", "-U_FORTIFY_SOURCE"]
+_ENTRY = """
+extern "C" const char* emulate(u32 blocks, u32 threads, u32 shared, u32 cluster, u32 ranges, u64* bounds,
+                               void** params) {{
+  launch = {{blocks, threads, shared, cluster, ranges, bounds, params}};
+  kernel = [] {{ call_with_params({name}); }};
+  return run_grid();
+}}
+"""
+
+
+def _compiler(text, *flags):
+    done = subprocess.run(["g++", *flags, "-x", "c++", "-"], input=text, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[:3000]
+    return done.stdout
+
+
+@functools.cache
+def _load(text, name):
+    """The function that runs the kernel, and the size of its clusters."""
+    text = _compiler(text, "-E", "-P", "-w", f"-I{CSRC}")
+    cluster = re.search(rf"__cluster_dims__\((\d+)[^;{{]*\b{name}\(", text)
+    source = f'#include "instructions.h"\n{translate(text)}{_ENTRY.format(name=name)}'
+    path = cache_dir() / "emulated" / key_of(source, [each.read_text() for each in sorted(FOLDER.glob("*.h"))])
+    if not path.exists():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        _compiler(source, *_FLAGS, f"-I{FOLDER}", "-o", draft := path.with_name(uuid.uuid4().hex))
+        draft.replace(path)
+    function = ctypes.CDLL(str(path)).emulate
+    function.restype = ctypes.c_char_p
+    return function, int(cluster[1]) if cluster else 1
+
+
+def _packed(value):
+    if isinstance(value, tuple):  # a tensor map
+        tensor, box = value
+        assert box[-1] == 64 or tensor.itemsize > 2, "only the 128-byte swizzle is emulated"
+        axes = (number for each in (tensor.shape, tensor.stride(), box) for number in [*reversed(each), 1, 1][:4])
+        return struct.pack("14q16x", tensor.data_ptr(), tensor.itemsize, *axes)
+    if isinstance(value, torch.Tensor):
+        value = value.data_ptr()
+    return struct.pack("f4x", value) if isinstance(value, float) else struct.pack("q", value or 0)
+
+
+class _Kernel:
+    """Is launched as a Triton function is."""
+
+    def __init__(self, program):
+        self.program, self.fn = program, self.run
+
+    def __getitem__(self, grid):
+        return self.run
+
+    def run(self, values):
+        program = self.program
+        function, cluster = _load(program.text, program.name)
+        assert program.grid[1:] == (1, 1) and program.grid[0] % cluster == 0
+        storages = [each.untyped_storage() for each in values if isinstance(each, torch.Tensor)]
+        bounds = [end for each in storages for end in (each.data_ptr(), each.data_ptr() + each.nbytes())]
+        held = [torch.frombuffer(bytearray(_packed(each)), dtype=torch.uint8).clone() for each in values]  # aligned
+        arrays = [(ctypes.c_uint64 * len(each))(*each) for each in (bounds, [each.data_ptr() for each in held])]
+        failure = function(program.grid[0], program.threads, program.shared, cluster, len(storages), *arrays)
+        assert failure is None, f"{program.name}: {failure.decode()}"
+
+
+def emulated(*args):
+    """Stands for `CudaProgram`."""
+    program = CudaProgram(*args)
+    values = tuple(tuple(each) if isinstance(each, Tiles) else each for each in program.args)
+    return TritonProgram(_Kernel(program), program.grid, {"values": values}, {}, program.capability)

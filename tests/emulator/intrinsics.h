@@ -1,0 +1,73 @@
+// CUDA's built-in variables and functions.
+#pragma once
+#include "machine.h"
+
+#define __device__
+#define __global__
+#define __grid_constant__
+#define __forceinline__ inline
+#define __launch_bounds__(...)
+#define __cluster_dims__(...)
+#define shared_bytes (self->block->shared)
+
+struct Index {
+  u32 x;
+};
+#define threadIdx (Index{self->index})
+#define blockIdx (Index{self->block->index})
+#define gridDim (Index{launch.blocks})
+
+struct float2 {
+  float x, y;
+};
+struct float4 {
+  float x, y, z, w;
+};
+struct int2 {
+  int x, y;
+};
+struct int4 {
+  int x, y, z, w;
+};
+inline float2 make_float2(float x, float y) { return {x, y}; }
+inline float4 make_float4(float x, float y, float z, float w) { return {x, y, z, w}; }
+inline int2 make_int2(int x, int y) { return {x, y}; }
+
+extern "C" float fabsf(float), fmaxf(float, float), fminf(float, float), copysignf(float, float),
+    fmaf(float, float, float), erff(float), exp2f(float), log2f(float);
+inline auto min(auto a, auto b) { return a < b ? a : b; }
+inline auto max(auto a, auto b) { return a > b ? a : b; }
+inline float __fdividef(float a, float b) { return a / b; }
+inline float __log2f(float x) { return log2f(x); }
+inline u32 __float_as_uint(float x) { return __builtin_bit_cast(u32, x); }
+inline float __uint_as_float(u32 x) { return __builtin_bit_cast(float, x); }
+inline float __int_as_float(u32 x) { return __uint_as_float(x); }
+
+template <typename T>
+T __ldg(const T* from) {
+  return *(T*)in_global(u64(from), sizeof(T));
+}
+
+inline u64 __cvta_generic_to_shared(const void* pointer) { return (const char*)pointer - shared_bytes; }
+
+inline void __syncthreads() { meet(self->block->named[0], launch.threads); }
+inline void __syncwarp() { share(0); }
+
+template <typename T>
+T __shfl_sync(u32, T value, u32 lane) {
+  return __builtin_bit_cast(T, share(__builtin_bit_cast(u32, value))[lane]);
+}
+
+template <typename T>
+T __shfl_xor_sync(u32 mask, T value, u32 bits) {
+  return __shfl_sync(mask, value, self->index % 32 ^ bits);
+}
+
+inline int __reduce_max_sync(u32, int value) {
+  const u32* values = share(value);
+  for (int lane = 0; lane < 32; ++lane) value = max(value, int(values[lane]));
+  return value;
+}
+
+inline int __reduce_min_sync(u32 mask, int value) { return ~__reduce_max_sync(mask, ~value); }
+inline int __any_sync(u32 mask, bool value) { return __reduce_max_sync(mask, value); }

@@ -1,0 +1,81 @@
+"""Hopper's tensor-core kernels on the CPU, on random calls, with the Triton steps of their plans in the interpreter."""
+
+import contextlib
+import dataclasses
+import functools
+import random
+
+import emulator
+import pytest
+import torch
+from justgoal_kernels.agent import workspace
+from random_calls import check, draw
+from support import ROOT, assert_same_function, leaf, naive_grouped_mm, pretend_admitted, strictly
+
+import justgoal_kernels as jg
+from justgoal_kernels import launch
+from justgoal_kernels.gate.candidate import Candidate
+from justgoal_kernels.runtime.definition import find_op
+from justgoal_kernels.runtime.target import INTERPRETER, INTERPRETING
+from justgoal_kernels.runtime.tree import installed
+from justgoal_kernels.triton_lib import hopper_products
+
+pytestmark = [pytest.mark.kernels, pytest.mark.skipif(not INTERPRETING, reason="needs TRITON_INTERPRET=1")]
+
+
+def hopper_kernels(op):
+    """The admitted ones, or else every variant in pending/."""
+    if admitted := [Candidate.of(kernel) for kernel in installed(op) if kernel.arch == "sm90"]:
+        return admitted
+    return [each.candidate for each in workspace.read_variants([ROOT / "pending" / op / "sm90"], {}, {})]
+
+
+@pytest.fixture
+def emulate(tmp_path, settings, monkeypatch):
+    """Has an op run on one of its variants. Returns a list that gets each CUDA launch."""
+
+    def install(op, seed):
+        kernels, launched, card = hopper_kernels(op), [], INTERPRETER._replace(sm_count=6 if seed % 2 else 2)
+        for kernel in random.Random(seed).sample(kernels, len(kernels)):
+            pretend_admitted(tmp_path, dataclasses.replace(kernel, name=kernel.spec, arch="portable"))
+        settings(JG_KERNEL_PATH=tmp_path)
+        monkeypatch.setattr(launch, "CudaProgram", lambda *args: launched.append(args) or emulator.emulated(*args))
+        monkeypatch.setattr(hopper_products, "target", lambda: card)
+        return launched
+
+    return install
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["attention", "varlen_attention", "gated_mlp", "grouped_mm", "moe", "muon"])
+def test_a_random_call(name, example, emulate):
+    launched = emulate(find_op(name).name, example)
+    for attempt in range(30):  # some calls are for the Triton kernels
+        dice, call = draw(name, 30 * example + attempt, "cpu", [torch.float16], tiled=True)
+        check(dice, call, strictly(call.function))
+        if launched:
+            return
+    pytest.fail("no call reached a CUDA kernel")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("right", "wrong", "words"),
+    [
+        ("", "", None),
+        ("clear_lines(stage, left, group);", ";", "relative error"),
+        ("wait_for_products<1>();", "wait_for_products<2>();", "relative error"),
+        ("shared.steps.wait(at);", "", "relative error|barrier|hangs|in flight"),
+        ("if (step) release(before);", "", "hangs"),
+    ],
+    ids=["none", "another group's rows", "an early release", "an early read", "no release"],
+)
+def test_a_fault_in_the_core_shows(right, wrong, words, emulate, monkeypatch):
+    translate, offs = emulator.translate, torch.tensor([700, 700, 900])
+    emulate("grouped_mm", 0)
+    monkeypatch.setattr(emulator, "translate", lambda text: translate(text.replace(right, wrong)))
+    monkeypatch.setattr(emulator, "_load", functools.cache(emulator._load.__wrapped__))
+    functions = (functools.partial(each, offs=offs) for each in (strictly(jg.grouped_mm), naive_grouped_mm))
+    a, b = leaf(950, 72).T, leaf(950, 136).detach()
+    with pytest.raises(AssertionError, match=words) if words else contextlib.nullcontext():
+        assert_same_function(*functions, a.detach().requires_grad_(), b)
