@@ -32,7 +32,9 @@ GIB_PER_JOB = 6
 RATIOS = (("jg", "eager"), ("jg", "liger"), ("jg", "compile"), ("jg-compiled", "compile"))
 
 
-def _machine(tiny: bool) -> dict[str, Any]:
+def machine_of(tiny: bool) -> dict[str, Any]:
+    if util.find_spec("transformers") is None:
+        raise UsageError('this benchmark needs transformers: pip install ".[hf]"')
     versions = {name: metadata.version(name) for name in ("torch", "transformers")}
     if tiny and not torch.cuda.is_available():
         return {"gpu": None, **versions}
@@ -76,8 +78,6 @@ def _earlier(path: Path, machine: Mapping[str, Any], rows: Mapping[str, training
 
 
 def _run(options: argparse.Namespace, path: Path) -> None:
-    if util.find_spec("transformers") is None:
-        raise UsageError('this benchmark needs transformers: pip install ".[hf]"')
     start, rows = time.monotonic(), {name: ROWS[name] for name in options.rows}
     rows = {name: training_steps.tiny(row) for name, row in rows.items()} if options.tiny else rows
     # Liger changes transformers for the whole process. Compiling is slow, so there each row has a process.
@@ -89,7 +89,7 @@ def _run(options: argparse.Namespace, path: Path) -> None:
         print(f"{time.monotonic() - start:4.0f} s  {text}", file=sys.stderr, flush=True)
 
     with _children(distinct) as children:
-        machine = _machine(options.tiny)
+        machine = machine_of(options.tiny)
         fresh: dict[str, Any] = {"format": FORMAT, "machine": machine, "rows": {}}
         run = _earlier(path, machine, rows) if options.update else fresh
         device = "cuda" if machine["gpu"] else "cpu"

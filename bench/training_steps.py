@@ -74,7 +74,7 @@ def tiny(row: Row) -> Row:
     )
 
 
-def _model(row: Row, contender: str, device: str) -> Any:
+def model_of(row: Row, contender: str, device: str) -> Any:
     from transformers import AutoConfig, AutoModelForCausalLM
 
     settings: dict[str, Any] = dict(zip(_SIZES, row.sizes, strict=True))
@@ -150,7 +150,7 @@ def prepare(row: Row, contender: str, device: str) -> None:
     """Fills the compilers' caches from a model of two layers, which leaves room on the GPU for other rows."""
     # These two have no head of their own to compile.
     vocabulary = 256 if contender in ("eager", "jg-compiled") else row.sizes[-1]
-    model = _model(row._replace(sizes=(2, *row.sizes[1:-1], vocabulary)), contender, device)
+    model = model_of(row._replace(sizes=(2, *row.sizes[1:-1], vocabulary)), contender, device)
     _loss_function(model, contender)(torch.randint(vocabulary, (row.batch, row.length), device=device)).backward()
     _optimizer(model.model.norm, contender).step()
 
@@ -160,7 +160,7 @@ def first_step(row: Row, contender: str, device: str) -> float:
     with tempfile.TemporaryDirectory(prefix="jg-cold-") as folder:
         os.environ.update({f"{name}_CACHE_DIR": f"{folder}/{name}" for name in ("JG", "TRITON", "TORCHINDUCTOR")})
         os.environ.pop("TORCHINDUCTOR_COMPILE_THREADS", None)  # it has the machine to itself
-        model = _model(row, contender, device)
+        model = model_of(row, contender, device)
         start = time.perf_counter()
         _training(model, row, contender, device)[0]().item()
         return time.perf_counter() - start
@@ -181,7 +181,7 @@ def _kernels(step: Callable[[], Tensor]) -> dict[str, tuple[int, float]]:
 
 
 def measure(row: Row, contender: str, device: str, steps: int, profile: bool = False) -> dict[str, Any]:
-    step, optimizer = _training(_model(row, contender, device), row, contender, device)
+    step, optimizer = _training(model_of(row, contender, device), row, contender, device)
     first = step().item()
     step().item()
     if device == "cuda":

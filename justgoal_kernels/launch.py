@@ -4,7 +4,6 @@
 the runtime replays that for every call with the same shapes, strides, dtypes and options.
 """
 
-import inspect
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -16,7 +15,7 @@ from .runtime.cuda_backend import CudaProgram, CudaSource
 from .runtime.errors import KernelError
 from .runtime.plan import Tiles
 from .runtime.target import Target
-from .runtime.trace import current
+from .runtime.trace import current, signature_of
 
 __all__ = ["CudaFile", "cdiv", "matmul", "next_power_of_2", "run_triton", "scratch", "target", "tiles"]
 
@@ -72,7 +71,7 @@ def run_triton(function: Any, grid: int | Sequence[int], *args: Any, **kwargs: A
     from .runtime.triton_backend import TritonProgram
 
     options = {name: kwargs.pop(name) for name in _TRITON_OPTIONS if name in kwargs}
-    bound = inspect.signature(function.fn).bind(*args, **kwargs)
+    bound = signature_of(function.fn).bind(*args, **kwargs)
     bound.apply_defaults()
     values = {name: _argument(value) for name, value in bound.arguments.items()}
     current().steps.append(TritonProgram(function, _grid(grid), values, options, target().capability))

@@ -1,4 +1,4 @@
-"""The Trainer example and the training-step benchmark, on tiny models."""
+"""The Trainer example and the benchmarks that train, on tiny models."""
 
 import re
 import runpy
@@ -8,7 +8,7 @@ import pytest
 from families import build, transformers
 from support import ROOT
 
-from bench import training, training_steps
+from bench import soak, training, training_steps
 
 
 def test_the_finetune_example_lowers_the_loss_and_saves_a_model(tmp_path, monkeypatch, capsys):
@@ -34,13 +34,13 @@ def test_contenders_train_the_same_model(name, pending):
     ("name", "millions"), [("qwen3", 596), ("llama-1b", 1236), ("gemma3", 1000), ("llama-8b", 2796), ("qwen3.5", 752)]
 )
 def test_the_rows_have_the_real_models_sizes(name, millions):
-    assert round(training_steps._model(training_steps.ROWS[name], "eager", "meta").num_parameters() / 1e6) == millions
+    assert round(training_steps.model_of(training_steps.ROWS[name], "eager", "meta").num_parameters() / 1e6) == millions
 
 
 @pytest.mark.parametrize(("name", "layers", "billions"), [("qwen3-moe", 48, 30.5), ("gpt-oss", 24, 20.9)])
 def test_the_rows_with_experts_are_parts_of_the_real_models(name, layers, billions):
     row = training_steps.ROWS[name]
-    model = training_steps._model(row._replace(sizes=(layers, *row.sizes[1:])), "eager", "meta")
+    model = training_steps.model_of(row._replace(sizes=(layers, *row.sizes[1:])), "eager", "meta")
     assert round(model.num_parameters() / 1e9, 1) == billions
 
 
@@ -65,3 +65,18 @@ def test_an_update_takes_only_a_run_of_the_same_machine_and_models():
         training._earlier(path, run["machine"] | {"gpu": "A100"}, {})
     with pytest.raises(ValueError, match="another model"):
         training._earlier(path, run["machine"], {"qwen3": training_steps.tiny(row)})
+
+
+def test_a_soak_follows_the_unpatched_run_and_names_each_drift(monkeypatch):
+    monkeypatch.setattr(soak, "WINDOWS", 2)
+    row = training_steps.tiny(training_steps.ROWS["qwen3"])
+    assert len({each["input_ids"].shape for each in soak.batches(row, 6, "cpu")}) > 3
+    run = {name: soak.train(row, name, "cpu", 6) for name in ("jg", "eager")}
+    assert run["jg"][1]["loss"] < run["jg"][0]["loss"] and soak.faults(run) == []
+    run["jg"][1] |= {"loss": float("nan"), "binaries": 2, "host_mib": run["jg"][0]["host_mib"] + 50, "device_mib": 3}
+    assert [re.sub(", and .*", "", fault) for fault in soak.faults(run)] == [
+        "the loss of window 2 is nan",
+        "2 more binaries ran after the warm-up",
+        "the host's memory grew by 50 MiB in the second half",
+        "the device's memory grew by 3 MiB in the second half",
+    ]

@@ -4,6 +4,8 @@ An entry is one file, written by rename: a SHA-256 digest, then the deflated JSO
 not match its digest counts as absent. The lock only saves ranks from compiling the same kernel at once.
 """
 
+import contextlib
+import functools
 import hashlib
 import json
 import warnings
@@ -33,15 +35,22 @@ def entry(key: str, root: Path | None = None) -> Path:
     return (root or cache_dir()) / "binaries" / key
 
 
+@functools.lru_cache(maxsize=128)
+def _read(path: str, *version: int) -> Binary | None:
+    """Remembered while the file is the same, since each new sequence length asks for every binary again."""
+    data = Path(path).read_bytes()
+    if hashlib.sha256(data[32:]).digest() != data[:32]:
+        return None
+    header, _, cubin = zlib.decompress(data[32:]).partition(b"\n")
+    return Binary(cubin, json.loads(header))
+
+
 def load(key: str) -> Binary | None:
     for path in (entry(key, PREBUILT), entry(key)):
-        try:
-            data = path.read_bytes()
-        except OSError:
-            continue
-        if hashlib.sha256(data[32:]).digest() == data[:32]:
-            header, _, cubin = zlib.decompress(data[32:]).partition(b"\n")
-            return Binary(cubin, json.loads(header))
+        with contextlib.suppress(OSError):
+            status = path.stat()
+            if binary := _read(str(path), status.st_ino, status.st_size, status.st_ctime_ns):
+                return binary
     return _unsaved.get(key)
 
 

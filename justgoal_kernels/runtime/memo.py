@@ -1,5 +1,6 @@
 """Remembers what was decided for a call, so that the next one like it costs about a microsecond."""
 
+from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -7,18 +8,18 @@ import torch
 
 from .plan import picker
 
-MAX_KEYS = 4096  # each new sequence length is one
+MAX_KEYS = 512  # each new sequence length is one, and its plan takes about 20 KB
 MAX_RECENT = 8
 
 PLAIN = (torch.Tensor, torch.nn.Parameter)
 _TensorGuards: Any = torch._C._dynamo.guards.TensorGuards
 modes_active = torch._C._len_torch_dispatch_stack
-_tables: list[dict[Any, Any]] = []
+_tables: list[OrderedDict[Any, Any]] = []
 
 
-def table() -> dict[Any, Any]:
+def table() -> OrderedDict[Any, Any]:
     """A table that `forget` empties."""
-    _tables.append({})
+    _tables.append(OrderedDict())
     return _tables[-1]
 
 
@@ -27,10 +28,11 @@ def forget() -> None:
         each.clear()
 
 
-def put(table: dict[Any, Any], key: Any, value: Any) -> Any:
-    if len(table) >= MAX_KEYS:
-        table.clear()
+def put(table: OrderedDict[Any, Any], key: Any, value: Any) -> Any:
+    """The oldest entry makes room."""
     table[key] = value
+    if len(table) > MAX_KEYS:
+        table.popitem(last=False)
     return value
 
 

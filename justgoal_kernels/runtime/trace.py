@@ -4,6 +4,7 @@ A kernel's Python therefore never sees data and runs once per call signature. Th
 compiling with no GPU, the interpreter and the gate.
 """
 
+import functools
 import inspect
 from collections.abc import Callable
 from contextvars import ContextVar
@@ -20,6 +21,7 @@ from .plan import Number, Plan, Product, Program, View, dtype_name
 from .target import Target
 
 _current: ContextVar["Trace"] = ContextVar("trace")
+signature_of = functools.lru_cache(maxsize=512)(inspect.signature)
 
 
 def current() -> "Trace":
@@ -86,7 +88,7 @@ class Trace:
         return view
 
     def _call(self, function: Callable[..., Any]) -> Any:
-        names = inspect.signature(function).parameters
+        names = signature_of(function).parameters
         if unknown := [name for name in names if name not in self.values]:
             raise KernelError(f"{function.__name__}() takes {unknown[0]!r}, which is none of {', '.join(self.values)}")
         token = _current.set(self)

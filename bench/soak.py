@@ -1,0 +1,132 @@
+"""Trains a model on real text with changing lengths, patched and not, and checks that nothing drifts."""
+
+import argparse
+import ctypes
+import gc
+import math
+import os
+import random
+import statistics
+import sys
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import torch
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+import justgoal_kernels as jg
+from justgoal_kernels.cli import positive, run_command
+from justgoal_kernels.demo import data
+from justgoal_kernels.runtime import cache
+from justgoal_kernels.runtime.errors import UsageError
+from justgoal_kernels.runtime.files import write_record
+
+from . import training_steps
+from .report import table
+from .training import machine_of
+from .training_steps import ROWS, Row
+
+FORMAT = 1
+WINDOWS = 20  # the first is the warm-up
+LOSS_GAP = 0.02
+GROWTH_MIB = {"host_mib": 32, "device_mib": 1}  # over the second half, by which the table of plans is full
+MIB = 2**20
+
+
+def batches(row: Row, steps: int, device: str) -> Iterator[dict[str, Tensor]]:
+    """Whole rows, padded ones and packed ones in turn, each of a random length."""
+    lengths = random.Random(0)
+    for step, (tokens, _, ids) in enumerate(zip(*data.batches(steps, row.batch, row.length), strict=True)):
+        length = lengths.randint(max(row.length // 64, 4), row.length)
+        tokens, ids, places = tokens[:, :length], ids[:, :length], torch.arange(length)
+        inputs = {"input_ids": tokens, "labels": tokens}
+        if step % 3 == 1:
+            mask = places < torch.tensor([[lengths.randint(2, length - 1)] for _ in tokens])
+            inputs |= {"attention_mask": mask.long(), "labels": tokens.masked_fill(~mask, -100)}
+        elif step % 3 == 2 and not row.recurrent:  # unpatched, those layers would not keep documents apart
+            positions = places - (places * (ids != ids.roll(1, 1))).cummax(1).values
+            inputs |= {"position_ids": positions, "labels": tokens.masked_fill(positions == 0, -100)}
+        yield {name: tensor.to(device) for name, tensor in inputs.items()}
+
+
+def _memory(device: str) -> dict[str, float]:
+    """What is held between two steps, without what the allocators would give back."""
+    gc.collect()
+    ctypes.CDLL(None).malloc_trim(0)
+    resident = int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+    return {"host_mib": resident / MIB, "device_mib": torch.cuda.memory_allocated() / MIB if device == "cuda" else 0.0}
+
+
+def train(row: Row, contender: str, device: str, steps: int) -> list[dict[str, Any]]:
+    """For each window: its mean loss, the binaries that have run so far, and the memory at its end."""
+    model, binaries, fetch = training_steps.model_of(row, contender, device), set(), cache.fetch
+    if contender == "jg":
+        jg.patch(model)
+    optimizer = (jg.optim if contender == "jg" else torch.optim).AdamW(model.parameters(), 3e-4, fused=True)
+    schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: min(WINDOWS * (step + 1) / steps, 1.0))
+
+    def counted(key: str, build: Any) -> cache.Binary:
+        binaries.add(key)
+        return fetch(key, build)
+
+    windows, losses = [], []
+    with mock.patch.object(cache, "fetch", counted):
+        for inputs in batches(row, steps, device):
+            loss = model(**inputs).loss
+            loss.backward()
+            for act in (optimizer.step, schedule.step, optimizer.zero_grad):
+                act()
+            losses.append(loss.item())
+            if len(losses) == steps // WINDOWS:
+                windows.append({"loss": statistics.fmean(losses), "binaries": len(binaries), **_memory(device)})
+                print(f"{contender}: {len(windows) * len(losses)} steps", file=sys.stderr, flush=True)
+                losses.clear()
+    return windows
+
+
+def faults(run: Mapping[str, Any]) -> list[str]:
+    ours, found = run["jg"], []
+    for index, (own, theirs) in enumerate(zip(ours, run["eager"], strict=True), 1):
+        if not math.isclose(own["loss"], theirs["loss"], rel_tol=LOSS_GAP):
+            found.append(f"the loss of window {index} is {own['loss']:.4f}, and unpatched {theirs['loss']:.4f}")
+    if late := ours[-1]["binaries"] - ours[0]["binaries"]:
+        found.append(f"{late} more binaries ran after the warm-up")
+    for name, most in GROWTH_MIB.items():
+        if (growth := ours[-1][name] - ours[len(ours) // 2 - 1][name]) > most:
+            found.append(f"the {name.removesuffix('_mib')}'s memory grew by {growth:.0f} MiB in the second half")
+    return found
+
+
+def _main(options: argparse.Namespace) -> int:
+    if options.steps % WINDOWS:
+        raise UsageError(f"--steps must be a multiple of {WINDOWS}, not {options.steps}")
+    machine, row = machine_of(options.tiny), ROWS[options.row]
+    row = row._replace(sizes=(options.layers, *row.sizes[1:]), length=row.length // 2)
+    row, device = training_steps.tiny(row) if options.tiny else row, "cuda" if machine["gpu"] else "cpu"
+    run: dict[str, Any] = {"format": FORMAT, "machine": machine, "row": row._asdict(), "steps": options.steps}
+    run["jg"] = train(row, "jg", device, options.steps)
+    # cuDNN would plan each new length.
+    with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):
+        run["eager"] = train(row, "eager", device, options.steps)
+    write_record(options.out, run)
+    rows = [
+        [f"{theirs['loss']:.4f}", f"{own['loss']:.4f}", str(own["binaries"]), *(f"{own[n]:.0f}" for n in GROWTH_MIB)]
+        for own, theirs in zip(run["jg"], run["eager"], strict=True)
+    ]
+    print(table(["unpatched loss", "loss", "binaries", "host MiB", "device MiB"], rows))
+    print("\n".join(found := faults(run)) or "Nothing drifted.")
+    return int(bool(found))
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(prog="python -m bench.soak", description=__doc__)
+    parser.add_argument("--row", choices=ROWS, default="qwen3", help="a model of bench.training, at half its length")
+    parser.add_argument("--layers", type=positive, default=4)
+    parser.add_argument("--steps", type=positive, default=2000)
+    parser.add_argument("--out", type=Path, default=Path("build/soak.json"))
+    parser.add_argument("--tiny", action="store_true", help="a tiny model, to try the benchmark; needs no GPU")
+    parser.set_defaults(run=_main)
+    sys.exit(run_command(parser, None))
