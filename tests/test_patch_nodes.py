@@ -7,12 +7,13 @@ import weakref
 import pytest
 import torch
 import torch.nn.functional as F
-from support import DEVICE
+from support import DEVICE, HALF, assert_near, leaf
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import justgoal_kernels as jg
 from justgoal_kernels.integrations.patch import recompute
+from justgoal_kernels.runtime.modes import observed
 
 pytestmark = pytest.mark.kernels
 
@@ -122,3 +123,15 @@ def test_linear_layers_keep_no_input_that_can_be_made_again(pair, skip, hooked, 
     gc.collect()
     assert len(inputs) == 3 and len({id(each()) for each in inputs if each() is not None}) == kept
     output.sum().backward()
+
+
+@pytest.mark.parametrize("skip", [(), ["recompute"]])
+def test_an_mlp_runs_on_gated_mlp_where_that_has_a_kernel(skip, pending):
+    model, x, ran = Layer(False).to(DEVICE, HALF), leaf(5, 16), []
+    jg.patch(patched := copy.deepcopy(model), skip=skip)
+    with jg.strict(), observed(lambda op, _: ran.append(op.name)):
+        found = torch.autograd.grad(patched(x).square().sum(), [x, *patched.parameters()])
+    expected = torch.autograd.grad(model.double()(x.double()).square().sum(), [x, *model.parameters()])
+    assert "gated_mlp" in ran and "glu" not in ran
+    for value, truth in zip(found, expected, strict=True):
+        assert_near(value, truth.double(), ulps=4)
