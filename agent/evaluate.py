@@ -5,6 +5,7 @@ import functools
 import math
 import statistics
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -33,7 +34,8 @@ def _holder(tree: Path, card_arch: str, candidate: Candidate, shape_class: str) 
     if shape := candidate.shape:  # it has no reason to exist unless it beats the general kernel
         kernels = plan.contested_for(shape, candidate.spec, tree, candidate.arch, card_arch)
         return Candidate.of(kernels[0]).confined(shape, shape_class) if kernels else None
-    kernel = incumbent_of(tree, candidate, shape_class)
+    hidden = replace(candidate, arch="portable")  # the first kernel for an architecture takes that one's calls
+    kernel = incumbent_of(tree, candidate, shape_class) or incumbent_of(tree, hidden, shape_class)
     return Candidate.of(kernel) if kernel else None
 
 
@@ -91,7 +93,8 @@ def _verdict(variant: Variant, trial: Trial, machine: dict[str, Any] | None, fin
         wins = [name for name in candidate.classes if beats_incumbent([t for t in times if t["class"] == name])]
         incumbents = {name: each.candidate.hashes["source"] for name, each in trial.incumbents.items()}
         verdict |= {"status": "passed", "wins": wins, "incumbents": incumbents, "hashes": candidate.hashes}
-        verdict |= {"rivals": incumbents} if candidate.shape else {}
+        hidden = [n for n, each in trial.incumbents.items() if candidate.shape or each.candidate.arch != candidate.arch]
+        verdict |= {"rivals": {name: incumbents[name] for name in hidden}} if hidden else {}
     else:
         verdict["status"] = "screened" if "screen" in findings else "compiled" if "compiled" in findings else "unrun"
     kept = {key: value for key, value in findings.items() if key != "errors" or verdict["status"] == "passed"}

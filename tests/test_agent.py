@@ -7,9 +7,10 @@ import shutil
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from justgoal_kernels.agent import ledger, workspace
+from justgoal_kernels.agent import evaluate, ledger, workspace
 from justgoal_kernels.agent.cli import main
 from justgoal_kernels.agent.evaluate import beats_incumbent
+from pretend import CARD, PretendGate
 
 from justgoal_kernels.gate.evidence import problems
 from justgoal_kernels.runtime.definition import OPS
@@ -189,3 +190,14 @@ def test_nothing_is_promoted_without_a_fresh_pass_for_that_very_source(verdict_f
     assert main(["promote", verdict_file(**changes), "--tree", str(tmp_path / "tree")]) == 0
     assert holders(tmp_path / "tree") == {}
     assert "nothing to promote" in capsys.readouterr().out
+
+
+def test_the_first_kernel_for_an_architecture_must_beat_the_portable_one(folder, tmp_path, monkeypatch):
+    monkeypatch.setattr(evaluate, "Gate", PretendGate)
+    monkeypatch.setattr(evaluate, "require_gpu", lambda: CARD)
+    tree, path = tmp_path / "tree", folder / "candidates/forward.py"
+    shutil.copytree(GENERATED / "rms_norm/portable", tree / "rms_norm/portable")
+    for speed, archs in ((0.9, {"portable"}), (1.1, {"portable", "sm90"})):
+        path.write_text(f"{SHIPPED.read_text()}SPEED = {speed}\n")
+        assert main(["evaluate", str(folder), "--tree", str(tree)]) == main(["promote", "--tree", str(tree)]) == 0
+        assert {kernel.arch for kernel in read_tree(tree, "rms_norm")} == archs
