@@ -5,6 +5,13 @@ from support import DEVICE, pending_candidates, pretend_admitted
 from justgoal_kernels.runtime import dispatch
 
 
+def pytest_configure():
+    if DEVICE == "cpu":
+        import fast_interpreter
+
+        fast_interpreter.install()
+
+
 def pytest_addoption(parser):
     parser.addoption("--examples", type=int, help="how many random calls each op gets; default: 40 on a GPU, or 2")
 

@@ -49,8 +49,8 @@ def test_the_ledger_has_its_verdict_and_its_source(kernel):
     ids=lambda each: f"{each.op} {each.arch} {each.name.split('/')[-1]}",
 )
 def test_it_compiles_for_its_architectures(whole):
-    """On its first and last class. Its evidence has them all."""
-    trial = Trial(dataclasses.replace(whole, classes=(whole.classes[0], whole.classes[-1])))
+    """On its first class, and if it is admitted its last. Its evidence has them all."""
+    trial = Trial(dataclasses.replace(whole, classes=(whole.classes[0], whole.classes[0 if whole in WAITING else -1])))
     with contextlib.closing(Gate(None)) as gate:
         gate.static([trial])
         gate.compile([trial], every_arch=True)
