@@ -38,6 +38,7 @@ extern "C" float fabsf(float), fmaxf(float, float), fminf(float, float), copysig
 inline auto min(auto a, auto b) { return a < b ? a : b; }
 inline auto max(auto a, auto b) { return a > b ? a : b; }
 inline float __fdividef(float a, float b) { return a / b; }
+inline float __frcp_rn(float x) { return 1.0f / x; }
 inline float __log2f(float x) { return log2f(x); }
 inline u32 __float_as_uint(float x) { return __builtin_bit_cast(u32, x); }
 inline float __uint_as_float(u32 x) { return __builtin_bit_cast(float, x); }
@@ -70,4 +71,10 @@ inline int __reduce_max_sync(u32, int value) {
 }
 
 inline int __reduce_min_sync(u32 mask, int value) { return ~__reduce_max_sync(mask, ~value); }
+inline u32 __reduce_or_sync(u32, u32 value) {
+  const u32* values = share(value);
+  for (int lane = 0; lane < 32; ++lane) value |= values[lane];
+  return value;
+}
+
 inline int __any_sync(u32 mask, bool value) { return __reduce_max_sync(mask, value); }
