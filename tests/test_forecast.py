@@ -129,6 +129,7 @@ def test_the_shipped_data_set_is_small_and_real():
 @pytest.mark.parametrize(
     ("content", "words"),
     [(b"text", "not a data set"), (gzip.compress(b"{}")[:-4], "not a data set"), (gzip.compress(b"{}"), "format None")],
+    ids=["text", "cut short", "no format"],  # the bytes hold the time, and all workers must collect the same names
 )
 def test_a_damaged_data_set_is_named(content, words, tmp_path):
     (tmp_path / "bad.gz").write_bytes(content)
