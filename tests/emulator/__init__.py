@@ -58,9 +58,9 @@ def _load(text, name):
 
 def _packed(value):
     if isinstance(value, tuple):  # a tensor map
-        tensor, box = value
+        tensor, shape, stride, box = value
         assert box[-1] == 64 or tensor.itemsize > 2, "only the 128-byte swizzle is emulated"
-        axes = (number for each in (tensor.shape, tensor.stride(), box) for number in [*reversed(each), 1, 1][:4])
+        axes = (number for each in (shape, stride, box) for number in [*reversed(each), 1, 1][:4])
         return struct.pack("14q16x", tensor.data_ptr(), tensor.itemsize, *axes)
     if isinstance(value, torch.Tensor):
         value = value.data_ptr()
@@ -80,7 +80,8 @@ class _Kernel:
         program = self.program
         function, cluster = _load(program.text, program.name)
         assert program.grid[1:] == (1, 1) and program.grid[0] % cluster == 0
-        storages = [each.untyped_storage() for each in values if isinstance(each, torch.Tensor)]
+        firsts = [each[0] if isinstance(each, tuple) else each for each in values]
+        storages = [each.untyped_storage() for each in firsts if isinstance(each, torch.Tensor)]
         bounds = [end for each in storages for end in (each.data_ptr(), each.data_ptr() + each.nbytes())]
         held = [torch.frombuffer(bytearray(_packed(each)), dtype=torch.uint8).clone() for each in values]  # aligned
         arrays = [(ctypes.c_uint64 * len(each))(*each) for each in (bounds, [each.data_ptr() for each in held])]
@@ -88,8 +89,13 @@ class _Kernel:
         assert failure is None, f"{program.name}: {failure.decode()}"
 
 
+def _map(view, block):
+    """Its first element stands for the view, whose shape may reach past its buffer."""
+    return view._replace(shape=(), stride=()), view.shape, view.stride, block
+
+
 def emulated(*args):
     """Stands for `CudaProgram`."""
     program = CudaProgram(*args)
-    values = tuple(tuple(each) if isinstance(each, Tiles) else each for each in program.args)
+    values = tuple(_map(*each) if isinstance(each, Tiles) else each for each in program.args)
     return TritonProgram(_Kernel(program), program.grid, {"values": values}, {}, program.capability)

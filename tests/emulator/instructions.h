@@ -30,14 +30,8 @@ inline void ex2_approx_ftz_f32(float& to, float x) { to = exp2f(x); }
 inline void rcp_approx_ftz_f32(float& to, float x) { to = 1.0f / x; }
 inline void elect_sync(u32&, bool& p, u32) { __syncwarp(), p = self->index % 32 == 0; }
 
-inline void movmatrix_sync_aligned_m8n8_trans_b16(u32& to, u32 word) {
-  const u32 *words = share(word), row = self->index % 32 / 4, column = self->index % 4 * 2;
-  auto at = [&](u32 row, u32 column) { return words[4 * row + column / 2] >> column % 2 * 16 & 0xffff; };
-  to = at(column, row) | at(column + 1, row) << 16;
-}
-
 // Memory
-inline void ld_global_nc_v4_b32(u32& a, u32& b, u32& c, u32& d, u64 from) {
+inline void ld_global_v4_b32(u32& a, u32& b, u32& c, u32& d, u64 from) {
   const u32* words = (u32*)in_global(from, 16);
   a = words[0], b = words[1], c = words[2], d = words[3];
 }
@@ -56,6 +50,12 @@ inline void prefetch_global_L2(u64 from) { in_global(from, 1); }
 inline void stmatrix_sync_aligned_m8n8_x4_shared_b16(u32 row, u32 a, u32 b, u32 c, u32 d) {
   const u32 *rows = share(row), words[] = {a, b, c, d}, lane = self->index % 32;
   for (int i = 0; i < 4; ++i) *(u32*)in_shared(rows[8 * i + lane / 4] + lane % 4 * 4) = words[i];
+  __syncwarp();
+}
+inline void stmatrix_sync_aligned_m8n8_x4_trans_shared_b16(u32 row, u32 a, u32 b, u32 c, u32 d) {
+  const u32 *rows = share(row), words[] = {a, b, c, d}, lane = self->index % 32;
+  for (int i = 0; i < 8; ++i)
+    *(unsigned short*)in_shared(rows[i / 2 * 8 + lane % 4 * 2 + i % 2] + lane / 4 * 2, 2) = words[i / 2] >> i % 2 * 16;
   __syncwarp();
 }
 
@@ -98,8 +98,16 @@ inline void cp_async_cg_shared_global(u32 to, u64 from, u32 bytes, u32 read = 16
 inline void cp_async_ca_shared_global(u32 to, u64 from, u32 bytes) {
   cp_async_cg_shared_global(to, from, bytes, bytes);
 }
+#define cp_async_cg_shared_global_L2_256B cp_async_cg_shared_global
 inline void cp_async_commit_group() { ++self->copies.group; }
 inline void cp_async_wait_group(u32 pending) { self->copies.drain(pending); }
+inline void cp_async_mbarrier_arrive_noinc_shared_cta_b64(u32 done) {
+  auto run = [](const Job& job) {
+    Jobs& copies = *(Jobs*)job.arg[0];
+    copies.drain(copies.group - job.arg[1]), ((Barrier*)job.arg[2])->add(1, 0);
+  };
+  loads.add({run, {u64(&self->copies), u64(++self->copies.group), u64(&barrier_at(done))}});
+}
 
 inline void cp_async_bulk_shared_cluster_global_mbarrier_complete_tx_bytes(u32 to, u64 from, u32 bytes, u32 done) {
   auto run = [](const Job& job) { copy(job), ((Barrier*)job.arg[4])->add(0, -int(job.arg[2])); };
@@ -122,25 +130,38 @@ inline u64 swizzled(u64 address) { return address ^ (address >> 3 & 0x70); }
 
 // The innermost axis comes first. Half-precision elements come in swizzled lines of 64.
 struct Map {
-  const char* first;
+  char* first;
   i64 itemsize, size[4], stride[4], box[4];
 
   i64 bytes() const { return itemsize * box[0] * box[1] * box[2] * box[3]; }
 };
 
+// The arguments are the shared address, the map, anything, and the box's corner. An element outside the map is null.
+inline void visit_box(const Job& job, auto visit) {
+  const Map& map = *(Map*)job.arg[1];
+  for (i64 byte = 0; byte < map.bytes(); byte += map.itemsize) {
+    i64 rest = byte / map.itemsize, offset = 0, inside = 1;
+    for (int axis = 0; axis < 4; rest /= map.box[axis++]) {
+      const u64 at = job.arg[3 + axis] + rest % map.box[axis];
+      inside &= at < u64(map.size[axis]), offset += at * map.stride[axis] * map.itemsize;
+    }
+    if (inside && byte % 128 == 0) in_global(u64(map.first + offset), map.itemsize);
+    char* held = (char*)(map.itemsize == 2 ? swizzled(job.arg[0] + byte) : job.arg[0] + byte);
+    visit(held, inside ? map.first + offset : nullptr, map.itemsize);
+  }
+}
+
+inline void cp_async_bulk_tensor_3d_global_shared_cta_bulk_group(u64 map, int x, int y, int z, u32 from) {
+  auto run = [](const Job& job) {
+    visit_box(job, [](char* held, char* far, i64 bytes) { far&& memcpy(far, held, bytes); });
+  };
+  self->stores.add({run, {u64(in_shared(from, ((Map*)map)->bytes())), map, 0, u64(x), u64(y), u64(z)}});
+}
+
 inline void load_box(u32 to, u64 map, int x, int y, int z, int w, u32 done, u32 blocks = 0) {
   auto run = [](const Job& job) {
-    const Map& map = *(Map*)job.arg[1];
-    for (i64 byte = 0; byte < map.bytes(); byte += map.itemsize) {
-      i64 rest = byte / map.itemsize, offset = 0, inside = 1;
-      for (int axis = 0; axis < 4; rest /= map.box[axis++]) {
-        const u64 at = job.arg[3 + axis] + rest % map.box[axis];
-        inside &= at < u64(map.size[axis]), offset += at * map.stride[axis] * map.itemsize;
-      }
-      char* target = (char*)(map.itemsize == 2 ? swizzled(job.arg[0] + byte) : job.arg[0] + byte);
-      inside ? memcpy(target, map.first + offset, map.itemsize) : memset(target, 0, map.itemsize);
-    }
-    ((Barrier*)job.arg[2])->add(0, -map.bytes());
+    visit_box(job, [](char* held, char* far, i64 bytes) { far ? memcpy(held, far, bytes) : memset(held, 0, bytes); });
+    ((Barrier*)job.arg[2])->add(0, -((Map*)job.arg[1])->bytes());
   };
   if (x * ((Map*)map)->itemsize % 16 || to % 128) fail("a box is misaligned");
   for (u32 rank = 0; rank < launch.cluster; ++rank) {
