@@ -69,6 +69,7 @@ from .gated import mlp_backward, mlp_forward
 from .grouped import group_tiles, group_totals, grouped_product, grouped_rows, grouped_sums, tile_of
 from .head import head_blocks, head_gradients, rescale
 from .hopper_attention import mask_fields, panel_width, panels, query_sections, readable, writable
+from .hopper_delta import HopperDelta, token_panels
 from .hopper_products import Core, suits_core
 from .losses import (
     LOWEST,
@@ -127,6 +128,7 @@ __all__ = [
     "VALUES",
     "Core",
     "Gate",
+    "HopperDelta",
     "activate",
     "add_bias",
     "add_shares",
@@ -246,6 +248,7 @@ __all__ = [
     "tile_span",
     "token_gradient",
     "token_matrix",
+    "token_panels",
     "turn",
     "turn_factors",
     "turn_heads",

@@ -30,6 +30,12 @@ inline void ex2_approx_ftz_f32(float& to, float x) { to = exp2f(x); }
 inline void rcp_approx_ftz_f32(float& to, float x) { to = 1.0f / x; }
 inline void elect_sync(u32&, bool& p, u32) { __syncwarp(), p = self->index % 32 == 0; }
 
+inline void movmatrix_sync_aligned_m8n8_trans_b16(u32& to, u32 word) {
+  const u32 *words = share(word), row = self->index % 32 / 4, column = self->index % 4 * 2;
+  auto at = [&](u32 row, u32 column) { return words[4 * row + column / 2] >> column % 2 * 16 & 0xffff; };
+  to = at(column, row) | at(column + 1, row) << 16;
+}
+
 // Memory
 inline void ld_global_v4_b32(u32& a, u32& b, u32& c, u32& d, u64 from) {
   const u32* words = (u32*)in_global(from, 16);
@@ -56,6 +62,19 @@ inline void stmatrix_sync_aligned_m8n8_x4_trans_shared_b16(u32 row, u32 a, u32 b
   const u32 *rows = share(row), words[] = {a, b, c, d}, lane = self->index % 32;
   for (int i = 0; i < 8; ++i)
     *(unsigned short*)in_shared(rows[i / 2 * 8 + lane % 4 * 2 + i % 2] + lane / 4 * 2, 2) = words[i / 2] >> i % 2 * 16;
+  __syncwarp();
+}
+inline void ldmatrix_sync_aligned_m8n8_x4_shared_b16(u32& a, u32& b, u32& c, u32& d, u32 row) {
+  const u32 *rows = share(row), lane = self->index % 32;
+  u32* words[] = {&a, &b, &c, &d};
+  for (int i = 0; i < 4; ++i) *words[i] = *(u32*)in_shared(rows[8 * i + lane / 4] + lane % 4 * 4);
+  __syncwarp();
+}
+inline void ldmatrix_sync_aligned_m8n8_x4_trans_shared_b16(u32& a, u32& b, u32& c, u32& d, u32 row) {
+  const u32 *rows = share(row), lane = self->index % 32;
+  auto at = [&](u32 line) { return u32(*(unsigned short*)in_shared(rows[line + lane % 4 * 2] + lane / 4 * 2, 2)); };
+  u32* words[] = {&a, &b, &c, &d};
+  for (int i = 0; i < 4; ++i) *words[i] = at(8 * i) | at(8 * i + 1) << 16;
   __syncwarp();
 }
 
@@ -180,6 +199,20 @@ inline void BOX(2d, _multicast_cluster)(auto... all) { BOX(2d)(all...); }
 inline void BOX(3d, _multicast_cluster)(auto... all) { BOX(3d)(all...); }
 
 // Products
+inline void mma(bool bfloat, float& d0, float& d1, float& d2, float& d3, u32 a0, u32 a1, u32 a2, u32 a3, u32 b0, u32 b1,
+                float c0, float c1, float c2, float c3) {
+  u32 words[6][32];
+  for (int i = 0; u32 own : {a0, a1, a2, a3, b0, b1}) memcpy(words[i++], share(own), sizeof(words[0]));
+  auto at = [&](u32 word, u32 row, u32 k) { return widen(words[word][4 * row + k % 8 / 2] >> k % 2 * 16, bfloat); };
+  float sums[] = {c0, c1, c2, c3};
+  const u32 row = self->index % 32 / 4, column = self->index % 4 * 2;
+  for (u32 i = 0; i < 4; ++i)
+    for (u32 k = 0; k < 16; ++k) sums[i] += at(i / 2 + k / 8 * 2, row, k) * at(4 + k / 8, column + i % 2, k);
+  d0 = sums[0], d1 = sums[1], d2 = sums[2], d3 = sums[3];
+}
+inline void mma_sync_aligned_m16n8k16_row_col_f32_f16_f16_f32(auto&... all) { mma(false, all...); }
+inline void mma_sync_aligned_m16n8k16_row_col_f32_bf16_bf16_f32(auto&... all) { mma(true, all...); }
+
 inline void read_line(float (&to)[16], u64 descriptor, bool flipped, u32 line, bool bfloat) {
   const u32 start = (descriptor & 0x3fff) * 16, leading = (descriptor >> 16 & 0x3fff) * 16;
   const u32 stride = (descriptor >> 32 & 0x3fff) * 16;

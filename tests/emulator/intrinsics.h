@@ -34,11 +34,12 @@ inline float4 make_float4(float x, float y, float z, float w) { return {x, y, z,
 inline int2 make_int2(int x, int y) { return {x, y}; }
 
 extern "C" float fabsf(float), fmaxf(float, float), fminf(float, float), copysignf(float, float),
-    fmaf(float, float, float), erff(float), exp2f(float), log2f(float);
+    fmaf(float, float, float), erff(float), exp2f(float), log2f(float), sqrtf(float);
 inline auto min(auto a, auto b) { return a < b ? a : b; }
 inline auto max(auto a, auto b) { return a > b ? a : b; }
 inline float __fdividef(float a, float b) { return a / b; }
 inline float __frcp_rn(float x) { return 1.0f / x; }
+inline float rsqrtf(float x) { return 1.0f / sqrtf(x); }
 inline float __log2f(float x) { return log2f(x); }
 inline u32 __float_as_uint(float x) { return __builtin_bit_cast(u32, x); }
 inline float __uint_as_float(u32 x) { return __builtin_bit_cast(float, x); }
@@ -62,6 +63,12 @@ T __shfl_sync(u32, T value, u32 lane) {
 template <typename T>
 T __shfl_xor_sync(u32 mask, T value, u32 bits) {
   return __shfl_sync(mask, value, self->index % 32 ^ bits);
+}
+
+template <typename T>
+T __shfl_up_sync(u32 mask, T value, u32 distance) {
+  const u32 lane = self->index % 32;
+  return __shfl_sync(mask, value, lane < distance ? lane : lane - distance);
 }
 
 inline int __reduce_max_sync(u32, int value) {

@@ -1,0 +1,67 @@
+"""The launches of the delta rule's CUDA kernels for Hopper, as csrc/delta.cuh takes them."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from justgoal_kernels.launch import CudaFile, cdiv, scratch, target
+
+from .delta_chunks import FACTORS, Prepared
+from .delta_scan import LEAST_SEGMENT
+from .delta_tiles import CHUNK, VALUES
+from .hopper_attention import panels, readable
+from .sequences import sequence_slots
+
+ALL_BYTES = 222 * 1024
+
+
+def token_panels(tensor: Tensor) -> Any:
+    """The `TensorMap` for chunks of a [B, S, H, D] tensor."""
+    return panels(readable(tensor.transpose(1, 2)), CHUNK.value)
+
+
+class HopperDelta:
+    """One call's kernels, from a file that includes delta_prepare.cuh and defines `walk`."""
+
+    def __init__(
+        self, file: CudaFile, q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, initial: Tensor | None,
+        offsets: Tensor | None, scale: float, normalise: bool, **knobs: int,
+    ) -> None:  # fmt: skip
+        self.slots, self.sequences = sequence_slots(q, offsets, CHUNK.value)
+        self.heads, self.group, self.blocks = v.shape[2], v.shape[2] // q.shape[2], cdiv(v.shape[3], VALUES.value)
+        self.file, self.inputs, self.channels = file, (q, k, g, beta), g.ndim == 4
+        self.maps = (token_panels(q), token_panels(k))
+        self.sizes = (*self.sequences, self.heads, self.group, q.shape[3], v.shape[3], int(normalise), scale)
+        self.macros: dict[str, Any] = dict(
+            T=q.dtype, GATE=g.dtype, BETA=beta.dtype, STATE=torch.float32 if initial is None else initial.dtype,
+            OFFSET=torch.int32 if offsets is None else offsets.dtype, CHANNELS=self.channels,
+            PREPARE_BYTES=(75 if self.channels else 35) * 1024, ALL_BYTES=ALL_BYTES, **knobs,
+        )  # fmt: skip
+
+    def run(self, name: str, programs: int, threads: int, *args: Any, shared: int = ALL_BYTES) -> None:
+        self.file.run(name, programs, *self.maps, *args, *self.sizes, threads=threads, shared=shared, **self.macros)
+
+    def new_factors(self) -> Tensor:
+        return scratch(self.slots * self.heads, FACTORS.value, CHUNK.value)
+
+    def _walkers(self, directions: int) -> int:
+        return directions * self.sequences[1] * self.heads * self.blocks
+
+    def walks_whole(self, directions: int) -> bool:
+        """Whether `walk` serves the call. The scans of delta_scan.py are faster with three segments or more."""
+        segments = min(target().sm_count // self._walkers(directions), self.sequences[2] // (LEAST_SEGMENT * CHUNK.value))
+        return not self.channels and segments < 3
+
+    def walk(self, directions: int, *args: Any) -> None:
+        self.run("walk", self._walkers(directions), 512, *args)
+
+    def prepare(self) -> Prepared:
+        """Stands for `prepare_chunks`. The scans ask of the masks only whether there are any."""
+        (q, k, g, beta), count, size = self.inputs, self.slots * self.heads, CHUNK.value
+        squares = [scratch(count, size, size, dtype=dtype) for dtype in (q.dtype, torch.float16)]
+        tokens = tuple(scratch(*g.shape, dtype=q.dtype) for _ in range(3)) if self.channels else (q, k, k)
+        factors = self.new_factors()
+        self.run("prepare", count, 128, g, beta, *squares, factors, *tokens, shared=self.macros["PREPARE_BYTES"])
+        masks = (None,) if self.channels else None
+        return Prepared((*self.sequences, self.heads), squares[0], squares[1], factors, masks, tokens)
