@@ -7,7 +7,7 @@
 //
 // Blocks are persistent. A chunk's value channels load during the arithmetic of the chunk before it.
 #pragma once
-#include "delta_solve.cuh"
+#include "delta_decays.cuh"
 
 // Of 64 value channels.
 struct ValueStage {
@@ -87,7 +87,6 @@ struct ChunkGradients {
   const float scale;
   float to_q[32], to_k[32], to_written[32], to_pairs[32];
   float to_first[2] = {}, to_decay[2] = {};  // of the chunk's first g and of its whole decay, for this thread's rows
-  float2 to_rate = {};
 
   DEVICE ChunkGradients(GradientShared& shared, int panel, float scale) : shared(shared), panel(panel), scale(scale) {}
 
@@ -130,21 +129,35 @@ struct ChunkGradients {
     store_tile(CHANNELS ? shared.spare[panel] : shared.pairs[panel], 0, words);
   }
 
-  // by_written (+)= pairs[0]^T x + pairs[1]^T y
-  DEVICE void multiply_readers(float (&by_written)[32], const u32 (&x)[16], const u32 (&y)[16], bool add) {
-    product<1>(by_written, x, shared.pairs[0], add), product<1>(by_written, y, shared.pairs[1], true);
+  // x and y are q and k as they read, and z is beta * k as it is written.
+  DEVICE void start_pairs(u32 (&x)[16], u32 (&y)[16], u32 (&z)[16]) {
+    pin(x), pin(y), pin(z), pin(to_q), pin(to_k), pin(to_written), begin_product();
+    product<0>(to_q, z, shared.pairs[0], true), product<0>(to_k, z, shared.pairs[1], true);
+    product<1>(to_written, x, shared.pairs[0], true), product<1>(to_written, y, shared.pairs[1], true), end_product();
   }
 
-  DEVICE void multiply_written(float (&by_q)[32], float (&by_k)[32], const u32 (&z)[16], bool add) {
-    product<0>(by_q, z, shared.pairs[0], add), product<0>(by_k, z, shared.pairs[1], add);
+  DEVICE float2 by_readers(int word, u32 x, u32 y) const {
+    return unpacked(x) * pair_of(to_q, word) + unpacked(y) * pair_of(to_k, word);
   }
 
-  // Passes on a gradient of beta * k.
-  DEVICE void pass_on(ColumnSum& rates, int word, float2 key, float2 grad) {
-    rates.add(word, key, grad), add_product(to_k, word, written(word), grad);
+  DEVICE float2 by_all(int word, u32 x, u32 y, u32 z) const {
+    return by_readers(word, x, y) - unpacked(z) * pair_of(to_written, word);
+  }
+
+  // Adds P's diagonal, and passes the gradient of beta * k on to both.
+  DEVICE void finish_written(const u32 (&q)[16], const u32 (&k)[16]) {
+    ColumnSum rates;
+#pragma unroll
+    for (int word = 0; word < 16; ++word) {
+      const float2 own = for_columns(shared.own, word), grad = pair_of(to_written, word) + own * unpacked(q[word]);
+      add_product(to_q, word, own * written(word), unpacked(k[word])), add_product(to_k, word, written(word), grad);
+      rates.add(word, unpacked(k[word]), grad);
+    }
+    publish(TO_RATE, rates.total() * of_lane(K_NORM));
   }
 
 #if CHANNELS
+  // The three gradients always lack the factors of the latest level, so that its products add to them in place.
   float to_total[32];
 
   DEVICE float total_at(int token, int word) const { return shared.decays[panel][token][row_of(word)]; }
@@ -152,98 +165,97 @@ struct ChunkGradients {
     return make_float2(total_at(column_of(word), word), total_at(column_of(word) + 1, word));
   }
 
-  DEVICE void through_states() {
-    u32 q[16], k[16];
-    ColumnSum rates;
-    load_transposed(q, shared.q[panel]), load_transposed(k, shared.k[panel]);
-#pragma unroll
-    for (int h = 0; h < 2; ++h) to_first[h] = to_decay[h] * fast_exp2(total_at(CHUNK - 1, h) - total_at(-1, h));
-#pragma unroll
-    for (int word = 0; word < 16; ++word) {
-      const float2 x = unpacked(q[word]), y = unpacked(k[word]), own = for_columns(shared.own, word);
-      const float2 since = fast_exp2(totals(word) - twice(total_at(-1, word)));
-      const float2 carried = pair_of(to_written, word) * fast_exp2(twice(total_at(CHUNK - 1, word)) - totals(word));
-      scale_pair(to_q, word, since * (factor(Q_NORM, word) * twice(scale)));
-      scale_pair(to_k, word, since * (twice(-1.0f) * factor(K_NORM, word)));
-      const float2 read = x * pair_of(to_q, word) + y * pair_of(to_k, word), z = y * written(word);
-      to_first[word % 2] += read.x + read.y;
-      set_values(to_total, word, read - z * carried);
-      add_product(to_q, word, own, z), pass_on(rates, word, y, carried + own * x);
-    }
-    to_rate = rates.total();
+  // G where a pair's factors end. In bfloat16 no block is smaller than a pair.
+  DEVICE float2 read_from(Level level, int word) const {
+    auto at = [&](int place) { return total_at(level.read_from(column_of(word) + place), word); };
+    return make_float2(at(0), at(!IS_BF16<T>));
   }
 
-  // A level's factors for tokens that read, or that are written. Levels start with blocks of two tokens or more.
-  template <bool READS>
-  DEVICE float2 level_factors(Level level, int word) const {
-    const int token = column_of(word);
-    const float2 middle = twice(total_at(level.middle(token), word));
-    const float2 span = READS ? totals(word) - middle : middle - totals(word);
-    auto used = [&](int token) { return READS ? level.reads(token) : level.is_written(token); };
-    return fast_exp2(make_float2(used(token) ? span.x : 0.0f, used(token + 1) ? span.y : 0.0f));
+  DEVICE float2 written_until(Level level, int word) const {
+    auto at = [&](int place) { return total_at(level.written_until(column_of(word) + place), word); };
+    return make_float2(at(0), at(!IS_BF16<T>));
   }
 
-  DEVICE void add_level(Level level) {
+  DEVICE static float2 decay_over(float2 span) { return IS_BF16<T> ? twice(fast_exp2(span.x)) : fast_exp2(span); }
+
+  DEVICE void apply(int word, float2 since, float2 until) {
+    scale_pair(to_q, word, since), scale_pair(to_k, word, since), scale_pair(to_written, word, until);
+  }
+
+  DEVICE void add_level(Level before, Level level) {
     u32 x[16], y[16], z[16];
 #pragma unroll
     for (int i = 0; i < 4; ++i) load_block<false>(z + 4 * i, shared.spare[panel], warp_in_group(), i);
+    if (level.size < CHUNK || !level.is_last()) {
 #pragma unroll
-    for (int word = 0; word < 16; ++word)
-      z[word] &= (level.has(row_xor_column(word)) ? 0xffff : 0) | (level.has(row_xor_column(word) ^ 1) ? ~0xffff : 0);
+      for (int word = 0; word < 16; ++word)
+        z[word] &= (level.has(row_xor_column(word)) ? 0xffff : 0) | (level.has(row_xor_column(word) ^ 1) ? ~0xffff : 0);
+    }
     store_tile(shared.pairs[panel], 0, z), fence_shared_for_async();
     load_transposed(x, shared.q[panel]), load_transposed(y, shared.k[panel]);
 #pragma unroll
     for (int word = 0; word < 16; ++word) {
-      const float2 since = level_factors<true>(level, word), key = unpacked(y[word]);
+      const float2 from = read_from(level, word), until = written_until(level, word), key = unpacked(y[word]);
+      const float2 since = fast_exp2(totals(word) - from);
       x[word] = packed(unpacked(x[word]) * since), y[word] = packed(key * since);
-      z[word] = packed(key * written(word) * level_factors<false>(level, word));
+      z[word] = packed(key * written(word) * fast_exp2(until - totals(word)));
+      apply(word, decay_over(from - read_from(before, word)), decay_over(written_until(before, word) - until));
     }
-    pin(x), pin(y), pin(z), __syncthreads();
-    {
-      float by_written[32];
-      u32 k[16];
-      ColumnSum rates;
-      begin_product(), multiply_readers(by_written, x, y, false), end_product();
-      load_transposed(k, shared.k[panel]), wait_for_products<0>(by_written, x, y);
+    pin(x), pin(y), pin(z);
+    if (level.size == CHUNK) {
 #pragma unroll
       for (int word = 0; word < 16; ++word) {
-        set_values(to_total, word, pair_of(to_total, word) - unpacked(z[word]) * pair_of(by_written, word));
-        pass_on(rates, word, unpacked(k[word]), pair_of(by_written, word) * level_factors<false>(level, word));
+        float& sum = to_first[word % 2];
+        sum = add_dot(add_dot(sum, unpacked(x[word]), pair_of(to_q, word)), unpacked(y[word]), pair_of(to_k, word));
       }
-      to_rate = to_rate + rates.total();
-    }
-    float by_q[32], by_k[32];
-    pin(to_total), pin(to_k), pin(z), begin_product(), multiply_written(by_q, by_k, z, false), end_product();
-    wait_for_products<0>(by_q, by_k, z);
+    } else {
 #pragma unroll
-    for (int word = 0; word < 16; ++word) {
-      const float2 since = level_factors<true>(level, word);
-      add_product(to_total, word, unpacked(x[word]), pair_of(by_q, word));
-      add_product(to_total, word, unpacked(y[word]), pair_of(by_k, word));
-      add_product(to_q, word, since, pair_of(by_q, word)), add_product(to_k, word, since, pair_of(by_k, word));
+      for (int word = 0; word < 16; ++word)
+        set_values(to_total, word, pair_of(to_total, word) - by_all(word, x[word], y[word], z[word]));
     }
-    __syncthreads();
+    __syncthreads(), start_pairs(x, y, z), wait_for_products<0>(to_q, to_k, to_written, x, y, z);
+#pragma unroll
+    for (int word = 0; word < 16; ++word)
+      set_values(to_total, word, pair_of(to_total, word) + by_all(word, x[word], y[word], z[word]));
+    if (!level.is_last()) __syncthreads();
   }
 
-  // The gradients of G take its place, and that of the g after the middle takes the place of the token -1.
-  DEVICE void find() {
-    through_states();
-    const int size = uniform(min(shared.decays[0].first_size(), shared.decays[1].first_size()));
+  DEVICE void find(u32 (&q)[16], u32 (&k)[16]) {
+#pragma unroll
+    for (int word = 0; word < 16; ++word) {
+      scale_pair(to_q, word, factor(Q_NORM, word) * twice(scale));
+      scale_pair(to_k, word, twice(-1.0f) * factor(K_NORM, word));
+    }
+    for (int h = 0; h < 2; ++h) to_first[h] = to_decay[h] * fast_exp2(total_at(CHUNK - 1, h));
+    clear(to_total);
+    const int last_size = uniform(min(shared.decays[0].last_size(), shared.decays[1].last_size()));
+    Level level;
 #pragma unroll 1
-    for (Level level = {max(size, 2), size == 1}; level.exists(); level.advance()) add_level(level);
+    do {
+      const Level before = level;
+      level.advance(last_size), add_level(before, level);
+    } while (!level.is_last());
+    load_transposed(q, shared.q[panel]), load_transposed(k, shared.k[panel]);
+#pragma unroll
+    for (int word = 0; word < 16; ++word) {
+      const float2 span = totals(word) - read_from(level, word);
+      apply(word, fast_exp2(span), fast_exp2(twice(-1.0f) * span));
+    }
+    finish_written(q, k);
+  }
+
+  // They take the place of G, for `store_gradients`.
+  DEVICE void store_totals() {
     Decays& decays = shared.decays[panel];
 #pragma unroll
-    for (int i = 0; i < 32; ++i) {
-      decays[column_of(i / 2) + i % 2][row_of(i / 2)] = to_total[i];
-      if (i < 16) to_first[i / 2 % 2] -= to_total[i];
-    }
-    const float middles[2] = {lane_sum<4>(to_first[0]), lane_sum<4>(to_first[1])};
-    if (threadIdx.x % 4 == 0) decays[-1][row_of(0)] = middles[0], decays[-1][row_of(1)] = middles[1];
+    for (int i = 0; i < 32; ++i) decays[column_of(i / 2) + i % 2][row_of(i / 2)] = to_total[i];
+    const float firsts[2] = {lane_sum<4>(to_first[0]), lane_sum<4>(to_first[1])};
+    if (threadIdx.x % 4 == 0) decays[-1][row_of(0)] = firsts[0], decays[-1][row_of(1)] = firsts[1];
     __syncwarp();
   }
 #else
-  DEVICE void find() {
-    u32 q[16], k[16], z[16];
+  DEVICE void find(u32 (&q)[16], u32 (&k)[16]) {
+    u32 z[16];
     load_transposed(q, shared.q[panel]), load_transposed(k, shared.k[panel]);
     const float2 last = twice(shared.factors[TOTAL][CHUNK - 1]);
 #pragma unroll
@@ -254,22 +266,16 @@ struct ChunkGradients {
       to_first[1] = add_dot(to_first[1], unpacked(k[word]), pair_of(to_k, word));
       z[word] = packed(unpacked(k[word]) * written(word));
     }
-    pin(q), pin(k), pin(z), pin(to_q), pin(to_k), pin(to_written), pin(to_first), begin_product();
-    multiply_written(to_q, to_k, z, true), multiply_readers(to_written, q, k, true), end_product();
+    pin(to_first), start_pairs(q, k, z);
     const float first = to_first[0] + to_first[1] + (to_decay[0] + to_decay[1]) * shared.factors[DECAY][0];
     const float of_warp = lane_sum<32>(first);
     wait_for_products<0>(to_q, to_k, to_written, q, k, z);
     if (threadIdx.x % 32 == 0) shared.to_first[threadIdx.x / 32] = of_warp;
     __syncwarp();
-    ColumnSum totals, rates;
+    ColumnSum totals;
 #pragma unroll
-    for (int word = 0; word < 16; ++word) {
-      const float2 x = unpacked(q[word]), y = unpacked(k[word]), own = for_columns(shared.own, word);
-      const float2 read = x * pair_of(to_q, word) + y * pair_of(to_k, word);
-      totals.add(word, read - unpacked(z[word]) * pair_of(to_written, word), twice(1.0f));
-      add_product(to_q, word, own, unpacked(z[word])), pass_on(rates, word, y, pair_of(to_written, word) + own * x);
-    }
-    publish(TO_TOTAL, totals.total()), to_rate = rates.total();
+    for (int word = 0; word < 16; ++word) totals.add(word, by_all(word, q[word], k[word], z[word]), twice(1.0f));
+    publish(TO_TOTAL, totals.total()), finish_written(q, k);
   }
 #endif
 
@@ -390,9 +396,8 @@ extern "C" __global__ void __launch_bounds__(256, 1)
     const i64 token_head = chunk.token * heads + task.head;
     ChunkGradients found(shared, panel, scale);
 #if CHANNELS
-    const HalfColumn column;
-    GATE gates[32];
-    column.load(gates, g + token_head * dim, heads * dim, chunk.size, 64 * panel, dim);
+    ChannelGates gates;
+    gates.load(g + token_head * dim, heads * dim, chunk.size, 64 * panel, dim);
 #else
     const int token = threadIdx.x % 32 * 2;
     GATE gates[2];
@@ -417,29 +422,29 @@ extern "C" __global__ void __launch_bounds__(256, 1)
     __syncthreads(), start_values(next), prefetch(next);
 
 #if CHANNELS
-    u32 live = 0;  // a bit for each of this thread's g that has a gradient
-#pragma unroll
-    for (int step = 0; step < 32; ++step) live |= u32(!(widened(gates[step]) < LEAST_G)) << step;
-    column.add_up(shared.decays[panel], gates, chunk.size);
+    gates.add_up(shared.decays[panel], chunk.size);
 #endif
     shared.keys_loaded.wait(parities >> 2);
     if (ragged) clear_rows(shared.q[panel], chunk.size), clear_rows(shared.k[panel], chunk.size);
     found.store_pairs(), fence_shared_for_async(), __syncthreads();
-    found.find(), found.publish(TO_RATE, found.to_rate * found.of_lane(K_NORM));
-    found.share_heads(held, task.member, group);
+    u32 raw_q[16], raw_k[16];
+    found.find(raw_q, raw_k), found.share_heads(held, task.member, group);
 
     const bool last = task.member + 1 == group;
-    u32 raw_q[16], raw_k[16];
-    load_transposed(raw_q, shared.q[panel]), load_transposed(raw_k, shared.k[panel]);
     if (last && normalise) {
       found.publish_along(ALONG_Q, Q_NORM, raw_q, found.to_q);
       found.publish_along(ALONG_K, K_NORM, raw_k, found.to_k);
     }
     __syncthreads(), start_keys(next);
+#if CHANNELS
+    found.store_totals();
+#endif
     if (last) {
       found.store_across(shared.pairs[panel], ALONG_Q, raw_q, found.to_q, normalise);
       found.store_across(shared.spare[panel], ALONG_K, raw_k, found.to_k, normalise);
-      sync_group();
+    }
+    sync_group();
+    if (last) {
       const i64 start = (chunk.token * key_heads + task.key_head) * dim + 64 * panel;
       copy_out(grad_q + start, key_heads * dim, shared.pairs[panel], chunk.size, dim - 64 * panel);
       copy_out(grad_k + start, key_heads * dim, shared.spare[panel], chunk.size, dim - 64 * panel);
@@ -447,20 +452,8 @@ extern "C" __global__ void __launch_bounds__(256, 1)
 
     if (warp == 6) put_tokens(grad_beta + token_head, heads, chunk.size, found.published(TO_RATE));
 #if CHANNELS
-    Decays& to_totals = shared.decays[panel];
-    const int channel = 64 * panel + column.channel, tokens = channel < dim ? chunk.size : 0;
-    float sum = to_totals[-1][column.channel], terms[32];
-#pragma unroll
-    for (int step = 0; step < 32; ++step) terms[step] = to_totals[column.token(step)][column.channel];
-    GATE* to = grad_g + token_head * dim + channel;
-#pragma unroll
-    for (int step = 0; step < 32; ++step) {
-      const float before = sum;
-      sum -= column.direction * terms[step];
-      const float grad = live >> step & 1 ? column.later ? before : sum : 0.0f;
-      if (column.token(step) < tokens) put(to + u32(column.token(step) * heads * dim), grad);
-    }
-    __syncwarp();
+    const int tokens = 64 * panel + gates.channel() < dim ? chunk.size : 0;
+    gates.store_gradients(grad_g + token_head * dim + 64 * panel, heads * dim, tokens, shared.decays[panel]);
 #else
     if (warp == 7) {
       const float2 to_total = found.published(TO_TOTAL), through = running_sum(to_total);

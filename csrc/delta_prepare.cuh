@@ -2,6 +2,7 @@
 //
 // A block is one warpgroup, and several share an SM, so that one's loads and waits overlap another's arithmetic.
 #pragma once
+#include "delta_decays.cuh"
 #include "delta_solve.cuh"
 
 struct PrepareShared {
@@ -28,18 +29,18 @@ DEVICE float inverse_length(Keys& keys, int row) {
   return rsqrtf(sum.x + sum.y + NORM_EPS);
 }
 
-// Four channels of a token: q and k decayed since the token `from`, and beta * k decayed until the token `to`.
+// Four channels of a token with a level's factors: q and k as they read, and beta * k as it is written.
 struct Decayed {
   Pack<T, 4> x, y, z;
 
-  DEVICE Decayed(PrepareShared& shared, int panel, int token, int channel, int from, int to, Level level) {
-    auto sums = [&](int token) { return *reinterpret_cast<Pack<float, 4>*>(shared.decays[token] + channel); };
-    const Pack<float, 4> own = sums(token), first = sums(from), last = sums(to);
+  DEVICE Decayed(PrepareShared& shared, int panel, int token, int channel, Level level) {
+    auto sums = [&](int token) { return shared.decays.four(token, channel); };
+    const Pack<float, 4> own = sums(token), first = sums(level.read_from(token)), last = sums(level.written_until(token));
     const Pack<T, 4> q = piece<4>(shared.q[panel], token, channel), k = piece<4>(shared.k[panel], token, channel);
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
-      const float2 since = fast_exp2(level.reads(token) ? get_pair(own, i) - get_pair(first, i) : twice(0.0f));
-      const float2 until = fast_exp2(level.is_written(token) ? get_pair(last, i) - get_pair(own, i) : twice(0.0f));
+      const float2 since = fast_exp2(get_pair(own, i) - get_pair(first, i));
+      const float2 until = fast_exp2(get_pair(last, i) - get_pair(own, i));
       x.word[i] = packed(get_pair(q, i) * twice(shared.q_norm[token]) * since);
       y.word[i] = packed(get_pair(k, i) * twice(shared.k_norm[token]) * since);
       z.word[i] = packed(get_pair(k, i) * twice(shared.written[token]) * until);
@@ -52,7 +53,7 @@ DEVICE void add_level(float (&square)[32], PrepareShared& shared, int panel, Lev
 #pragma unroll 4
   for (int step = 0; step < 8; ++step) {
     const int token = threadIdx.x / 16 + 8 * step, channel = threadIdx.x % 16 * 4;
-    const Decayed found(shared, panel, token, channel, level.middle(token), level.middle(token), level);
+    const Decayed found(shared, panel, token, channel, level);
     piece<4>(shared.x, token, channel) = found.x, piece<4>(shared.y, token, channel) = found.y;
     piece<4>(shared.z, token, channel) = found.z;
   }
@@ -88,9 +89,8 @@ extern "C" __global__ void __launch_bounds__(128, CHANNELS ? 3 : 4)
   const int token = threadIdx.x % CHUNK;
   const i64 start = (chunk.token * heads + head) * dim;
   const BETA own_beta = beta[(chunk.token + min(token, chunk.size - 1)) * heads + head];
-  const HalfColumn column;
-  GATE gates[32];
-  column.load(gates, g + start, heads * dim, chunk.size, 0, dim);
+  ChannelGates gates;
+  gates.load(g + start, heads * dim, chunk.size, 0, dim);
 #else
   TokenGates gates;
   if (warp == 0) gates.load(g, beta, chunk, head, heads);
@@ -115,22 +115,22 @@ extern "C" __global__ void __launch_bounds__(128, CHANNELS ? 3 : 4)
   float square[32] = {};
 #pragma unroll 1
   for (int panel = 0; panel < 2; ++panel) {
-    column.add_up(shared.decays, gates, chunk.size);
-    if (panel == 0) column.load(gates, g + start, heads * dim, chunk.size, 64, dim);
+    gates.add_up(shared.decays, chunk.size);
+    if (panel == 0) gates.load(g + start, heads * dim, chunk.size, 64, dim);
     __syncthreads();
-    if (warp < 2) factors[DECAY + panel][token] = fast_exp2(shared.decays[CHUNK - 1][token] - shared.decays[-1][token]);
+    if (warp < 2) factors[DECAY + panel][token] = fast_exp2(shared.decays[CHUNK - 1][token]);
     const int channel = threadIdx.x % 16 * 4, rows = 64 * panel + channel < dim ? chunk.size : 0;
 #pragma unroll
     for (int step = 0; step < 8; ++step) {
       const int row = threadIdx.x / 16 + 8 * step;
-      const Decayed found(shared, panel, row, channel, -1, CHUNK - 1, {CHUNK});
+      const Decayed found(shared, panel, row, channel, Level());
       const i64 at = start + u32(row * heads * dim + 64 * panel + channel);
       store_if(row < rows, q_read + at, found.x), store_if(row < rows, k_read + at, found.y);
       store_if(row < rows, k_write + at, found.z);
     }
+    const int last_size = uniform(shared.decays.last_size());
 #pragma unroll 1
-    for (Level level = {uniform(shared.decays.first_size())}; level.exists(); level.advance())
-      add_level(square, shared, panel, level);
+    for (Level level; !level.is_last();) level.advance(last_size), add_level(square, shared, panel, level);
   }
 #pragma unroll
   for (int word = 0; word < 16; ++word) {

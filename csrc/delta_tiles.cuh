@@ -61,14 +61,15 @@ DEVICE void clear_rows(Square& tile, int first) {
 }
 
 // With a predicate, since a branch would keep later loads from starting before the store.
-DEVICE void store_if(bool wanted, void* to, Pack<T, 4> x) {
-  asm volatile("{.reg .pred p; setp.ne.b32 p, %3, 0; @p st.global.v2.b32 [%0], {%1, %2};}" ::"l"(to), "r"(x.word[0]),
-               "r"(x.word[1]), "r"(int(wanted)));
-}
-
-DEVICE void store_if(bool wanted, void* to, Pack<T, 8> x) {
-  asm volatile("{.reg .pred p; setp.ne.b32 p, %5, 0; @p st.global.v4.b32 [%0], {%1, %2, %3, %4};}" ::"l"(to),
-               "r"(x.word[0]), "r"(x.word[1]), "r"(x.word[2]), "r"(x.word[3]), "r"(int(wanted)));
+template <typename Element, int N>
+DEVICE void store_if(bool wanted, void* to, Pack<Element, N> x) {
+  if constexpr (sizeof(x) == 8) {
+    asm volatile("{.reg .pred p; setp.ne.b32 p, %3, 0; @p st.global.v2.b32 [%0], {%1, %2};}" ::"l"(to), "r"(x.word[0]),
+                 "r"(x.word[1]), "r"(int(wanted)));
+  } else {
+    asm volatile("{.reg .pred p; setp.ne.b32 p, %5, 0; @p st.global.v4.b32 [%0], {%1, %2, %3, %4};}" ::"l"(to),
+                 "r"(x.word[0]), "r"(x.word[1]), "r"(x.word[2]), "r"(x.word[3]), "r"(int(wanted)));
+  }
 }
 
 // A warpgroup copies a corner of the tile to global memory.

@@ -269,7 +269,7 @@ DEVICE void take_roles(Carry carry, Solve solve, Move move) {
   }
   __syncthreads();
   const int role = uniform(threadIdx.x / 128);
-  if (role == 0) take_registers<224>(), carry(shared);
-  else if (role < 3) give_up_registers<120>(), solve(shared, role - 1);
+  if (role == 0) take_registers<208>(), carry(shared);
+  else if (role < 3) solve(shared, role - 1);
   else give_up_registers<48>(), move(shared);
 }
