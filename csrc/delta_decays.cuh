@@ -8,18 +8,22 @@
 
 constexpr float LARGEST_EXPONENT = IS_BF16<T> ? 64.0f : 2.0f;
 
-// It starts as the level of the states, which lie before and after the chunk.
+// The default is the level of the states, which lie before and after the chunk.
 struct Level {
-  int size = 2 * CHUNK, half = CHUNK;  // of its blocks; half is 0 in the last level
+  int size, half;  // of its blocks; half is 0 in the last level
+  int mask, read_offset, write_offset;
+
+  DEVICE Level(int size = 2 * CHUNK, bool last = false) : size(size), half(last ? 0 : size >> 1) {
+    mask = last ? -size : -half, write_offset = (size >> 1) - 1 + (size == 1), read_offset = last ? write_offset : -1;
+  }
 
   DEVICE bool is_last() const { return half == 0; }
-  DEVICE void advance(int last_size) { size = half, half = size == last_size ? 0 : size / 2; }
+  DEVICE Level next(int last_size) const { return Level(half, half == last_size); }
   DEVICE bool has(u32 row_xor_column) const { return row_xor_column - half < u32(size - half); }
 
   // The tokens at which a token's two factors end. They are defined even where no pair uses them.
-  DEVICE int read_from(int token) const { return start(token) + (half ? -1 : (size - 1) / 2); }
-  DEVICE int written_until(int token) const { return start(token) + (half ? half - 1 : (size - 1) / 2); }
-  DEVICE int start(int token) const { return token & -(half ? half : size); }
+  DEVICE int read_from(int token) const { return (token & mask) + read_offset; }
+  DEVICE int written_until(int token) const { return (token & mask) + write_offset; }
 };
 
 // G for 64 channels, from the token -1 on.

@@ -130,7 +130,7 @@ extern "C" __global__ void __launch_bounds__(128, CHANNELS ? 3 : 4)
     }
     const int last_size = uniform(shared.decays.last_size());
 #pragma unroll 1
-    for (Level level; !level.is_last();) level.advance(last_size), add_level(square, shared, panel, level);
+    for (Level level; !level.is_last();) level = level.next(last_size), add_level(square, shared, panel, level);
   }
 #pragma unroll
   for (int word = 0; word < 16; ++word) {

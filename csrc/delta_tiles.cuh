@@ -12,6 +12,15 @@ DEVICE float2 twice(float x) { return make_float2(x, x); }
 DEVICE float2 fast_exp2(float2 x) { return make_float2(fast_exp2(x.x), fast_exp2(x.y)); }
 DEVICE float2 unpacked(u32 word) { return get_pair(Pack<T, 2>{word}, 0); }
 
+// By other instructions, or the assembler would keep the floats of an earlier `unpacked` and spill them.
+DEVICE float2 unpacked_again(u32 word) {
+  if (!IS_BF16<T>) return unpacked(word);
+  u32 low, high;
+  asm("prmt.b32 %0, %1, 0, 0x1044;" : "=r"(low) : "r"(word));
+  asm("prmt.b32 %0, %1, 0, 0x3244;" : "=r"(high) : "r"(word));
+  return make_float2(__uint_as_float(low), __uint_as_float(high));
+}
+
 template <typename Half = T>
 DEVICE u32 packed(float2 pair) {
   return rounded<Half>(pair.x, pair.y);

@@ -200,12 +200,13 @@ struct Walk {
     u32 incoming[16], read[16];
     load_transposed(incoming, stage.values);
     pin(seen), pin(incoming), begin_product();
-    product<0>(to_values, seen, stage.k[0], false), product<1>(by_scores, incoming, scores, false), end_product();
-    decay(grad, factors);
+    product<1>(by_scores, incoming, scores, false), end_product();
+    product<0>(to_values, seen, stage.k[0], false), end_product();
+    decay(grad, factors), wait_for_products<1>(by_scores, incoming);  // `read` then takes the registers of `incoming`
 #pragma unroll
     for (int word = 0; word < 16; ++word) read[word] = packed(unpacked(incoming[word]) * for_columns(factors[Q_READ], word));
     pin(read), pin(grad), begin_product(), product<1>(grad, read, stage.q[0], true), end_product();
-    wait_for_products<1>(to_values, by_scores, seen, incoming);
+    wait_for_products<1>(to_values, seen);
 #pragma unroll
     for (int word = 0; word < 16; ++word) {
       const float2 sum = pair_of(by_scores, word) + for_columns(factors[K_WRITE], word) * pair_of(to_values, word);

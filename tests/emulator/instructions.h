@@ -23,6 +23,10 @@ inline void setp_lt_s32(bool& p, int a, int b) { p = a < b; }
 inline void setp_lt_u32(bool& p, u32 a, u32 b) { p = a < b; }
 inline void selp_u32(u32& to, u32 a, u32 b, bool p) { to = p ? a : b; }
 inline void mov_b32(unsigned short& low, unsigned short& high, u32 word) { low = word, high = word >> 16; }
+inline void prmt_b32(u32& to, u32 a, u32 b, u32 picks) {
+  to = 0;
+  for (int i = 0; i < 4; ++i) to |= ((u64(b) << 32 | a) >> (picks >> 4 * i & 7) * 8 & 0xff) << 8 * i;
+}
 inline void cvt_f32_f16(float& to, unsigned short bits) { to = widen(bits, false); }
 inline void cvt_rn_f16x2_f32(u32& to, float high, float low) { to = to_f16(high) << 16 | to_f16(low); }
 inline void cvt_rn_bf16x2_f32(u32& to, float high, float low) { to = to_bf16(high) << 16 | to_bf16(low); }
