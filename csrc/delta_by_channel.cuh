@@ -67,12 +67,12 @@ struct ChunkGradients : ChunkTerms {
     } else {
 #pragma unroll
       for (int word = 0; word < 16; ++word)
-        set_values(to_total, word, pair_of(to_total, word) - by_all(word, unpacked(x[word]), unpacked(y[word]), unpacked(z[word])));
+        add_product(to_total, word, twice(-1.0f), by_all<unpacked>(word, x[word], y[word], z[word]));
     }
     __syncthreads(), start_pairs(x, y, z), wait_for_products<0>(to_q, to_k, to_written, x, y, z);
 #pragma unroll
     for (int word = 0; word < 16; ++word)
-      set_values(to_total, word, pair_of(to_total, word) + by_all(word, unpacked_again(x[word]), unpacked_again(y[word]), unpacked_again(z[word])));
+      add_product(to_total, word, twice(1.0f), by_all<unpacked_again>(word, x[word], y[word], z[word]));
     if (!level.is_last()) __syncthreads();
   }
 

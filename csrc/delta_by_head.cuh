@@ -36,7 +36,8 @@ struct ChunkGradients : ChunkTerms {
     __syncwarp();
     ColumnSum totals;
 #pragma unroll
-    for (int word = 0; word < 16; ++word) totals.add(word, by_all(word, unpacked(q[word]), unpacked(k[word]), unpacked(z[word])), twice(1.0f));
+    for (int word = 0; word < 16; ++word)
+      totals.add(word, by_all<unpacked>(word, q[word], k[word], z[word]), twice(1.0f));
     publish(TO_TOTAL, totals.total()), finish_written(q, k);
   }
 

@@ -32,7 +32,9 @@ struct alignas(16) Decays {
   int sizes[4];               // of the last level, as each warp would have it
 
   DEVICE float* operator[](int token) { return rows[1 + token]; }
-  DEVICE Pack<float, 4>& four(int token, int channel) { return *reinterpret_cast<Pack<float, 4>*>(rows[1 + token] + channel); }
+  DEVICE Pack<float, 4>& four(int token, int channel) {
+    return *reinterpret_cast<Pack<float, 4>*>(rows[1 + token] + channel);
+  }
   DEVICE int last_size() const { return min(min(sizes[0], sizes[1]), min(sizes[2], sizes[3])); }
 };
 

@@ -39,13 +39,15 @@ extern "C" __global__ void __launch_bounds__(256, 1)
   auto load_values = [&](const Task& task, int block) {
     ValueStage& stage = shared.stages[block % 2];
     Barrier& done = shared.values_loaded[block % 2];
-    const int row = 64 * (task.index * blocks + block);
+    const int row = 64 * (task.index * blocks + block), first = task.chunk.first;
     done.arrive_expecting(sizeof(ValueStage));
-    load_box(&stage.incoming[0], grad_output, done, 64 * block, fed ? task.chunk.first : -CHUNK, task.head, task.chunk.row);
-    load_box(&stage.incoming[1], grad_v, done, 64 * block, task.chunk.first, task.head, task.chunk.row);
+    load_box(&stage.incoming[0], grad_output, done, 64 * block, fed ? first : -CHUNK, task.head, task.chunk.row);
+    load_box(&stage.incoming[1], grad_v, done, 64 * block, first, task.head, task.chunk.row);
     load_box(&stage.errors, errors, done, 0, row);
-    for (int i = 0; i < 2; ++i)
-      load_box(&stage.state[i], states, done, 64 * i, row), load_box(&stage.grad_state[i], grad_states, done, 64 * i, row);
+    for (int i = 0; i < 2; ++i) {
+      load_box(&stage.state[i], states, done, 64 * i, row);
+      load_box(&stage.grad_state[i], grad_states, done, 64 * i, row);
+    }
   };
   auto start_values = [&](const Task& task) {
     if (warp < min(blocks, 2) && task.key < keys && elected()) load_values(task, warp);
@@ -63,7 +65,8 @@ extern "C" __global__ void __launch_bounds__(256, 1)
   auto prefetch = [&](const Task& task) {
     if (!PREFETCH || task.key >= keys) return;
     if (warp == 3 && elected()) {
-      for (int i = 0; i < 4; ++i) prefetch_box(i < 2 ? q : k, i % 2 * 64, task.chunk.first, task.key_head, task.chunk.row);
+      for (int i = 0; i < 4; ++i)
+        prefetch_box(i < 2 ? q : k, i % 2 * 64, task.chunk.first, task.key_head, task.chunk.row);
     }
     __syncwarp();
     if (CHANNELS) {

@@ -35,7 +35,8 @@ struct Decayed {
 
   DEVICE Decayed(PrepareShared& shared, int panel, int token, int channel, Level level) {
     auto sums = [&](int token) { return shared.decays.four(token, channel); };
-    const Pack<float, 4> own = sums(token), first = sums(level.read_from(token)), last = sums(level.written_until(token));
+    const Pack<float, 4> own = sums(token);
+    const Pack<float, 4> first = sums(level.read_from(token)), last = sums(level.written_until(token));
     const Pack<T, 4> q = piece<4>(shared.q[panel], token, channel), k = piece<4>(shared.k[panel], token, channel);
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
@@ -145,7 +146,8 @@ extern "C" __global__ void __launch_bounds__(128, CHANNELS ? 3 : 4)
 #endif
 
   store_tile(shared.q[0], 0, lower), invert(words, shared.q[1]), store_transposed(shared.q[1], words), __syncthreads();
-  copy_out(scores + i64(blockIdx.x) * 4096, 64, shared.q[0]), copy_out(inverses + i64(blockIdx.x) * 4096, 64, shared.q[1]);
+  copy_out(scores + i64(blockIdx.x) * 4096, 64, shared.q[0]);
+  copy_out(inverses + i64(blockIdx.x) * 4096, 64, shared.q[1]);
 #if !CHANNELS
   copy_factors(factors, shared.factors);
 #endif

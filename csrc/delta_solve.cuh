@@ -64,7 +64,8 @@ DEVICE void invert(u32 (&inverse)[16], Square& tile) {
     for (int i = 0; i < 4; ++i) words[i] = packed<f16>(pair_of(sum[i / 2], i % 2));
     if (column < 3) add_block_product(found, words, tile, column, column);
 #pragma unroll
-    for (int i = 0; i < 4; ++i) inverse[4 * column + i] = column == warp ? own[i] : packed<f16>(pair_of(found[i / 2], i % 2));
+    for (int i = 0; i < 4; ++i)
+      inverse[4 * column + i] = column == warp ? own[i] : packed<f16>(pair_of(found[i / 2], i % 2));
   }
   sync_group();
 }
@@ -138,7 +139,8 @@ DEVICE void find_pairs(u32 (&scores)[16], u32 (&negated)[16], Factors& factors, 
 
 // A warpgroup copies them.
 DEVICE void copy_factors(Factors& to, const Factors& from) {
+  constexpr int PIECES = sizeof(Factors) / 16;
 #pragma unroll
   for (int at = threadIdx.x % 128, i = 0; i < 2; ++i, at += 128)
-    store_if(at < sizeof(Factors) / 16, to[0] + 4 * at, reinterpret_cast<const Pack<T, 8>*>(from)[at % (sizeof(Factors) / 16)]);
+    store_if(at < PIECES, to[0] + 4 * at, reinterpret_cast<const Pack<T, 8>*>(from)[at % PIECES]);
 }

@@ -55,10 +55,10 @@ struct ColumnSum {
   }
 };
 
-DEVICE void set_values(float* values, int word, float2 pair) { values[2 * word] = pair.x, values[2 * word + 1] = pair.y; }
 DEVICE void add_product(float* values, int word, float2 a, float2 b) {
-  set_values(values, word, pair_of(values, word) + a * b);
+  values[2 * word] += a.x * b.x, values[2 * word + 1] += a.y * b.y;
 }
+
 DEVICE float add_dot(float sum, float2 a, float2 b) { return fmaf(a.y, b.y, fmaf(a.x, b.x, sum)); }
 
 // Each lane of a warp has two adjacent tokens.
@@ -126,8 +126,10 @@ struct ChunkTerms {
     product<1>(to_written, x, shared.pairs[0], true), product<1>(to_written, y, shared.pairs[1], true), end_product();
   }
 
-  DEVICE float2 by_all(int word, float2 x, float2 y, float2 z) const {
-    return x * pair_of(to_q, word) + y * pair_of(to_k, word) - z * pair_of(to_written, word);
+  // What the three gradients give to that of G.
+  template <float2 WIDEN(u32)>
+  DEVICE float2 by_all(int word, u32 x, u32 y, u32 z) const {
+    return WIDEN(x) * pair_of(to_q, word) + WIDEN(y) * pair_of(to_k, word) - WIDEN(z) * pair_of(to_written, word);
   }
 
   // Adds P's diagonal, and passes the gradient of beta * k on to both.

@@ -97,7 +97,8 @@ DEVICE void copy_out(Half* to, u32 stride, Square& tile, int rows = 64, int colu
 // the right of the first before the one below it, so with both the whole block is transposed.
 template <bool ACROSS>
 DEVICE u32 block_address(const Square& tile, int block_row, int block_column) {
-  const u32 lane = threadIdx.x % 32, down = ACROSS ? lane / 16 : lane / 8 % 2, right = ACROSS ? lane / 8 % 2 : lane / 16;
+  const u32 lane = threadIdx.x % 32;
+  const u32 down = ACROSS ? lane / 16 : lane / 8 % 2, right = ACROSS ? lane / 8 % 2 : lane / 16;
   const u32 row = 16 * block_row + 8 * down + lane % 8;
   return shared_address(&tile) + row * 128 + ((right ^ lane % 8) * 16 ^ block_column * 32);
 }

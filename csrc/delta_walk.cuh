@@ -181,9 +181,11 @@ struct Walk {
       keep(stage, seen);
     }
     solution.finish(errors), round_pairs<T>(words, errors);
-    if (GOAL == OUTPUT) pin(words), pin(output), begin_product(), product<0>(output, words, scores, true), end_product();
+    if (GOAL == OUTPUT)
+      pin(words), pin(output), begin_product(), product<0>(output, words, scores, true), end_product();
 #pragma unroll
-    for (int word = 0; word < 16; ++word) written[word] = packed(pair_of(errors, word) * for_columns(factors[K_WRITE], word));
+    for (int word = 0; word < 16; ++word)
+      written[word] = packed(pair_of(errors, word) * for_columns(factors[K_WRITE], word));
     pin(written), pin(state), begin_product(), product<1>(state, written, stage.k[0], true), end_product();
     if (GOAL == OUTPUT) {
       u32 found[16];
@@ -204,7 +206,8 @@ struct Walk {
     product<0>(to_values, seen, stage.k[0], false), end_product();
     decay(grad, factors), wait_for_products<1>(by_scores, incoming);  // `read` then takes the registers of `incoming`
 #pragma unroll
-    for (int word = 0; word < 16; ++word) read[word] = packed(unpacked(incoming[word]) * for_columns(factors[Q_READ], word));
+    for (int word = 0; word < 16; ++word)
+      read[word] = packed(unpacked(incoming[word]) * for_columns(factors[Q_READ], word));
     pin(read), pin(grad), begin_product(), product<1>(grad, read, stage.q[0], true), end_product();
     wait_for_products<1>(to_values, seen);
 #pragma unroll

@@ -5,21 +5,27 @@ import dataclasses
 import emulator
 import pytest
 import torch
-from support import pretend_admitted, strictly
+from justgoal_kernels.agent import workspace
+from support import ROOT, pretend_admitted, strictly
 from test_delta import check, draw
-from test_emulated import hopper_kernels
 
 import justgoal_kernels as jg
 from justgoal_kernels import launch
+from justgoal_kernels.gate.candidate import Candidate
 from justgoal_kernels.runtime.target import INTERPRETING
+from justgoal_kernels.runtime.tree import installed
 
 pytestmark = [pytest.mark.kernels, pytest.mark.skipif(not INTERPRETING, reason="needs TRITON_INTERPRET=1")]
 CALLS = {
-    "head": {"length": 330, "dim": 72, "value_dim": 72},
-    "head, documents": {"sequences": (66, 0, 5), "unused": 3, "heads": 2},
-    "channel": {"length": 70, "dim": 72, "value_dim": 136, "channels": True},
-    "channel, documents": {"sequences": (40, 0), "unused": 3, "heads": 2, "channels": True, "resets": True},
+    "head": {"sequences": (260, 0), "dim": 72},  # more chunks than stages
+    "channel": {"sequences": (40, 0), "heads": 2, "dim": 72, "value_dim": 72, "channels": True, "resets": True},
 }
+
+
+def hopper_kernels(op):
+    """The admitted ones, or else those in pending/."""
+    admitted = [Candidate.of(kernel) for kernel in installed(op) if kernel.arch == "sm90"]
+    return admitted or [each.candidate for each in workspace.read_variants([ROOT / "pending" / op / "sm90"], {}, {})]
 
 
 @pytest.mark.slow
@@ -30,5 +36,5 @@ def test_a_call(name, tmp_path, settings, monkeypatch):
         pretend_admitted(tmp_path, dataclasses.replace(kernel, name=kernel.spec, arch="portable"))
     settings(JG_KERNEL_PATH=tmp_path)
     monkeypatch.setattr(launch, "CudaProgram", lambda *args: launched.append(args[1]) or emulator.emulated(*args))
-    check(strictly(jg.gated_delta_rule), draw("cpu", torch.float16, states=True, **CALLS[name]))
+    check(strictly(jg.gated_delta_rule), draw("cpu", torch.float16, states=True, unused=3, **CALLS[name]))
     assert "gradients" in launched

@@ -50,8 +50,8 @@ class HopperDelta:
 
     def walks_whole(self, directions: int) -> bool:
         """Whether `walk` serves the call. The scans of delta_scan.py are faster with three segments or more."""
-        segments = min(target().sm_count // self._walkers(directions), self.sequences[2] // (LEAST_SEGMENT * CHUNK.value))
-        return not self.channels and segments < 3
+        most = self.sequences[2] // (LEAST_SEGMENT * CHUNK.value)
+        return not self.channels and min(target().sm_count // self._walkers(directions), most) < 3
 
     def walk(self, directions: int, *args: Any) -> None:
         self.run("walk", self._walkers(directions), 512, *args)

@@ -49,6 +49,6 @@ def launch(
     programs = min(call.slots * q.shape[2], target().sm_count)
     held = scratch(programs, 2, CHUNK.value, KEYS.value) if call.group > 1 else None
     maps = [tiles(each.flatten(0, 1), (VALUES.value, 64)) for each in kept]
-    results = (to_q, to_k, to_g, to_beta)
-    call.run("gradients", programs, 256, incoming, token_panels(to_v), *maps, g, factors, held, *results, call.slots, fed)
+    gradients, results = (incoming, token_panels(to_v)), (to_q, to_k, to_g, to_beta)
+    call.run("gradients", programs, 256, *gradients, *maps, g, factors, held, *results, call.slots, fed)
     clear_unused(cu_seqlens, *grads)
