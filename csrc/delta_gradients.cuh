@@ -63,7 +63,7 @@ extern "C" __global__ void __launch_bounds__(256, 1)
     __syncwarp();
   };
   auto prefetch = [&](const Task& task) {
-    if (!PREFETCH || task.key >= keys) return;
+    if (task.key >= keys) return;
     if (warp == 3 && elected()) {
       for (int i = 0; i < 4; ++i)
         prefetch_box(i < 2 ? q : k, i % 2 * 64, task.chunk.first, task.key_head, task.chunk.row);

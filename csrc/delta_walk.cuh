@@ -137,12 +137,6 @@ struct Walk {
         if (GOAL != STATES) load_keys(stage.q, q, loaded, next, key_head);
         load_keys(stage.k, k, loaded, next, key_head);
         load_box(&stage.values, values, loaded, 64 * block, fed ? next.first : -CHUNK, head, next.row);
-        if (AHEAD && step + STAGES + AHEAD < steps) {
-          const Chunk later = chunk(step + STAGES + AHEAD);
-          if (GOAL != STATES) prefetch_box(q, block % 2 * 64, later.first, key_head, later.row);
-          prefetch_box(k, block % 2 * 64, later.first, key_head, later.row);
-          prefetch_box(values, 64 * block, later.first, head, later.row);
-        }
       }
       __syncwarp();
     }

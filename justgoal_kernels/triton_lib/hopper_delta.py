@@ -26,7 +26,7 @@ class HopperDelta:
 
     def __init__(
         self, file: CudaFile, q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, initial: Tensor | None,
-        offsets: Tensor | None, scale: float, normalise: bool, **knobs: int,
+        offsets: Tensor | None, scale: float, normalise: bool,
     ) -> None:  # fmt: skip
         self.slots, self.sequences = sequence_slots(q, offsets, CHUNK.value)
         self.heads, self.group, self.blocks = v.shape[2], v.shape[2] // q.shape[2], cdiv(v.shape[3], VALUES.value)
@@ -36,7 +36,7 @@ class HopperDelta:
         self.macros: dict[str, Any] = dict(
             T=q.dtype, GATE=g.dtype, BETA=beta.dtype, STATE=torch.float32 if initial is None else initial.dtype,
             OFFSET=torch.int32 if offsets is None else offsets.dtype, CHANNELS=self.channels,
-            PREPARE_BYTES=(75 if self.channels else 35) * 1024, ALL_BYTES=ALL_BYTES, **knobs,
+            PREPARE_BYTES=(75 if self.channels else 35) * 1024, ALL_BYTES=ALL_BYTES,
         )  # fmt: skip
 
     def run(self, name: str, programs: int, threads: int, *args: Any, shared: int = ALL_BYTES) -> None:

@@ -11,8 +11,6 @@ from justgoal_kernels.launch import CudaFile, scratch, target, tiles
 from justgoal_kernels.triton_lib import CHUNK, KEYS, VALUES, HopperDelta, clear_unused, scan_gradients, token_panels
 
 SCAN_STAGES = 3
-AHEAD = 0
-PREFETCH = 1
 
 kernels = CudaFile(__file__)
 
@@ -32,9 +30,7 @@ def launch(
         scratch(*like.shape, dtype=like.dtype) if grad is None else grad
         for grad, like in zip(grads, (q, k, v, g, beta), strict=True)
     )
-    call = HopperDelta(
-        kernels, q, k, v, g, beta, initial_state, cu_seqlens, scale, qk_l2norm, AHEAD=AHEAD, PREFETCH=PREFETCH
-    )
+    call = HopperDelta(kernels, q, k, v, g, beta, initial_state, cu_seqlens, scale, qk_l2norm)
     incoming, fed = token_panels(v if grad_output is None else grad_output), int(grad_output is not None)
     if call.walks_whole(2):
         shape = (call.slots * call.heads, call.blocks * VALUES.value)

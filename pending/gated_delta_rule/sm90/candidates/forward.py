@@ -22,7 +22,6 @@ from justgoal_kernels.triton_lib import (
 
 STAGES = 3
 BLOCK = 32  # value channels per program, for one token
-AHEAD = 0
 
 kernels = CudaFile(__file__)
 
@@ -73,7 +72,7 @@ def launch(
             DIM=q.shape[3], VALUE_DIM=value_dim, CHANNELS=g.ndim == 4, NORMALISE=qk_l2norm, BLOCK=BLOCK,
         )  # fmt: skip
         return
-    call = HopperDelta(kernels, q, k, v, g, beta, initial_state, cu_seqlens, scale, qk_l2norm, AHEAD=AHEAD)
+    call = HopperDelta(kernels, q, k, v, g, beta, initial_state, cu_seqlens, scale, qk_l2norm)
     if call.walks_whole(1):
         call.walk(1, token_panels(v), g, beta, initial_state, output, final_state)
     else:
