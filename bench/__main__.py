@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from justgoal_kernels.cli import ops_with_kernels, positive, run_command
+from justgoal_kernels.cli import chosen_ops, positive, run_command
 from justgoal_kernels.gate import Rejection
 from justgoal_kernels.gate.processes import Child, cpu_count
 from justgoal_kernels.gate.samples import Sample
@@ -60,7 +60,7 @@ def _run(options: argparse.Namespace) -> dict[str, Any]:
     require_gpu()
     from justgoal_kernels.gate.device import machine
 
-    ops = ops_with_kernels(options.ops)
+    ops = chosen_ops(options.ops)
     timed = {op: [Sample(op.name, "forward", case, 0) for case in op.cases if case.kind == "timed"] for op in ops}
     groups = [[sample] for samples in timed.values() for sample in samples]
     for op, samples in timed.items():
@@ -112,7 +112,7 @@ def _main(options: argparse.Namespace) -> int:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
-    parser.add_argument("ops", nargs="*", metavar="OP", help="default: every op that has kernels")
+    parser.add_argument("ops", nargs="*", metavar="OP", help="default: every op")
     parser.add_argument("--out", type=Path, default=Path("build/bench"), help="the path of the files, without a suffix")
     parser.add_argument("--skip", action="append", default=[], metavar="PEER", help="leave this peer out")
     parser.add_argument("--jobs", type=positive, default=min(cpu_count(), 8), help="rows held on the GPU at once")

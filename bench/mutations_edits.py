@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from justgoal_kernels.gate.candidate import TRITON_LIB, Candidate
-from justgoal_kernels.runtime.files import PACKAGE
+from justgoal_kernels.runtime.files import CSRC, PACKAGE, read_text
 from justgoal_kernels.runtime.fingerprint import definitions
 
 KINDS = ("mask", "bound", "accumulator", "constant")
@@ -136,7 +136,10 @@ def mutations(candidate: Candidate) -> list[Mutation]:
 
 
 def with_helpers(candidate: Candidate) -> Candidate:
-    """For a kernel that leaves all its GPU code to triton_lib: the same kernel, with that code copied in."""
+    """For a kernel that leaves all its GPU code to a header or triton_lib: the same, with that code copied in."""
+    if header := re.fullmatch(r'#include "(.+)"\s*', candidate.cuda or ""):
+        cuda = read_text(CSRC / header[1]).replace("#pragma once", "")
+        return dataclasses.replace(candidate, name=f"{candidate.name}+helpers", cuda=cuda)
     nodes = [node for node in ast.parse(candidate.python).body if getattr(node, "module", None) == TRITON_LIB]
     if mutations(candidate) or len(nodes) != 1 or not isinstance(node := nodes[0], ast.ImportFrom):
         return candidate

@@ -20,7 +20,6 @@ from justgoal_kernels.gate.processes import Child, cpu_count
 from justgoal_kernels.gate.stages import require_gpu
 from justgoal_kernels.runtime.errors import UsageError
 from justgoal_kernels.runtime.files import parse_record, read_text, write_record
-from justgoal_kernels.runtime.tree import installed
 
 from . import training_steps
 from .report import table
@@ -143,13 +142,17 @@ def _speedup(rows: Sequence[Mapping[str, Any]], ours: str, theirs: str) -> str:
     return f"{statistics.geometric_mean(r['results'][theirs]['ms'] / r['results'][ours]['ms'] for r in rows):.2f}x"
 
 
+def _is_dense(row: Mapping[str, Any]) -> bool:
+    return row["batch"] > 1 and not row.get("experts") and not row.get("recurrent")
+
+
 def markdown(run: Mapping[str, Any]) -> str:
     machine, rows = run["machine"], list(run["rows"].values())
     names = [name for name in CONTENDERS if any(_cell(row, name) for row in rows)]
     ratios = [pair for pair in RATIOS if set(pair) <= set(names)]
     body = [[r["title"], *(_cell(r, name) for name in names), *(_speedup([r], *pair) for pair in ratios)] for r in rows]
-    if ratios and len(dense := [row for row in rows if row["batch"] > 1]) > 1:
-        title = f"geometric mean of the {len(dense)} rows of 2 x {dense[0]['length']} tokens"
+    if ratios and len(dense := [row for row in rows if _is_dense(row)]) > 1:
+        title = f"geometric mean of the {len(dense)} dense rows of 2 x {dense[0]['length']} tokens"
         body.append([title, *[""] * len(names), *(_speedup(dense, *pair) for pair in ratios)])
     parts = [
         f"{machine['gpu'] or 'CPU'}, torch {machine['torch']}, transformers {machine['transformers']}; bfloat16, "
@@ -179,8 +182,7 @@ def _main(options: argparse.Namespace) -> int:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(prog="python -m bench.training", description=__doc__)
-    usual = [name for name, row in ROWS.items() if not row.experts or installed("moe")]
-    parser.add_argument("--rows", nargs="+", choices=ROWS, default=usual, help="default: all that have kernels")
+    parser.add_argument("--rows", nargs="+", choices=ROWS, default=list(ROWS), help="default: all")
     parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=CONTENDERS, help="default: all")
     parser.add_argument("--out", type=Path, default=Path("build/training"), help="the files' path, without a suffix")
     parser.add_argument("--steps", type=positive, default=4, help="steps in each of the three timed rounds")

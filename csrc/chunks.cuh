@@ -24,14 +24,12 @@ DEVICE Pack<T, 8> chunk_of(const float (&values)[N], int h, int g) {
   return traded(chunk);
 }
 
-// Loads and stores stay in the order in which they are written.
+// Loads and stores stay in the order in which they are written. ptxas would move a read-only load down to its use.
 template <typename T>
-DEVICE Pack<T, 8> load_chunk(const T* from) {
-  Pack<T, 8> chunk;
-  asm volatile("ld.global.nc.v4.b32 {%0, %1, %2, %3}, [%4];"
-               : "=r"(chunk.word[0]), "=r"(chunk.word[1]), "=r"(chunk.word[2]), "=r"(chunk.word[3])
-               : "l"(from));
-  return chunk;
+DEVICE void load_if(bool wanted, const T* from, Pack<T, 8>& chunk) {
+  asm volatile("{.reg .pred p; setp.ne.s32 p, %5, 0; @p ld.global.v4.b32 {%0, %1, %2, %3}, [%4];}"
+               : "+r"(chunk.word[0]), "+r"(chunk.word[1]), "+r"(chunk.word[2]), "+r"(chunk.word[3])
+               : "l"(from), "r"(int(wanted)));
 }
 
 template <typename T>
@@ -55,23 +53,5 @@ DEVICE void add_vector(float (&values)[N], const T* vector, int column, int widt
     const float2 term = get_pair(*reinterpret_cast<const Pack<T, 2>*>(pair), 0);
     float* four = values + FIRST + i;
     four[0] += term.x, four[1] += term.y, four[2] += term.x, four[3] += term.y;
-  }
-}
-
-// Writes a warp's 16 rows as columns of `matrix`, [width, height]. `row` is this thread's first. The height is a
-// multiple of 8, and 0 writes nothing.
-template <typename T, int N>
-DEVICE void store_transposed(T* matrix, int height, int width, int row, int column, const float (&values)[N]) {
-  const int lane = threadIdx.x % 32, across = row - lane / 4 + lane % 2 * 8;
-#pragma unroll
-  for (int i = 0; i < N / 8; ++i) {
-    Pack<T, 8> squares;  // of 8 x 8
-#pragma unroll
-    for (int j = 0; j < 4; ++j) {
-      set_pair(squares, j, values[8 * i + 2 * j], values[8 * i + 2 * j + 1]);
-      asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(squares.word[j]));
-    }
-    const int down = column + 16 * i + lane % 4 / 2 * 8 + lane / 4;
-    store_if(down < width && across < height, matrix + i64(down) * height + across, traded(squares));
   }
 }

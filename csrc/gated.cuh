@@ -131,70 +131,76 @@ struct ThroughGate {
     float weight;
   };
 
+  static constexpr int SPAN = INTERLEAVED ? 64 : 32;  // from one of a thread's chunks to the next
+
   // Where a row's two chunks for these channels start.
   template <typename Pointer>
   DEVICE Pointer chunk_at(Pointer first, Pointer second, int row, int channel, int which) const {
     return i64(row) * stride + (INTERLEAVED ? first + 2 * channel + 8 * which : (which ? second : first) + channel);
   }
 
-  // The saved values start on their way to L2.
   DEVICE Line line(Place place, int row) const {
     const GateLine line = GateLine::at(place, row, pairs);
-#pragma unroll
-    for (int i = 0; i < TILE_WIDTH / 128; ++i) {
-      const int part = 4 * i + threadIdx.x % 4, channel = place.column + (INTERLEAVED ? part * 32 : part / 2 * 64);
-      const ELEMENT* from = chunk_at(gates, ups, line.pair, min(channel, inner - 8), part % 2);
-      asm volatile("prefetch.global.L2 [%0];" ::"l"(from));
-    }
     return {line, weights ? widened(weights[line.pair]) : 1.0f};
   }
 
+  // A row's loads are all in flight at once. The loop over the two stays a loop, or ptxas keeps the floats and spills.
   DEVICE void finish(Place place, const Line (&lines)[2], Total& total) const {
-    constexpr int AHEAD = 2;  // chunks whose loads are in flight
-    Chunk saved[2 * CHUNKS][2];
-    float share[2] = {};
-    auto channel_of = [&](int i) { return place.column + 32 * (i / 2) + chunk_column(); };
+    const int first = place.column + chunk_column();
+    Chunk grads[2][CHUNKS], saved[CHUNKS][2] = {};
+    auto fetch = [&](int g, int pair, int end) {
+      for (int j = 0; j < 2; ++j) load_if(32 * g < end, chunk_at(gates, ups, pair, first, j) + g * SPAN, saved[g][j]);
+    };
 #pragma unroll
-    for (int i = -AHEAD; i < 2 * CHUNKS; ++i) {
-      if (const int next = i + AHEAD; next < 2 * CHUNKS) {
-        const int channel = min(channel_of(next), inner - 8), pair = lines[next % 2].pair;
-        for (int j = 0; j < 2; ++j) saved[next][j] = load_chunk(chunk_at(gates, ups, pair, channel, j));
-      }
-      if (i < 0) continue;
-      const Line& line = lines[i % 2];
-      const Chunk grads = chunk_of<ELEMENT>(total, i % 2, i / 2);
-      Chunk weighted, slopes[2];
-      float sum = 0.0f;
-#pragma unroll
-      for (int pair = 0; pair < 4; ++pair) {
-        Gated g[2];
-        gate.on_pair(saved[i], pair, g);
-        const float2 grad = get_pair(grads, pair);
-        const float weight = GATHER ? line.weight : 1.0f, x = grad.x * weight, y = grad.y * weight;
-        sum += grad.x * g[0].value + grad.y * g[1].value;
-        set_pair(weighted, pair, g[0].value * weight, g[1].value * weight);
-        if (INTERLEAVED) {
-          set_pair(slopes[pair / 2], pair % 2 * 2, x * g[0].for_gate, x * g[0].for_up);
-          set_pair(slopes[pair / 2], pair % 2 * 2 + 1, y * g[1].for_gate, y * g[1].for_up);
-        } else {
-          set_pair(slopes[0], pair, x * g[0].for_gate, y * g[1].for_gate);
-          set_pair(slopes[1], pair, x * g[0].for_up, y * g[1].for_up);
-        }
-      }
-      const int channel = channel_of(i);
-      const bool inside = line.row >= 0 && channel < inner;
-      share[i % 2] += inside ? sum : 0.0f;
-      store_if(inside && hidden, hidden + i64(line.row) * inner + channel, weighted);
-      for (int j = 0; j < 2; ++j)
-        store_if(inside && for_gates, chunk_at(for_gates, for_ups, line.row, channel, j), slopes[j]);
+    for (int g = 0; g < CHUNKS; ++g) {
+      for (int h = 0; h < 2; ++h) grads[h][g] = chunk_of<ELEMENT>(total, h, g);
+      fetch(g, lines[0].pair, inner - first);
     }
+#pragma unroll 1
+    for (int h = 0; h < 2; ++h) {
+      const Line line = h ? lines[1] : lines[0];
+      const int end = line.row < 0 ? 0 : inner - first;
+      float share = 0.0f;
 #pragma unroll
-    for (int h = 0; h < 2 * GATHER; ++h) {
-      const float sum = lane_sum<4>(share[h]);
-      if (shares && lines[h].row >= 0 && threadIdx.x % 4 == 0)
-        shares[i64(place.column / TILE_WIDTH) * rows + lines[h].pair] = sum;
-      __syncwarp();
+      for (int g = 0; g < CHUNKS; ++g) {
+        Chunk weighted, slopes[2];
+        const float sum = on_chunk(grads[0][g], saved[g], GATHER ? line.weight : 1.0f, weighted, slopes);
+        share += sum, grads[0][g] = grads[1][g];
+        fetch(g, lines[1].pair, h ? 0 : inner - first);
+        store_if(32 * g < end && hidden, hidden + i64(line.row) * inner + first + 32 * g, weighted);
+        for (int j = 0; j < 2; ++j)
+          store_if(32 * g < end && for_gates, chunk_at(for_gates, for_ups, line.row, first, j) + g * SPAN, slopes[j]);
+      }
+      if (GATHER) {
+        share = lane_sum<4>(share);
+        if (shares && line.row >= 0 && threadIdx.x % 4 == 0)
+          shares[i64(place.column / TILE_WIDTH) * rows + line.pair] = share;
+        __syncwarp();
+      }
     }
+  }
+
+  // Returns the product of hidden with its gradient.
+  DEVICE float on_chunk(const Chunk& grads, const Chunk (&saved)[2], float weight, Chunk& weighted,
+                        Chunk (&slopes)[2]) const {
+    float sum = 0.0f;
+#pragma unroll
+    for (int pair = 0; pair < 4; ++pair) {
+      Gated g[2];
+      gate.on_pair(saved, pair, g);
+      const float2 grad = get_pair(grads, pair);
+      const float x = grad.x * weight, y = grad.y * weight;
+      sum += grad.x * g[0].value + grad.y * g[1].value;
+      set_pair(weighted, pair, g[0].value * weight, g[1].value * weight);
+      if (INTERLEAVED) {
+        set_pair(slopes[pair / 2], pair % 2 * 2, x * g[0].for_gate, x * g[0].for_up);
+        set_pair(slopes[pair / 2], pair % 2 * 2 + 1, y * g[1].for_gate, y * g[1].for_up);
+      } else {
+        set_pair(slopes[0], pair, x * g[0].for_gate, y * g[1].for_gate);
+        set_pair(slopes[1], pair, x * g[0].for_up, y * g[1].for_up);
+      }
+    }
+    return sum;
   }
 };
 

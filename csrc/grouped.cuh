@@ -3,7 +3,7 @@
 // GROUPED_ROWS or GROUPED_SUMS chooses the kernel. OFFSET is the type of the ends, and BIAS, if any, that of the bias.
 #pragma once
 #include "chunks.cuh"
-#include "products.cuh"
+#include "staged.cuh"
 
 #ifndef BIAS
 #define BIAS void
@@ -43,27 +43,21 @@ PRODUCT_KERNEL grouped_rows(LEFT_PARAMETERS, const __grid_constant__ TensorMap r
 
 #if GROUPED_SUMS
 struct StoreSums {
-  ELEMENT* out;
-  int height, width;
+  const TensorMap& out;
   using Line = int;
 
   DEVICE Line line(Place, int row) const { return row; }
-
-  DEVICE void finish(Place place, const Line (&rows)[2], Total& total) const {
-    ELEMENT* matrix = out + i64(place.matrix) * height * width;
-    if (TRANSPOSED) return store_transposed(matrix, height, width, rows[0], place.column, total);
-#pragma unroll
-    for (int h = 0; h < 2; ++h) {
-      ELEMENT* row = matrix + i64(rows[h]) * width + place.column;
-      store_row(row, rows[h] < height ? width - place.column : 0, total, h, 1.0f);
-    }
+  DEVICE void finish(Place place, const Line (&)[2], Total& total) const {
+    store_staged<TRANSPOSED>(out, place, total);
   }
 };
 
 // out[group] = a[its rows]^T b[its rows], or if TRANSPOSED the transpose of that.
-PRODUCT_KERNEL grouped_sums(LEFT_PARAMETERS, const __grid_constant__ TensorMap right, ELEMENT* out, const OFFSET* ends,
-                            int groups, int rows, int height, int width) {
-  const RaggedSums<OFFSET> tiles = {{ends, groups, rows}, height, width};
-  multiply_tiles(LEFT, right, right, tiles, StoreSums{out, height, width});
+PRODUCT_KERNEL grouped_sums(LEFT_PARAMETERS, const __grid_constant__ TensorMap right,
+                            const __grid_constant__ TensorMap out, const OFFSET* ends, const int* order, int groups,
+                            int rows, int height, int width) {
+  const RaggedSums<OFFSET> tiles = {{ends, groups, rows}, order, height, width};
+  multiply_tiles(LEFT, right, right, tiles, StoreSums{out});
+  wait_for_store_reads();
 }
 #endif

@@ -4,21 +4,25 @@
 #pragma once
 #include "barrier.cuh"
 
-constexpr int TILE_HEIGHT = 128 * CLUSTER;                // of a cluster's tile
+constexpr int TILE_WIDTH = 256;
+constexpr int TILE_HEIGHT = 128 * CLUSTER;                 // of a cluster's tile
 constexpr int TILE_PITCH = TILE_WIDTH / (PAIRED ? 2 : 1);  // the columns of one matrix in a tile
 
 struct Place {
   int matrix, row, column;
   int rows;        // the end of the result's rows. In a cluster, a block's tile may lie past it.
   int begin, end;  // of the sum
+
+  DEVICE int steps() const { return (end - begin + 63) / 64; }
 };
 
 DEVICE int tiles_in(int size, int tile) { return (size + tile - 1) / tile; }
 
-// Rows go 2,048 at a time through all columns, so that the tiles in flight share both operands in L2.
+// Rows go a band at a time through all columns, so that the tiles in flight share both operands in L2. With a short sum
+// a's band stays there, and may be taller.
 DEVICE void place_in_bands(Place& place, int index, int high, int wide) {
-  constexpr int BAND = 2048 / TILE_HEIGHT;
-  const int top = index / (BAND * wide) * BAND, size = min(BAND, high - top), rest = index - top * wide;
+  const int band = (place.end - place.begin <= 4096 ? 4096 : 2048) / TILE_HEIGHT;
+  const int top = index / (band * wide) * band, size = min(band, high - top), rest = index - top * wide;
   place.row += (top + rest % size) * TILE_HEIGHT + blockIdx.x % CLUSTER * 128;
   place.column = rest / size * TILE_PITCH;
 }
@@ -44,7 +48,7 @@ struct Groups {
 // a[a group's rows] b[group]. With TAIL, the rows past the last end get tiles too, which add up nothing.
 template <typename Offset, bool TAIL>
 struct RaggedRows {
-  static constexpr bool A_STACKED = false, B_STACKED = true, RAGGED_SUM = false, SOME_EMPTY = TAIL;
+  static constexpr bool A_STACKED = false, B_STACKED = true, RAGGED_SUM = false;
   Groups<Offset> groups;
   int depth, width;
   Turn turn;
@@ -63,19 +67,20 @@ struct RaggedRows {
   }
 };
 
-// For each group, a[its rows]^T b[its rows].
+// For each group, a[its rows]^T b[its rows]. `order` has the largest first, so that the blocks end together.
 template <typename Offset>
 struct RaggedSums {
-  static constexpr bool A_STACKED = false, B_STACKED = false, RAGGED_SUM = true, SOME_EMPTY = true;
+  static constexpr bool A_STACKED = false, B_STACKED = false, RAGGED_SUM = true;
   Groups<Offset> groups;
+  const int* order;
   int height, width;
   Turn turn;
 
   DEVICE bool next(Place& place) {
     const int high = tiles_in(height, TILE_HEIGHT), wide = tiles_in(width, TILE_PITCH);
-    const int group = turn.advance() / (high * wide);
-    if (group >= groups.count) return false;
-    const int begin = group ? groups.end(group - 1, 0) : 0;
+    const int rank = turn.advance() / (high * wide);
+    if (rank >= groups.count) return false;
+    const int group = uniform(__ldg(order + rank)), begin = group ? groups.end(group - 1, 0) : 0;
     place = {group, 0, 0, height, begin, groups.end(group, begin)};
     place_in_bands(place, turn.index % (high * wide), high, wide);
     return true;
@@ -85,7 +90,7 @@ struct RaggedSums {
 // a[i] b[i] for matrices of one shape. Of a symmetric result, only the square tiles on and below the diagonal.
 template <bool IS_SYMMETRIC>
 struct Stack {
-  static constexpr bool A_STACKED = true, B_STACKED = true, RAGGED_SUM = false, SOME_EMPTY = false;
+  static constexpr bool A_STACKED = true, B_STACKED = true, RAGGED_SUM = false;
   int count, height, depth, width;
   Turn turn;
 

@@ -42,13 +42,6 @@ def chosen_ops(names: Sequence[str]) -> list[Op]:
     return list(dict.fromkeys(map(find_op, names or OPS)))
 
 
-def ops_with_kernels(names: Sequence[str]) -> list[Op]:
-    """As `chosen_ops`, but by default without those that have nothing to compile or time."""
-    from .runtime.tree import installed
-
-    return chosen_ops(names or [name for name in OPS if installed(name)])
-
-
 def _version(package: str) -> str:
     try:
         return metadata.version(package)
@@ -117,7 +110,7 @@ def _custom_case(op: Op, text: str) -> Case:
 def _precompile(options: argparse.Namespace) -> None:
     from .gate.precompile import precompile
 
-    ops, card = ops_with_kernels(options.ops), current_target()
+    ops, card = chosen_ops(options.ops), current_target()
     if not (targets := [TARGETS[arch] for arch in options.arch] or ([card] if card else [])):
         raise UsageError("there is no GPU here, so name the cluster's with --arch, such as --arch sm90")
     if options.shape and len(ops) != 1:

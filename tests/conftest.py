@@ -1,6 +1,6 @@
 import pytest
 import torch
-from support import DEVICE, pending_candidates, pretend_admitted
+from support import DEVICE
 
 from justgoal_kernels.runtime import dispatch
 
@@ -41,17 +41,3 @@ def settings(monkeypatch):
     yield apply
     monkeypatch.undo()
     dispatch.reload()
-
-
-@pytest.fixture(scope="session")
-def pending_tree(tmp_path_factory):
-    tree = tmp_path_factory.mktemp("pending")
-    for candidate in pending_candidates():
-        pretend_admitted(tree, candidate)
-    return tree
-
-
-@pytest.fixture
-def pending(pending_tree, settings):
-    """The candidates in pending/ run as if they had been admitted, and had beaten torch."""
-    settings(JG_KERNEL_PATH=pending_tree)

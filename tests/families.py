@@ -24,7 +24,7 @@ FAMILIES = {
         {"layer_norm", "gelu", "attention", "linear_cross_entropy"},
     ),
     # Every token takes all experts, so that rounding cannot change its route.
-    "gpt_oss": (_WINDOWED | {"num_local_experts": 4, "num_experts_per_tok": 4}, _DENSE - {"glu"} | {"rope"}),
+    "gpt_oss": (_WINDOWED | {"num_local_experts": 4, "num_experts_per_tok": 4}, _DENSE - {"glu"} | {"rope", "moe"}),
 }
 
 

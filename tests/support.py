@@ -5,7 +5,6 @@ import os
 import shutil
 import subprocess
 import sys
-from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -22,7 +21,6 @@ from justgoal_kernels.runtime.tree import EVIDENCE_FORMAT, read_kernel
 
 ROOT = Path(__file__).resolve().parents[1]
 DEVICE = "cpu" if INTERPRETING else "cuda" if current_target() else None
-PENDING = [path.parents[1].name for path in ROOT.glob("pending/*/portable/goal.json")]  # ops with no admitted kernel
 HALF = torch.float16 if INTERPRETING else torch.bfloat16
 
 
@@ -288,15 +286,6 @@ def user_kernel(tree, shipped, edit=lambda text: text, **evidence):
     record["hashes"]["source"] = source_hash(path.read_text(), None)
     write_record(path.with_suffix(".json"), record | evidence)
     return path
-
-
-def pending_candidates():
-    """Each file in pending/ with the constants that it has, outside its sweep."""
-    from justgoal_kernels.agent import workspace
-
-    variants = workspace.read_variants(sorted(path.parent for path in ROOT.glob("pending/*/*/goal.json")), {}, {})
-    named = [replace(each.candidate, name=each.candidate.name.split()[0], python=each.template) for each in variants]
-    return list({(each.op, each.arch, each.name): each for each in named}.values())
 
 
 def pretend_admitted(tree, candidate):

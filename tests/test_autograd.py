@@ -9,7 +9,6 @@ import torch.nn.functional as F
 from support import (
     DEVICE,
     HALF,
-    PENDING,
     assert_near,
     assert_same_function,
     leaf,
@@ -143,8 +142,6 @@ CALLS = {
 @pytest.fixture(params=CALLS)
 def call(request):
     torch._dynamo.reset()
-    if request.param in PENDING:
-        request.getfixturevalue("pending")
     return CALLS[request.param]
 
 
@@ -313,9 +310,7 @@ def test_export_keeps_the_op_and_its_gradients(call, dynamo):
         ("attention", {"sequences": (3, 9), "dim": 16, "heads": 2}),
     ],
 )
-def test_opcheck(op, params, request):
-    if op in PENDING:
-        request.getfixturevalue("pending")
+def test_opcheck(op, params):
     case = Case("opcheck", "parity", params | {"dtype": HALF}, "swapped", graded=(0,))
     sample = Sample(op, "forward", case, 0)
     dispatcher = DISPATCHERS[op]

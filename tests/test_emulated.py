@@ -8,9 +8,8 @@ import random
 import emulator
 import pytest
 import torch
-from justgoal_kernels.agent import workspace
 from random_calls import check, draw
-from support import ROOT, assert_same_function, leaf, naive_grouped_mm, pretend_admitted, strictly
+from support import assert_same_function, leaf, naive_grouped_mm, pretend_admitted, strictly
 
 import justgoal_kernels as jg
 from justgoal_kernels import launch
@@ -23,19 +22,13 @@ from justgoal_kernels.triton_lib import hopper_products
 pytestmark = [pytest.mark.kernels, pytest.mark.skipif(not INTERPRETING, reason="needs TRITON_INTERPRET=1")]
 
 
-def hopper_kernels(op):
-    """The admitted ones, or else every variant in pending/."""
-    if admitted := [Candidate.of(kernel) for kernel in installed(op) if kernel.arch == "sm90"]:
-        return admitted
-    return [each.candidate for each in workspace.read_variants([ROOT / "pending" / op / "sm90"], {}, {})]
-
-
 @pytest.fixture
 def emulate(tmp_path, settings, monkeypatch):
-    """Has an op run on one of its variants. Returns a list that gets each CUDA launch."""
+    """Has an op run on its kernels for sm90. Returns a list that gets each CUDA launch."""
 
     def install(op, seed):
-        kernels, launched, card = hopper_kernels(op), [], INTERPRETER._replace(sm_count=6 if seed % 2 else 2)
+        launched, card = [], INTERPRETER._replace(sm_count=6 if seed % 2 else 2)
+        kernels = [Candidate.of(kernel) for kernel in installed(op) if kernel.arch == "sm90"]
         for kernel in random.Random(seed).sample(kernels, len(kernels)):
             pretend_admitted(tmp_path, dataclasses.replace(kernel, name=kernel.spec, arch="portable"))
         settings(JG_KERNEL_PATH=tmp_path)
@@ -47,7 +40,9 @@ def emulate(tmp_path, settings, monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["attention", "varlen_attention", "gated_mlp", "grouped_mm", "moe", "muon"])
+@pytest.mark.parametrize(
+    "name", ["attention", "varlen_attention", "gated_mlp", "grouped_mm", "moe", "muon", "token_logprobs"]
+)
 def test_a_random_call(name, example, emulate):
     launched = emulate(find_op(name).name, example)
     for attempt in range(30):  # some calls are for the Triton kernels
@@ -63,7 +58,7 @@ def test_a_random_call(name, example, emulate):
     ("right", "wrong", "words"),
     [
         ("", "", None),
-        ("clear_lines(stage, left, group);", ";", "relative error"),
+        ("min(k - place.begin, 0)", "0", "relative error|outside every buffer"),
         ("wait_for_products<1>();", "wait_for_products<2>();", "relative error"),
         ("shared.steps.wait(at);", "", "relative error|barrier|hangs|in flight"),
         ("if (step) release(before);", "", "hangs"),

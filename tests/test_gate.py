@@ -125,3 +125,16 @@ def test_held_out_shapes_change_with_the_seed_but_not_with_the_device():
     draws = ((1, "meta"), (1, "cpu"), (2, "cpu"))
     shapes = [Sample("rms_norm", "forward", case, seed).inputs(device).input.shape for seed, device in draws]
     assert shapes[0] == shapes[1] != shapes[2]
+
+
+def test_only_a_faint_case_tells_a_float16_intermediate_from_rounding():
+    op = OPS["gated_mlp"]
+    case = Case("small", "parity", {"tokens": 40, "hidden": 64, "inner": 96})
+
+    def judge(case):
+        args = Sample(op.name, "forward", case, 0).inputs("cpu")
+        Oracle(op.forward, args).judge([each.half().to(each.dtype) for each in op.forward.reference(args)])
+
+    judge(case)
+    with pytest.raises(Rejection, match="output"):
+        judge(case.fainter("input"))

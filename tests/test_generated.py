@@ -6,7 +6,6 @@ import shutil
 
 import pytest
 from justgoal_kernels.agent import ledger
-from support import pending_candidates
 
 from justgoal_kernels.gate import candidate, evidence
 from justgoal_kernels.gate.candidate import Candidate
@@ -17,7 +16,6 @@ from justgoal_kernels.runtime.fingerprint import source_hash
 from justgoal_kernels.runtime.tree import read_tree
 
 KERNELS = [kernel for op in OPS for kernel in read_tree(GENERATED, op)]
-WAITING = pending_candidates()
 each_kernel = pytest.mark.parametrize("kernel", KERNELS, ids=[kernel.label for kernel in KERNELS])
 
 
@@ -27,11 +25,8 @@ def test_all_evidence_is_fresh():
 
 @pytest.mark.parametrize("op", OPS.values(), ids=OPS)
 def test_every_class_has_one_portable_kernel_each_way(op):
-    """Admitted, or for an op that has none yet, waiting in pending/."""
     admitted = [Candidate.of(kernel) for kernel in read_tree(GENERATED, op.name) if kernel.arch == "portable"]
-    waiting = [each for each in WAITING if (each.op, each.arch) == (op.name, "portable")]
-    assert not (admitted and waiting), f"{op.name} has been promoted: delete its folder in pending/"
-    claims = [(each.spec, name) for each in admitted or waiting for name in each.classes]
+    claims = [(each.spec, name) for each in admitted for name in each.classes]
     assert sorted(claims) == sorted((spec, name) for spec in op.specs for name in op.classes)
 
 
@@ -43,14 +38,11 @@ def test_the_ledger_has_its_verdict_and_its_source(kernel):
 
 
 @pytest.mark.slow  # the evidence has the same for the oldest Triton
-@pytest.mark.parametrize(
-    "whole",
-    [*map(Candidate.of, KERNELS), *WAITING],
-    ids=lambda each: f"{each.op} {each.arch} {each.name.split('/')[-1]}",
-)
-def test_it_compiles_for_its_architectures(whole):
-    """On its first class, and if it is admitted its last. Its evidence has them all."""
-    trial = Trial(dataclasses.replace(whole, classes=(whole.classes[0], whole.classes[0 if whole in WAITING else -1])))
+@each_kernel
+def test_it_compiles_for_its_architectures(kernel):
+    """On its first class and its last. Its evidence has them all."""
+    whole = Candidate.of(kernel)
+    trial = Trial(dataclasses.replace(whole, classes=(whole.classes[0], whole.classes[-1])))
     with contextlib.closing(Gate(None)) as gate:
         gate.static([trial])
         gate.compile([trial], every_arch=True)

@@ -8,7 +8,6 @@ import threading
 import pytest
 import torch
 from support import (
-    PENDING,
     assert_near,
     assert_same_function,
     leaf,
@@ -37,11 +36,9 @@ CASES = [
 
 @pytest.mark.parametrize("mode", [jg.strict, contextlib.nullcontext], ids=["strict", "default"])
 @pytest.mark.parametrize(("op", "case"), CASES)
-def test_every_case_from_forward_to_backward(op, case, mode, request):
+def test_every_case_from_forward_to_backward(op, case, mode):
     from justgoal_kernels.gate.guards import poison_free_memory
 
-    if op.name in PENDING:
-        request.getfixturevalue("pending")
     gc.collect()
     torch.cuda.empty_cache()
     if case.pieces > 1 and torch.cuda.mem_get_info()[0] < 70 * 2**30:

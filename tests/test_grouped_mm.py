@@ -10,7 +10,6 @@ from support import DEVICE, Route, assert_near, assert_same_function, leaf, naiv
 import justgoal_kernels as jg
 from justgoal_kernels.ops import grouped_fallback
 
-pytestmark = pytest.mark.usefixtures("pending")
 each_form = pytest.mark.parametrize("form", ["rows", "columns", "sums"])
 NATIVE = Route("cpu", torch.bfloat16)
 

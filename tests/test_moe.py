@@ -15,7 +15,6 @@ from justgoal_kernels.runtime.plan import span
 from justgoal_kernels.runtime.target import TARGETS
 from justgoal_kernels.runtime.tree import installed
 
-pytestmark = pytest.mark.usefixtures("pending")
 NAMES = ("x", "gate_up", "down", "weights", "gate_up_bias", "down_bias")
 
 

@@ -59,7 +59,7 @@ def test_it_follows_torch(options, monkeypatch):
     ("options", "dtype", "shapes"),
     [(OPTIONS[0], torch.float32, [(264, 300)]), (OPTIONS[1], torch.float32, SHAPES), (OPTIONS[2], HALF, SHAPES)],
 )
-def test_the_kernel_follows_torch(options, dtype, shapes, pending):
+def test_the_kernel_follows_torch(options, dtype, shapes):
     ours, torchs = twins(shapes, DEVICE, dtype, **options)
     ours._precision = HALF
     step_both(ours, torchs, jg.strict)

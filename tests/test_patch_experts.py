@@ -9,10 +9,8 @@ from families import assert_same_step, batch, build, step, transformers
 from support import DEVICE, HALF
 
 import justgoal_kernels as jg
-from justgoal_kernels.integrations.patch import experts
 from justgoal_kernels.runtime.modes import observed
 
-pytestmark = pytest.mark.usefixtures("pending")
 _ROUTED = {"num_experts_per_tok": 2, "moe_intermediate_size": 32}
 _LATENT = {"q_lora_rank": 16, "kv_lora_rank": 16, "qk_rope_head_dim": 16, "qk_nope_head_dim": 8, "v_head_dim": 8}
 MODELS = {
@@ -90,15 +88,14 @@ def test_it_compiles_to_one_graph():
 @pytest.mark.parametrize(
     ("spoil", "words"),
     [
-        (lambda module, patch: setattr(module, "act_fn", torch.nn.ReLU()), "a probe found no"),
-        (lambda module, patch: setattr(module, "has_gate", False), "no plain gated MLPs"),
-        (lambda module, patch: setattr(module.config, "_experts_implementation", "sonicmoe"), "set to sonicmoe"),
-        (lambda module, patch: patch.setattr(experts, "installed", lambda op: []), "no kernel for moe"),
+        (lambda module: setattr(module, "act_fn", torch.nn.ReLU()), "a probe found no"),
+        (lambda module: setattr(module, "has_gate", False), "no plain gated MLPs"),
+        (lambda module: setattr(module.config, "_experts_implementation", "sonicmoe"), "set to sonicmoe"),
     ],
 )
-def test_what_one_layer_prevents_leaves_all_alone(spoil, words, monkeypatch):
+def test_what_one_layer_prevents_leaves_all_alone(spoil, words):
     model = model_of("mixtral")
-    spoil(model.model.layers[1].mlp.experts, monkeypatch)
+    spoil(model.model.layers[1].mlp.experts)
     reasons = [entry.reason for entry in jg.patch(model).left if entry.what == "moe"]
     assert len(reasons) == 2 and all(words in reason for reason in reasons)
     assert model.config._experts_implementation != "justgoal"

@@ -126,7 +126,7 @@ def test_linear_layers_keep_no_input_that_can_be_made_again(pair, skip, hooked, 
 
 
 @pytest.mark.parametrize("skip", [(), ["recompute"]])
-def test_an_mlp_runs_on_gated_mlp_where_that_has_a_kernel(skip, pending):
+def test_an_mlp_runs_on_gated_mlp_where_that_has_a_kernel(skip):
     model, x, ran = Layer(False).to(DEVICE, HALF), leaf(5, 16), []
     jg.patch(patched := copy.deepcopy(model), skip=skip)
     with jg.strict(), observed(lambda op, _: ran.append(op.name)):

@@ -3,9 +3,9 @@
 import pytest
 import torch
 from random_calls import CALLS, check, draw
-from support import DEVICE, HALF, PENDING, strictly
+from support import DEVICE, HALF, strictly
 
-from justgoal_kernels.runtime.definition import OPS, find_op
+from justgoal_kernels.runtime.definition import OPS
 
 each_function = pytest.mark.parametrize("name", CALLS)
 
@@ -31,8 +31,6 @@ def test_the_default_route(name, example):
 
 @pytest.mark.kernels
 @each_function
-def test_the_kernels(name, example, request):
-    if find_op(name).name in PENDING:
-        request.getfixturevalue("pending")
+def test_the_kernels(name, example):
     dice, call = draw(name, example, DEVICE, [HALF, HALF, torch.float16, torch.float32], large=DEVICE == "cuda")
     check(dice, call, strictly(call.function))

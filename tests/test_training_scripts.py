@@ -23,7 +23,7 @@ def test_the_finetune_example_lowers_the_loss_and_saves_a_model(tmp_path, monkey
 
 
 @pytest.mark.parametrize("name", ["gemma3", "qwen3.5", "qwen3-moe", "gpt-oss"])
-def test_contenders_train_the_same_model(name, pending):
+def test_contenders_train_the_same_model(name):
     row = training_steps.tiny(training_steps.ROWS[name])
     eager, ours = (training_steps.measure(row, contender, "cpu", 1) for contender in ("eager", "jg"))
     assert ours["first_loss"] == pytest.approx(eager["first_loss"], rel=1e-3)
@@ -54,7 +54,7 @@ def test_the_table_has_ratios_their_mean_and_failures():
     table = training.markdown({"machine": {"gpu": "H100", "torch": "2", "transformers": "5"}, "rows": rows})
     assert "| B | failed | **40.0** | **10.0** (3.0, 1.0) |  | 4.00x |" in table
     assert "| --- |\n| B |  |  | 8.0 |\n\n" in table
-    assert re.search(r"geometric mean of the 2 rows.* 2\.00x \|", table) and "liger failed on A: missing" in table
+    assert re.search(r"geometric mean of the 2 dense rows.* 2\.00x \|", table) and "liger failed on A: missing" in table
 
 
 def test_an_update_takes_only_a_run_of_the_same_machine_and_models():

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..runtime.cases import Case, Draw
+from ..runtime.cases import FAINT, Case, Draw
 from ..runtime.definition import OPS, Op, Spec, Tensors, first_tensor, map_tensors
 from ..runtime.dispatch import DISPATCHERS
 from ..runtime.shapes import Shape
@@ -41,6 +41,10 @@ class Sample(NamedTuple):
         ]
         if self.case.shape:  # not recorded, but in a model a gradient comes back in the layout of its result
             grads = [g if g is None else recorded.laid_out(g, like) for g, like in zip(grads, results, strict=False)]
+        if self.case.faint:
+            for tensor in (*(getattr(args, name) for name in self.case.faint), *grads):
+                if tensor is not None:
+                    tensor.mul_(FAINT)
         return args, grads
 
     def needs(self, args: Any) -> list[bool]:

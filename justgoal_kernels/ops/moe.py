@@ -187,6 +187,7 @@ def _cases() -> list[Case]:
         biased = {"biases": torch.float32, "weights": torch.float32}
         cases += [
             Case(name, "parity", some),
+            Case(name, "parity", some).fainter("input"),
             Case(f"{name} gpt-oss", "parity", some | oss | {"limit": 1.5, "alpha": 1.2, "routing": "sparse"}, "sliced"),
             Case(f"{name} odd", "parity", odd | biased | {"activation": glu.GELU, "routing": "foreign"}, "ragged"),
             Case(f"{name} foreign", "parity", some | biased | {"routing": "foreign", "interleaved": True}),
@@ -203,6 +204,7 @@ def _cases() -> list[Case]:
     weights = {"tokens": 600, "experts": 257, "top": 4, "hidden": 2048, "inner": 2048}
     return [
         *cases,
+        Case("odd", "parity", {"tokens": 300, "hidden": 75, "inner": 45, "experts": 5, "top": 2}).fainter("input"),
         Case("most experts", "parity", small | {"tokens": 300, "experts": MOST_EXPERTS, "top": MOST_CHOICES}),
         Case("many tokens", "parity", small | {"tokens": range(66000, 70000), "experts": 3, "top": 2}),
         Case("past 2^31, projected", "parity", large | {"hidden": 64, "inner": 2056}, pieces=16),

@@ -2,11 +2,13 @@
 
 import random
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import torch
 from torch import Tensor
+
+FAINT = 2.0**-26
 
 
 @dataclass(frozen=True)
@@ -24,6 +26,11 @@ class Case:
     graded: tuple[int, ...] = (0, 1)  # the results that receive a gradient, of those that there are
     pieces: int = 1  # a case too large for its reference is checked in this many slices of the first axis
     shape: Any = None  # a recorded `Shape`, which takes the place of the op's `example`
+    faint: tuple[str, ...] = ()  # inputs that are multiplied by FAINT, as the incoming gradients then are
+
+    def fainter(self, *inputs: str) -> "Case":
+        """A bfloat16 case below float16's range. Nothing else tells a float16 intermediate from rounding."""
+        return replace(self, name=f"{self.name}, faint", layout="dense", faint=inputs)
 
 
 class Draw:

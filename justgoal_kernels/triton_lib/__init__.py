@@ -38,6 +38,7 @@ from .delta_chunks import (
     split_decay,
 )
 from .delta_scan import scan_gradients, scan_outputs
+from .delta_step import delta_step
 from .delta_tiles import (
     CHUNK,
     KEYS,
@@ -70,7 +71,8 @@ from .grouped import group_tiles, group_totals, grouped_product, grouped_rows, g
 from .head import head_blocks, head_gradients, rescale
 from .hopper_attention import mask_fields, panel_width, panels, query_sections, readable, writable
 from .hopper_delta import HopperDelta, token_panels
-from .hopper_products import Core, suits_core
+from .hopper_products import TILE_WIDTH, Core, suits_core
+from .logprobs import logprobs_backward, logprobs_forward, moved, store_logprobs
 from .losses import (
     LOWEST,
     class_edges,
@@ -123,6 +125,7 @@ __all__ = [
     "Q_UNIT",
     "RATE",
     "SINCE",
+    "TILE_WIDTH",
     "TOTAL",
     "UNTIL",
     "VALUES",
@@ -145,6 +148,7 @@ __all__ = [
     "combine",
     "convolve",
     "decay_over",
+    "delta_step",
     "element_tile",
     "element_tiling",
     "enter_run",
@@ -180,6 +184,8 @@ __all__ = [
     "load_window",
     "log1p",
     "log2_decay",
+    "logprobs_backward",
+    "logprobs_forward",
     "loss_options",
     "mask_bits",
     "mask_edges",
@@ -190,6 +196,7 @@ __all__ = [
     "matrix_tiling",
     "mlp_backward",
     "mlp_forward",
+    "moved",
     "multiply",
     "muon_step",
     "operand",
@@ -233,6 +240,7 @@ __all__ = [
     "state_entry",
     "store_block",
     "store_chunk",
+    "store_logprobs",
     "store_loss_gradient",
     "store_per_token",
     "store_rows",

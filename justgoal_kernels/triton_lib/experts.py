@@ -33,31 +33,36 @@ class Routes(NamedTuple):
 
 
 @triton.jit
-def _named(index, first, end, experts, BLOCK: tl.constexpr, EXPERTS: tl.constexpr):
-    """A block of pairs, and a row for each with a one at its expert."""
+def _chosen(index, first, end, experts, BLOCK: tl.constexpr):
+    """A block of pairs, and their experts, or -1."""
     pairs = first + tl.arange(0, BLOCK)
     chosen = tl.load(index + pairs, pairs < end, -1)
-    chosen = tl.where((chosen >= 0) & (chosen < experts), chosen, -1).to(tl.int32)
-    return pairs, chosen >= 0, (chosen[:, None] == tl.arange(0, EXPERTS)[None, :]).to(tl.int32)
+    return pairs, tl.where((chosen >= 0) & (chosen < experts), chosen, -1).to(tl.int32)
+
+
+@triton.jit
+def _tally(chosen, EXPERTS: tl.constexpr):
+    return tl.histogram(tl.maximum(chosen, 0), EXPERTS, chosen >= 0)
 
 
 @triton.jit(do_not_specialize=["count", "span", "experts"])
 def _count_pairs(index, counts, count, span, experts, BLOCK: tl.constexpr, EXPERTS: tl.constexpr):
     begin = tl.program_id(0) * span
-    total, end = tl.zeros((BLOCK, EXPERTS), tl.int32), tl.minimum(begin + span, count)
+    total, end = tl.zeros((EXPERTS,), tl.int32), tl.minimum(begin + span, count)
     for first in range(begin, end, BLOCK):
-        total += _named(index, first, end, experts, BLOCK, EXPERTS)[2]
-    tl.store(counts + tl.program_id(0) * EXPERTS + tl.arange(0, EXPERTS), tl.sum(total, 0))
+        total += _tally(_chosen(index, first, end, experts, BLOCK)[1], EXPERTS)
+    tl.store(counts + tl.program_id(0) * EXPERTS + tl.arange(0, EXPERTS), total)
 
 
 @triton.jit(do_not_specialize=["count", "span", "experts", "top"])
 def _place_pairs(
     index, counts, ends, sorted_pairs, tokens, count, span, experts, top, BLOCK: tl.constexpr, EXPERTS: tl.constexpr
 ):
+    PARTS: tl.constexpr = 8192 // EXPERTS
     bins = tl.arange(0, EXPERTS)
     sizes, earlier = tl.zeros((EXPERTS,), tl.int32), tl.zeros((EXPERTS,), tl.int32)
-    for first in range(0, tl.num_programs(0), BLOCK):
-        parts = first + tl.arange(0, BLOCK)[:, None]
+    for first in range(0, tl.num_programs(0), PARTS):
+        parts = first + tl.arange(0, PARTS)[:, None]
         found = tl.load(counts + parts * EXPERTS + bins[None, :], parts < tl.num_programs(0), 0)
         sizes += tl.sum(found, 0)
         earlier += tl.sum(tl.where(parts < tl.program_id(0), found, 0), 0)
@@ -66,19 +71,19 @@ def _place_pairs(
     free, begin = bounds - sizes + earlier, tl.program_id(0) * span
     end = tl.minimum(begin + span, count)
     for first in range(begin, end, BLOCK):
-        pairs, local, named = _named(index, first, end, experts, BLOCK, EXPERTS)
-        rows = tl.sum(named * (free[None, :] + tl.cumsum(named, 0) - 1), 1)
-        tl.store(sorted_pairs + rows, pairs, local)
-        tl.store(tokens + rows, pairs // top, local)
-        free += tl.sum(named, 0)
+        pairs, chosen = _chosen(index, first, end, experts, BLOCK)
+        ahead = (chosen[:, None] == chosen[None, :]) & (pairs[:, None] < pairs[None, :])
+        rows = tl.gather(free, tl.maximum(chosen, 0), 0) + tl.sum(ahead.to(tl.int32), 0)
+        tl.store(sorted_pairs + rows, pairs, chosen >= 0)
+        tl.store(tokens + rows, pairs // top, chosen >= 0)
+        free += _tally(chosen, EXPERTS)
 
 
 def route(index: Tensor, experts: int) -> Routes:
-    """A counting sort with no atomics: each program counts a span of the pairs, and then places it."""
-    count, bins = index.numel(), max(next_power_of_2(experts), 8)
-    block = min(8192 // bins, 256)
-    span = block * cdiv(count, block * 2 * target().sm_count)
-    parts, options = cdiv(count, span), {"BLOCK": block, "EXPERTS": bins, "num_warps": 8}
+    """A counting sort: each program counts a span of the pairs, and then places it."""
+    count, bins = index.numel(), max(next_power_of_2(experts), 32)
+    span = 128 * cdiv(count, 128 * 2 * target().sm_count)
+    parts, options = cdiv(count, span), {"BLOCK": 128, "EXPERTS": bins, "num_warps": 4}
     counts, *routes = (scratch(size, dtype=torch.int32) for size in (parts * bins, experts, count, count))
     run_triton(_count_pairs, parts, index, counts, count, span, experts, **options)
     run_triton(_place_pairs, parts, index, counts, *routes, count, span, experts, index.shape[1], **options)

@@ -29,13 +29,14 @@ def _column_sums(logits, sums, count, classes, stride: tl.int64, accumulate, ROW
 
 
 def head_blocks(
-    input: Tensor, linear_weight: Tensor, block: int, gradients: Sequence[Tensor | None] = (None, None, None)
-) -> Iterator[tuple[int, Tensor]]:
+    input: Tensor, linear_weight: Tensor, block: int, gradients: Sequence[Tensor | None] = (None, None, None),
+    filled: bool = True,
+) -> Iterator[tuple[int, Tensor]]:  # fmt: skip
     """Yields each block's first token and its logits without the bias, whose rows start on 16-byte boundaries.
 
     A block has about `block` tokens, or more if the vocabulary is small. If any of `gradients` is given, the caller
     overwrites the logits with their gradients, which are then carried into these float32 ones of the input, the weight
-    and the bias.
+    and the bias. Unless `filled`, the caller gets only their memory.
     """
     tokens, classes = len(input), len(linear_weight)
     for_input, for_weight, for_bias = gradients
@@ -48,7 +49,8 @@ def head_blocks(
     for first in range(0, tokens, size):
         x = input[first : first + size]
         logits = buffer[: len(x), :classes]
-        matmul(x, linear_weight.T, logits)
+        if filled:
+            matmul(x, linear_weight.T, logits)
         yield first, logits
         if for_input is not None:
             for start in range(0, classes, span):
@@ -83,11 +85,11 @@ def rescale(
 
 
 def head_gradients(
-    input: Tensor, linear_weight: Tensor, block: int, gradients: Sequence[Tensor | None]
+    input: Tensor, linear_weight: Tensor, block: int, gradients: Sequence[Tensor | None], filled: bool = True
 ) -> Iterator[tuple[int, Tensor]]:
     """`head_blocks` for gradients of any dtype. They are summed in float32, and rounded once."""
     sums = [t if t is None or t.dtype == torch.float32 else scratch(*t.shape) for t in gradients]
-    yield from head_blocks(input, linear_weight, block, sums)
+    yield from head_blocks(input, linear_weight, block, sums, filled)
     for total, gradient in zip(sums, gradients, strict=True):
         if total is not None and gradient is not None and total is not gradient:
             rescale(total, gradient)

@@ -1,4 +1,4 @@
-"""The matrix ops and Muon on DTensors. They take the fallback where no kernel has been admitted."""
+"""The matrix ops and Muon on DTensors."""
 
 import support
 import torch

@@ -1,85 +1,78 @@
-// Macros: the half type LOGIT; CAPPED; GRADIENT. The pass over finished logits also has BLOCK threads, CLUSTER blocks
-// per token and PACKS per thread.
-#include "arithmetic.cuh"
-#include "matrix.cuh"
+// Macros: CAPPED; GRADIENT. The product has those of products.cuh. The pass over finished logits has their half type
+// LOGIT, BLOCK threads, CLUSTER blocks per token and PACKS per thread.
 #include "reduce.cuh"
+#include "softcap.cuh"
 
-constexpr float LOWEST = -3.4028234663852886e38f;
+#ifndef LOGIT
+#include "logits.cuh"
 
-DEVICE float exponential(float x) { return fast_exp2(x * LOG2E); }
+// The tiles in some bands of 256 tokens.
+struct Bands : RaggedRows<int, false> {
+  u32 wanted;
 
-// It leaves -inf, which marks what is left out.
-DEVICE float cap(float x, float softcap) {
-  return !CAPPED || x == MINUS_INFINITY ? x : softcap * exact_tanh(x * __frcp_rn(softcap));
-}
+  DEVICE bool next(Place& place) {
+    while (RaggedRows::next(place))
+      if (wanted >> place.row / 256 & 1) return true;
+    return false;
+  }
+};
 
-DEVICE float slope(float z, float softcap) {
-  const float ratio = fmaxf(z * __frcp_rn(softcap), -1.0f);
-  return CAPPED ? 1.0f - ratio * ratio : 1.0f;
-}
-
-#ifndef CLUSTER
 // Leaves exp(logit - reference) in place of each logit, with zero at the label, and each tile's peak and sum.
 struct Exponentials {
-  LOGIT* out;
+  ELEMENT* out;
   i64 stride;
   float2* partials;
   const i64* target;
   const float* references;
-  u32 bands;  // of 256 tokens, to be made
-  int tokens, classes;
+  int classes;
   float softcap;
-  float reference[2];
-  int label[2];
 
-  DEVICE bool wanted(int row) const { return bands >> row / 256 & 1; }
+  struct Line {
+    int row, label;
+    float reference;
+  };
 
-  DEVICE void prepare(int row) {
-#pragma unroll
-    for (int h = 0; h < 2; ++h) {
-      const int token = min(row + 8 * h, tokens - 1);
-      reference[h] = references[token], label[h] = int(target[token]);
-    }
+  DEVICE Line line(Place place, int row) const {
+    const int token = min(row, place.rows - 1);
+    return {row, int(target[token]), references[token]};
   }
 
-  DEVICE void finish(int row, int column, float (&z)[128]) {
+  DEVICE void finish(Place place, const Line (&lines)[2], Total& total) const {
+    const int first = place.column + fragment_column();
 #pragma unroll
     for (int h = 0; h < 2; ++h) {
-      const int own = label[h] - column - fragment_column(), end = classes - column - fragment_column();
-      if (__any_sync(~0u, u32(own) < 256 || end < 256)) {
+      const int own = lines[h].label - first, end = classes - first;
+      if (__any_sync(~0u, u32(own) < TILE_WIDTH || end < TILE_WIDTH)) {
 #pragma unroll
-        for (int i = 0; i < 64; ++i) {
-          const int at = i / 2 * 8 + i % 2;
-          if (at == own || at >= end) z[i / 2 * 4 + 2 * h + i % 2] = MINUS_INFINITY;
-        }
+        for (int i = 0; i < ROW_VALUES; ++i)
+          if (column_of(i) == own || column_of(i) >= end) value_of(total, h, i) = MINUS_INFINITY;
       }
     }
 #pragma unroll
     for (int h = 0; h < 2; ++h) {
       float peak = LOWEST, sum = 0.0f;
 #pragma unroll
-      for (int i = 0; i < 64; ++i) {
-        float& value = z[i / 2 * 4 + 2 * h + i % 2];
-        value = cap(value, softcap);
-        const float weight = fast_exp2(value * LOG2E - reference[h] * LOG2E);
-        peak = fmaxf(peak, value), sum += weight, value = weight * slope(value, softcap);
+      for (int i = 0; i < ROW_VALUES; ++i) {
+        float& z = value_of(total, h, i);
+        z = cap(z, softcap);
+        const float weight = fast_exp2(z * LOG2E - lines[h].reference * LOG2E);
+        peak = fmaxf(peak, z), sum += weight, z = weight * slope(z, softcap);
       }
-      const bool inside = row + 8 * h < tokens;
-      if (GRADIENT) store_row(out + (row + 8 * h) * stride + column, inside ? int(stride) - column : 0, z, h, 1.0f);
-      peak = fmaxf(peak, __shfl_xor_sync(~0u, peak, 1)), sum = lane_sum<4>(sum);
-      peak = fmaxf(peak, __shfl_xor_sync(~0u, peak, 2));
-      if (inside && threadIdx.x % 4 == 0) partials[i64(column / 256) * tokens + row + 8 * h] = {peak, sum};
+      const int row = lines[h].row;
+      const bool inside = row < place.rows;
+      if (GRADIENT)
+        store_row(out + row * stride + place.column, inside ? int(stride) - place.column : 0, total, h, 1.0f);
+      peak = row_peak(peak), sum = lane_sum<4>(sum);
+      if (inside && threadIdx.x % 4 == 0) partials[i64(place.column / TILE_WIDTH) * place.rows + row] = {peak, sum};
       __syncwarp();
     }
   }
 };
 
 // With `again`, it makes only the bands of 256 tokens that hold a nonzero flag.
-MATRIX_KERNEL linear_cross_entropy_product(const __grid_constant__ TensorMap input,
-                                           const __grid_constant__ TensorMap weight, LOGIT* out, i64 stride,
-                                           float2* partials, const i64* target, const float* references,
-                                           const int* again, int tokens, int classes, int hidden, int band,
-                                           float softcap) {
+PRODUCT_KERNEL linear_cross_entropy_product(LEFT_PARAMETERS, const __grid_constant__ TensorMap weight, ELEMENT* out,
+                                            i64 stride, float2* partials, const i64* target, const float* references,
+                                            const int* again, int tokens, int classes, int hidden, float softcap) {
   u32 bands = ~0u;
   if (again) {
     bands = 0;
@@ -87,13 +80,16 @@ MATRIX_KERNEL linear_cross_entropy_product(const __grid_constant__ TensorMap inp
     bands = __reduce_or_sync(~0u, bands);
     if (!bands) return;
   }
-  Exponentials work = {out, stride, partials, target, references, bands, tokens, classes, softcap};
-  multiply_matrices<LOGIT>(input, weight, {tokens, classes, hidden, band}, work);
+  const Bands tiles = {{{nullptr, 1, tokens}, hidden, classes}, bands};
+  const Exponentials work = {out, stride, partials, target, references, classes, softcap};
+  multiply_tiles(LEFT, weight, weight, tiles, work);
 }
 
 #else
 using Data = Pack<LOGIT, 8>;
 constexpr int WARPS = CLUSTER * BLOCK / 32;
+
+DEVICE float exponential(float x) { return fast_exp2(x * LOG2E); }
 
 // Or the compiler would keep an earlier pass's floats, in twice the registers.
 DEVICE float2 unpack_again(const Data& pack, int pair) {

@@ -15,15 +15,24 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from justgoal_kernels.launch import CudaFile, cdiv, matmul, next_power_of_2, run_triton, scratch, target, tiles
-from justgoal_kernels.triton_lib import exp, head_blocks, log1p, reduce_losses, tanh, through_cap
+from justgoal_kernels.launch import CudaFile, cdiv, matmul, next_power_of_2, run_triton, scratch
+from justgoal_kernels.triton_lib import (
+    TILE_WIDTH,
+    Core,
+    exp,
+    head_blocks,
+    log1p,
+    reduce_losses,
+    suits_core,
+    tanh,
+    through_cap,
+)
 
 TOKENS = 4096  # per block
 THREADS = 256
 PACKS = 8  # of 16 bytes per thread, unless the largest cluster needs more
 BLOCK_BYTES = 1280 * 2**20  # of exponentials
 SPAN = 65536  # tensor cores truncate as they add, so a product that sums over more classes would drift
-BAND_BYTES = 16 * 2**20  # of the input, which stay in L2 while the weight streams past
 
 kernels = CudaFile(__file__)
 
@@ -147,7 +156,7 @@ def _in_the_product(
     losses: Tensor, statistics: Tensor, for_input: Tensor | None, for_weight: Tensor | None,
 ) -> None:  # fmt: skip
     (tokens, hidden), classes = input.shape, len(weight)
-    stride, count, cap = 64 * cdiv(classes, 64), cdiv(classes, 256), softcap or None
+    stride, count, cap = 64 * cdiv(classes, 64), cdiv(classes, TILE_WIDTH), softcap or None
     size = 256 * cdiv(tokens, 256 * cdiv(tokens, min(TOKENS, BLOCK_BYTES // (512 * stride) * 256)))
     span = 64 * cdiv(classes, 64 * cdiv(classes, SPAN))
     gradient = for_input is not None or for_weight is not None
@@ -165,11 +174,9 @@ def _in_the_product(
         for flags in (None, again):
             if flags is not None:
                 run_triton(_raise_references, cdiv(rows, 16), partials, references[block], again, rows, count)
-            kernels.run(
-                "linear_cross_entropy_product", 2 * min(cdiv(rows, 256) * count, target().sm_count // 2),
-                tiles(x, (128, 64)), tiles(weight, (128, 64)), buffer, stride, partials, labels[block],
-                references[block], flags, rows, classes, hidden, 256 * cdiv(BAND_BYTES, 512 * hidden), softcap,
-                threads=384, shared=193 * 1024, LOGIT=input.dtype, CAPPED=softcap > 0, GRADIENT=gradient,
+            Core(kernels, 2).run(
+                "linear_cross_entropy_product", x, None, [weight], buffer, stride, partials, labels[block],
+                references[block], flags, rows, classes, hidden, softcap, CAPPED=softcap > 0, GRADIENT=gradient,
             )  # fmt: skip
         run_triton(
             _token_losses, cdiv(rows, 16), partials, picked[block], references[block], labels[block], losses[block],
@@ -200,8 +207,8 @@ def launch(
     early_input: Tensor | None, early_linear_weight: Tensor | None,
 ) -> None:  # fmt: skip
     classes, losses = len(linear_weight), scratch(len(input))
-    pays = input.shape[1] <= 2048 and classes >= 2048
-    if pays and input.dtype == torch.bfloat16 and tiles(input, (128, 64)) and tiles(linear_weight, (128, 64)):
+    pays = input.shape[1] <= 4096 and classes >= 2048
+    if pays and input.dtype == torch.bfloat16 and suits_core(input, linear_weight):
         results = (losses, statistics, early_input, early_linear_weight)
         _in_the_product(input, linear_weight, target, ignore_index, softcap, z_loss, lift, *results)
     else:

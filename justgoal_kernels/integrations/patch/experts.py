@@ -12,7 +12,6 @@ from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
 from ...ops.moe import ACTIVATIONS, moe
 from ...ops.moe_reference import gated
-from ...runtime.tree import installed
 from .attention import NAME
 from .probe import agree, attempt, noise
 from .report import Report
@@ -78,8 +77,6 @@ def _recognise(module: Any) -> Experts | None:
 
 def _plan(module: Any) -> Experts | str:
     """Or why there is none."""
-    if not installed("moe"):
-        return "no kernel for moe is installed"
     if reason := obstacle(module):
         return reason
     if _interface(module) is not ALL_EXPERTS_FUNCTIONS:
