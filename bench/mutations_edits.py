@@ -137,8 +137,8 @@ def mutations(candidate: Candidate) -> list[Mutation]:
 
 def with_helpers(candidate: Candidate) -> Candidate:
     """For a kernel that leaves all its GPU code to a header or triton_lib: the same, with that code copied in."""
-    if header := re.fullmatch(r'#include "(.+)"\s*', candidate.cuda or ""):
-        cuda = read_text(CSRC / header[1]).replace("#pragma once", "")
+    if header := re.fullmatch(r'((?:#define .+\n)*)#include "(.+)"\s*', candidate.cuda or ""):
+        cuda = header[1] + read_text(CSRC / header[2]).replace("#pragma once", "")
         return dataclasses.replace(candidate, name=f"{candidate.name}+helpers", cuda=cuda)
     nodes = [node for node in ast.parse(candidate.python).body if getattr(node, "module", None) == TRITON_LIB]
     if mutations(candidate) or len(nodes) != 1 or not isinstance(node := nodes[0], ast.ImportFrom):

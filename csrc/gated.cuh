@@ -118,6 +118,12 @@ PRODUCT_KERNEL gate_forward(LEFT_PARAMETERS, const __grid_constant__ TensorMap g
 #endif
 
 #if GATE_BACKWARD
+#ifdef WEIGHTED
+constexpr bool HAS_WEIGHTS = true;
+#else
+constexpr bool HAS_WEIGHTS = false;
+#endif
+
 struct ThroughGate {
   const ELEMENT *gates, *ups;
   ELEMENT *for_gates, *for_ups, *hidden;
@@ -164,14 +170,14 @@ struct ThroughGate {
 #pragma unroll
       for (int g = 0; g < CHUNKS; ++g) {
         Chunk weighted, slopes[2];
-        const float sum = on_chunk(grads[0][g], saved[g], GATHER ? line.weight : 1.0f, weighted, slopes);
+        const float sum = on_chunk(grads[0][g], saved[g], HAS_WEIGHTS ? line.weight : 1.0f, weighted, slopes);
         share += sum, grads[0][g] = grads[1][g];
         fetch(g, lines[1].pair, h ? 0 : inner - first);
         store_if(32 * g < end && hidden, hidden + i64(line.row) * inner + first + 32 * g, weighted);
         for (int j = 0; j < 2; ++j)
           store_if(32 * g < end && for_gates, chunk_at(for_gates, for_ups, line.row, first, j) + g * SPAN, slopes[j]);
       }
-      if (GATHER) {
+      if (HAS_WEIGHTS) {
         share = lane_sum<4>(share);
         if (shares && line.row >= 0 && threadIdx.x % 4 == 0)
           shares[i64(place.column / TILE_WIDTH) * rows + line.pair] = share;
@@ -204,7 +210,7 @@ struct ThroughGate {
   }
 };
 
-// The product gives the gradient of hidden, which is made again. Outputs may be null. With GATHER, each row has a
+// The product gives the gradient of hidden, which is made again. Outputs may be null. With WEIGHTED, each row has a
 // weight, by which all three are multiplied, and each tile of columns leaves its share of that weight's gradient.
 PRODUCT_KERNEL gate_backward(LEFT_PARAMETERS, const __grid_constant__ TensorMap down_weight, const ELEMENT* gates,
                              const ELEMENT* ups, ELEMENT* for_gates, ELEMENT* for_ups, ELEMENT* hidden,

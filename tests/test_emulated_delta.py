@@ -5,8 +5,7 @@ import dataclasses
 import emulator
 import pytest
 import torch
-from justgoal_kernels.agent import workspace
-from support import ROOT, pretend_admitted, strictly
+from support import pretend_admitted, strictly
 from test_delta import check, draw
 
 import justgoal_kernels as jg
@@ -22,17 +21,11 @@ CALLS = {
 }
 
 
-def hopper_kernels(op):
-    """The admitted ones, or else those in pending/."""
-    admitted = [Candidate.of(kernel) for kernel in installed(op) if kernel.arch == "sm90"]
-    return admitted or [each.candidate for each in workspace.read_variants([ROOT / "pending" / op / "sm90"], {}, {})]
-
-
 @pytest.mark.slow
 @pytest.mark.parametrize("name", CALLS)
 def test_a_call(name, tmp_path, settings, monkeypatch):
     launched = []
-    for kernel in hopper_kernels("gated_delta_rule"):
+    for kernel in (Candidate.of(each) for each in installed("gated_delta_rule") if each.arch == "sm90"):
         pretend_admitted(tmp_path, dataclasses.replace(kernel, name=kernel.spec, arch="portable"))
     settings(JG_KERNEL_PATH=tmp_path)
     monkeypatch.setattr(launch, "CudaProgram", lambda *args: launched.append(args[1]) or emulator.emulated(*args))

@@ -1,6 +1,6 @@
 """Parts of a mixture of experts: the pairs sorted by expert, the gate, and the sum for each token."""
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 import triton
@@ -131,6 +131,23 @@ def gate_and_slopes(gate, up, alpha, limit, ACTIVATION: tl.constexpr):
         value, slope = activate(gate, ACTIVATION)
         y, for_up = up, value
     return value * y, slope * y, for_up
+
+
+@triton.jit(do_not_specialize=["last"])
+def _copy_in_order(source, stride: tl.int64, tokens, ends, out, last, width, BLOCK: tl.constexpr):
+    row = (tl.program_id(0) // tl.cdiv(width, BLOCK)).to(tl.int64)
+    columns, inside = tile_range(tl.program_id(0) % tl.cdiv(width, BLOCK), width, BLOCK)
+    if row < tl.load(ends + last):
+        values = tl.load(source + tl.load(tokens + row) * stride + columns, inside)
+        tl.store(out + row * width + columns, values, inside)
+
+
+def in_order(source: Tensor, routes: Routes, out: Tensor) -> tuple[Tensor, Routes]:
+    """Copies each pair's token to its row of `out`. Returns that, and routes that name no tokens."""
+    (count, width), (ends, pairs, tokens) = out.shape, routes
+    arguments = (source, source.stride(0), tokens, ends, out, len(ends) - 1, width)
+    run_triton(_copy_in_order, count * cdiv(width, 2048), *arguments, BLOCK=2048)
+    return out, Routes(ends, pairs, cast(Tensor, None))
 
 
 @triton.jit(do_not_specialize=["experts"])

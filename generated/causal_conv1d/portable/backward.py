@@ -28,7 +28,7 @@ from justgoal_kernels.triton_lib import (
     state_entry,
 )
 
-WALK = 128  # tokens, those past the chunk included
+WALK = 256
 BLOCK = 512  # channels per program
 STEPS = 4  # tokens that are loaded together
 PROGRAMS_PER_SM = 4
@@ -56,11 +56,16 @@ def causal_conv1d_backward(
             pending = ()  # the gradients of the window's tokens, so far
             for _ in tl.static_range(WIDTH - 1):
                 pending += (zeros,)
-            for place in range(first, end + WIDTH - 1, STEPS):
-                xs = load_tokens(tokens, stride, place, size, inside, STEPS)
+            last = tl.minimum(end + WIDTH - 1, size)
+            next_xs = load_tokens(tokens, stride, first, last, inside, STEPS)
+            if grad_output is not None:
+                incoming = grad_output + start * grad_stride + columns
+                next_grads = load_tokens(incoming, grad_stride, first, last, inside, STEPS)
+            for place in range(first, end + WIDTH - 1, STEPS):  # each step's loads start one step early
+                xs, next_xs = next_xs, load_tokens(tokens, stride, place + STEPS, last, inside, STEPS)
                 if grad_output is not None:
-                    incoming = grad_output + start * grad_stride + columns
-                    grads = load_tokens(incoming, grad_stride, place, size, inside, STEPS)
+                    grads = next_grads
+                    next_grads = load_tokens(incoming, grad_stride, place + STEPS, last, inside, STEPS)
                 if ids is not None:
                     marks = load_tokens(ids + start, 1, place, size, True, STEPS)
                 for step in tl.static_range(STEPS):

@@ -24,7 +24,7 @@ from justgoal_kernels.triton_lib import (
 
 CHUNK = 16  # tokens per program
 BLOCK = 512  # channels per program
-STEPS = 8  # tokens that are loaded together
+STEPS = 16  # tokens that are loaded together
 
 
 @triton.jit(do_not_specialize=["count", "length"])

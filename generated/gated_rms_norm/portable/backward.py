@@ -1,6 +1,6 @@
 """The backward of RMSNorm times an activated gate, in one pass that takes the norm again.
 
-Each program takes a few adjacent tiles of rows, the last ones first, and keeps its share of the weight's gradient in
+Programs stride over the tiles of rows, the last ones first, and keep their shares of the weight's gradient in
 registers. A second kernel adds the shares in a fixed order.
 """
 
@@ -8,11 +8,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from justgoal_kernels.launch import cdiv, run_triton, scratch, target
+from justgoal_kernels.launch import run_triton, scratch
 from justgoal_kernels.triton_lib import (
     add_shares,
     load_scale,
     overlap,
+    persistent,
     row_tile,
     row_tiling,
     sigmoid,
@@ -20,22 +21,22 @@ from justgoal_kernels.triton_lib import (
     wait_for_previous_kernel,
 )
 
-TILE = 2048  # elements per step, unless one row has more
+TILE = 2048
 PER_THREAD = 8
-PROGRAMS_PER_SM = 16
+STAGES = 3
+WARPS_PER_SM = 32
 
 
 @triton.jit(do_not_specialize=["count"])
 def gated_rms_norm_backward(
     grad_output, input, gate, weight, grad_input, grad_gate, shares, count,
     grad_stride: tl.int64, stride: tl.int64, gate_stride: tl.int64, eps, SILU: tl.constexpr,
-    WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, OVERLAP: tl.constexpr,
+    WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, STAGES: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     wait_for_previous_kernel(OVERLAP, LET_NEXT_START=True)
     scale = load_scale(weight, tl.arange(0, COLUMNS)[None, :], 0.0, WIDTH)
     share, tiles = tl.zeros((ROWS, COLUMNS), tl.float32), tl.cdiv(count, ROWS)
-    each = tl.cdiv(tiles, tl.num_programs(0))
-    for step in range(tl.program_id(0) * each, tl.minimum((tl.program_id(0) + 1) * each, tiles)):
+    for step in tl.range(tl.program_id(0), tiles, tl.num_programs(0), num_stages=STAGES):
         rows, columns, inside = row_tile(tiles - 1 - step, count, WIDTH, ROWS, COLUMNS)
         x = tl.load(input + rows * stride + columns, inside, 0.0).to(tl.float32)
         z = tl.load(gate + rows * gate_stride + columns, inside, 0.0).to(tl.float32)
@@ -66,10 +67,10 @@ def launch(
 ) -> None:  # fmt: skip
     (count, width), matrices = input.shape, (grad_output, input, gate)
     tiling = row_tiling(width, TILE, PER_THREAD)
-    programs = min(cdiv(count, tiling["ROWS"]), target().sm_count * max(PROGRAMS_PER_SM * 128 // max(width, 128), 4))
+    programs, stages = persistent(tiling, count, sum(each.itemsize for each in matrices), WARPS_PER_SM, STAGES)
     shares = None if grad_weight is None else scratch(programs, width)
     run_triton(
         gated_rms_norm_backward, programs, *matrices, weight, grad_input, grad_gate, shares,
-        count, *(matrix.stride(0) for matrix in matrices), eps, SILU=silu, **tiling, **overlap(),
+        count, *(matrix.stride(0) for matrix in matrices), eps, SILU=silu, STAGES=stages, **tiling, **overlap(),
     )  # fmt: skip
     add_shares((shares, grad_weight))

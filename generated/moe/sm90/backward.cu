@@ -1,1 +1,2 @@
+#define WEIGHTED
 #include "gated.cuh"

@@ -2,7 +2,7 @@
 
 One product carries the gathered gradient back through the down projection. Its epilogue makes the gate again, and gives
 the projection's gradient, the weighted hidden values and the routing weights' gradients. The two products for the
-experts' weights gather their tokens along the sum.
+experts' weights gather their tokens along the sum. Wide experts read copies in the pairs' order instead.
 """
 
 from torch import Tensor
@@ -14,6 +14,7 @@ from justgoal_kernels.triton_lib import (
     Gate,
     combine,
     group_totals,
+    in_order,
     pair_buffers,
     route,
     routing_gradients,
@@ -21,6 +22,7 @@ from justgoal_kernels.triton_lib import (
 
 GATE = 2  # the blocks of a cluster
 SUMS = 2
+WIDE = 2048  # inner channels, above which the tokens are read so often that a copy beats gathering
 LONG = 8192  # a sum this long makes few tiles, which single blocks share out more evenly
 
 kernels = CudaFile(__file__)
@@ -37,24 +39,24 @@ def launch(
     grad_down_proj: Tensor | None, grad_top_k_weights: Tensor | None, grad_gate_up_bias: Tensor | None,
     grad_down_bias: Tensor | None,
 ) -> None:  # fmt: skip
-    (experts, _, inner), count = down_proj.shape, top_k_index.numel()
+    (experts, width, inner), count = down_proj.shape, top_k_index.numel()
     ends, pairs, tokens = routes = route(top_k_index, experts)
     weighted, results = pair_buffers(count, down_proj, grad_input, grad_gate_up_proj, grad_down_proj)
     onward = any(each is not None for each in (grad_input, grad_gate_up_proj, grad_gate_up_bias))
     for_projected = scratch(count, 2 * inner, dtype=input.dtype) if onward else None
     shares = None if grad_top_k_weights is None else scratch(cdiv(inner, TILE_WIDTH), count)
     gate, sums = Gate(activation, interleaved, alpha, limit), Core(kernels, SUMS).sums
+    copy = scratch(count, width, dtype=input.dtype) if inner > WIDE else None
 
-    Core(kernels, GATE).gate_backward(
-        grad_output, down_proj, gate.sides(projected), gate.sides(for_projected), weighted, gate, routes,
-        top_k_weights, shares,
-    )  # fmt: skip
+    grads, read = (grad_output, routes) if copy is None else in_order(grad_output, routes, copy)
+    saved, slopes = gate.sides(projected), gate.sides(for_projected)
+    Core(kernels, GATE).gate_backward(grads, down_proj, saved, slopes, weighted, gate, read, top_k_weights, shares)
     if grad_top_k_weights is not None and shares is not None:
         routing_gradients(shares, top_k_index, grad_output, down_bias, grad_top_k_weights, experts)
     if grad_down_bias is not None:
         group_totals(grad_output, grad_down_bias, ends, tokens, top_k_weights, pairs)
     if grad_down_proj is not None and weighted is not None:
-        sums(grad_output, weighted, grad_down_proj, ends, tokens)
+        sums(grads, weighted, grad_down_proj, ends, read.tokens)
     if for_projected is None:
         return
     if grad_gate_up_bias is not None:
@@ -63,4 +65,5 @@ def launch(
         Core(kernels, 1 if 2 * inner >= LONG else 2).rows(for_projected, gate_up_proj, results, ends, None, pairs)
         combine(results, top_k_index, None, grad_input, experts)
     if grad_gate_up_proj is not None:
-        sums(input, for_projected, grad_gate_up_proj.mT, ends, tokens)
+        inputs = input if copy is None else in_order(input, routes, copy)[0]
+        sums(inputs, for_projected, grad_gate_up_proj.mT, ends, read.tokens)

@@ -1,7 +1,8 @@
 """Log-probabilities, entropy and argmax, with the softmax inside the product, so that no logit is stored.
 
 The epilogue leaves a summary of each tile of classes, and a second kernel merges them. Calls with a bias, in float32 or
-with unaligned rows go through cuBLAS.
+with unaligned rows go through cuBLAS. So do classes that are no multiple of 8: cuBLAS adds up those in another order,
+and a backward that used it would round a few logits the other way.
 """
 
 import triton
@@ -57,7 +58,7 @@ def launch(
     logprobs: Tensor, entropy: Tensor, argmax: Tensor, statistics: Tensor,
 ) -> None:  # fmt: skip
     results, classes = [logprobs, entropy, argmax, statistics], len(linear_weight)
-    if linear_bias is not None or not suits_core(input, linear_weight):
+    if linear_bias is not None or len(linear_weight) % 8 or not suits_core(input, linear_weight):
         logprobs_forward(input, linear_weight, linear_bias, target, temperature, softcap, ignore_index, results)
         return
     size, count = min(TOKENS, len(input)), cdiv(classes, TILE_WIDTH)
