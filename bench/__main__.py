@@ -19,6 +19,7 @@ from justgoal_kernels.runtime.files import parse_record, read_text, write_record
 
 from . import report, rows
 from .peers import CONTESTS
+from .sharing import in_turn
 
 FORMAT = 1
 TIMEOUT = 600
@@ -38,20 +39,17 @@ def _row(child: Child, sample: Sample, function: Any, *args: Any) -> dict[str, A
 def _measure(groups: Sequence[Sequence[Sample]], skip: Sequence[str]) -> list[dict[str, Any]]:
     """Warms up the first row of each group, all at once, and then times every row alone."""
 
-    def prepare(child: Child, sample: Sample) -> bool:
-        with contextlib.suppress(Rejection):
-            return bool(child.call(rows.prepare, sample, skip, timeout=TIMEOUT))
-        return False
+    def warm_up(child: Child, sample: Sample) -> None:
+        with contextlib.suppress(Rejection):  # it shows again when the row is timed
+            child.call(in_turn, rows.warm_up, sample, skip, timeout=TIMEOUT)
 
     found = []
     with contextlib.ExitStack() as stack:
         children = [stack.enter_context(contextlib.closing(Child(gpu=True))) for _ in groups]
         with ThreadPoolExecutor(len(groups)) as pool:
-            warmed = list(pool.map(prepare, children, [group[0] for group in groups]))
-        for child, group, ready in zip(children, groups, warmed, strict=True):
-            for index, sample in enumerate(group):
-                # A peer that failed may only have lacked the memory that the other rows held.
-                found.append(_row(child, sample, rows.measure, sample, skip, ready and index == 0))
+            list(pool.map(warm_up, children, [group[0] for group in groups]))
+        for child, group in zip(children, groups, strict=True):
+            found += [_row(child, sample, rows.measure, sample, skip) for sample in group]
             child.close()
     return found
 
@@ -115,7 +113,7 @@ if __name__ == "__main__":
     parser.add_argument("ops", nargs="*", metavar="OP", help="default: every op")
     parser.add_argument("--out", type=Path, default=Path("build/bench"), help="the path of the files, without a suffix")
     parser.add_argument("--skip", action="append", default=[], metavar="PEER", help="leave this peer out")
-    parser.add_argument("--jobs", type=positive, default=min(cpu_count(), 8), help="rows held on the GPU at once")
+    parser.add_argument("--jobs", type=positive, default=min(cpu_count(), 8), help="rows that warm up at once")
     parser.add_argument("--update", action="store_true", help="keep the other ops' rows that the JSON has")
     parser.add_argument("--no-growth", action="store_true", help="leave out the runs on more tokens")
     parser.add_argument("--report-only", action="store_true", help="redraw from the JSON; needs no GPU")

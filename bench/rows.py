@@ -21,6 +21,7 @@ from justgoal_kernels.runtime.explain import explain_inputs
 
 from .peers import CONTESTS
 from .peers.contest import Function, Peer
+from .sharing import lacks_memory
 
 ROUNDS = 40
 CHAIN = 32
@@ -90,26 +91,24 @@ def _compare(theirs: Sequence[Tensor], ours: Sequence[Tensor]) -> None:
             raise ValueError(f"its results differ from ours by {gap:.2g}")
 
 
-_prepared: list[Row] = []
-
-
-def prepare(sample: Sample, skip: Sequence[str]) -> bool:
-    """Whether every peer ran."""
+def _row_of(sample: Sample, skip: Sequence[str]) -> Row:
     torch._inductor.config.compile_threads = 1  # the rows are parallel already
     contest = CONTESTS[sample.op]
     peers = contest.peers
     if sample.case.name == "host":
         peers = {"jg": peers["jg"], "torch": contest.eager or peers["torch"]}
-    _prepared.clear()
     gc.collect()
-    _prepared.append(Row(sample, {name: peer for name, peer in peers.items() if name not in skip}))
-    return not _prepared[0].failed
+    return Row(sample, {name: peer for name, peer in peers.items() if name not in skip})
 
 
-def measure(sample: Sample, skip: Sequence[str], prepared: bool) -> dict[str, Any]:
-    if not prepared:
-        prepare(sample, skip)
-    return (_host_times if sample.case.name == "host" else _device_times)(_prepared[0])
+def warm_up(sample: Sample, skip: Sequence[str]) -> None:
+    """Compiles. Eager torch has nothing to compile, and takes the most memory."""
+    if any(map(lacks_memory, _row_of(sample, [*skip, "torch"]).failed.values())):
+        raise torch.OutOfMemoryError("a peer ran out of memory")
+
+
+def measure(sample: Sample, skip: Sequence[str]) -> dict[str, Any]:
+    return (_host_times if sample.case.name == "host" else _device_times)(_row_of(sample, skip))
 
 
 def _device_times(row: Row) -> dict[str, Any]:

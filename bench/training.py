@@ -23,6 +23,7 @@ from justgoal_kernels.runtime.files import parse_record, read_text, write_record
 
 from . import training_steps
 from .report import table
+from .sharing import in_turn
 from .training_steps import CONTENDERS, GIB, ROWS
 
 FORMAT = 1
@@ -96,8 +97,7 @@ def _run(options: argparse.Namespace, path: Path) -> None:
 
         def prepare(home: tuple[str, str]) -> None:
             for name, contender in (cell for cell in homes if homes[cell] == home):
-                # A failure may only be a lack of the memory that the others hold, so the timed run tries again.
-                failure = _call(children[home], training_steps.prepare, rows[name], contender, device)
+                failure = _call(children[home], in_turn, training_steps.prepare, rows[name], contender, device)
                 say(f"{name} {contender}: {failure or 'compiled'}")
 
         with ThreadPoolExecutor(options.jobs or max(1, min(cpu_count(), room))) as pool:

@@ -9,7 +9,7 @@ import pytest
 import torch
 from support import DEVICE, ROOT, python
 
-from bench import report
+from bench import report, sharing
 from justgoal_kernels.cli import main
 from justgoal_kernels.demo import data
 
@@ -116,3 +116,17 @@ def test_the_report_shows_a_failed_peer_as_failed(tmp_path):
     assert "| failed |" in output
     assert "quack failed on rms_norm 16384x4096: ImportError: no quack" in output
     assert (tmp_path / "run.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_a_warm_up_waits_for_memory_and_for_nothing_else(monkeypatch):
+    monkeypatch.setattr(sharing.time, "sleep", lambda _: None)
+    errors = [KeyError("other"), None, RuntimeError("CUBLAS_STATUS_ALLOC_FAILED"), RuntimeError("CUDA out of memory")]
+
+    def warm_up():
+        if error := errors.pop():
+            raise error
+
+    sharing.in_turn(warm_up)
+    assert len(errors) == 1
+    with pytest.raises(KeyError):
+        sharing.in_turn(warm_up)

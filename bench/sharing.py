@@ -1,0 +1,31 @@
+"""Lets many processes warm up on one GPU, although their peaks of memory do not fit together."""
+
+import gc
+import random
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+ATTEMPTS = 20
+
+
+def lacks_memory(reason: object) -> bool:
+    return any(words in str(reason) for words in ("out of memory", "ALLOC_FAILED"))
+
+
+def in_turn(warm_up: Callable[..., None], *args: Any) -> None:
+    """Repeats it while memory is short, and gives its memory back. What it has compiled so far stays compiled."""
+    for _ in range(ATTEMPTS):
+        short = False
+        try:
+            warm_up(*args)
+        except Exception as error:
+            if not (short := lacks_memory(error)):
+                raise
+        gc.collect()
+        torch.cuda.empty_cache()
+        if not short:
+            return
+        time.sleep(random.uniform(1, 4))
