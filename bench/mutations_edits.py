@@ -136,12 +136,14 @@ def mutations(candidate: Candidate) -> list[Mutation]:
 
 
 def with_helpers(candidate: Candidate) -> Candidate:
-    """For a kernel that leaves all its GPU code to a header or triton_lib: the same, with that code copied in."""
-    if header := re.fullmatch(r'((?:#define .+\n)*)#include "(.+)"\s*', candidate.cuda or ""):
-        cuda = header[1] + read_text(CSRC / header[2]).replace("#pragma once", "")
+    """For a kernel that leaves all its GPU code to headers or triton_lib: the same, with that code copied in."""
+    if mutations(candidate):
+        return candidate
+    if candidate.cuda:
+        cuda = re.sub(r'#include "(.+)"', lambda m: read_text(CSRC / m[1]).replace("#pragma once", ""), candidate.cuda)
         return dataclasses.replace(candidate, name=f"{candidate.name}+helpers", cuda=cuda)
     nodes = [node for node in ast.parse(candidate.python).body if getattr(node, "module", None) == TRITON_LIB]
-    if mutations(candidate) or len(nodes) != 1 or not isinstance(node := nodes[0], ast.ImportFrom):
+    if len(nodes) != 1 or not isinstance(node := nodes[0], ast.ImportFrom):
         return candidate
     helpers = definitions(PACKAGE / "triton_lib" / "__init__.py", [alias.name for alias in node.names])
     lines = candidate.python.split("\n")

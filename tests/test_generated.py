@@ -30,9 +30,13 @@ def test_every_class_has_one_portable_kernel_each_way(op):
     assert sorted(claims) == sorted((spec, name) for spec in op.specs for name in op.classes)
 
 
+@pytest.fixture(scope="module")
+def records():
+    return ledger.read(GENERATED / ledger.NAME)
+
+
 @each_kernel
-def test_the_ledger_has_its_verdict_and_its_source(kernel):
-    records = ledger.read(GENERATED / ledger.NAME)
+def test_the_ledger_has_its_verdict_and_its_source(kernel, records):
     verdict = next(record for record in records if record.get("hashes", {}).get("source") == kernel.hash)
     assert ledger.candidate_of(verdict, records).hashes["source"] == kernel.hash
 
