@@ -15,7 +15,7 @@ from torch import Tensor
 
 import justgoal_kernels as jg
 
-from .peers.recurrent import allow_fla_backward
+from .peers.recurrent import allow_fla_backward, keep_rule_uncompiled
 
 CONTENDERS = ("eager", "liger", "compile", "jg", "jg-compiled")
 GIB = 2**30
@@ -91,6 +91,8 @@ def model_of(row: Row, contender: str, device: str) -> Any:
             settings[f"linear_num_{kind}_heads"], settings[f"linear_{kind}_head_dim"] = row.recurrent
         if device == "cuda" and not contender.startswith("jg"):  # transformers uses it where it is installed
             allow_fla_backward()
+        if contender == "compile":
+            keep_rule_uncompiled()
     config = AutoConfig.for_model(
         row.family, tie_word_embeddings=row.tied, max_position_embeddings=row.length, use_cache=False, **settings
     )

@@ -5,6 +5,7 @@ import runpy
 import sys
 
 import pytest
+import torch
 from families import build, transformers
 from support import ROOT
 
@@ -28,6 +29,21 @@ def test_contenders_train_the_same_model(name):
     eager, ours = (training_steps.measure(row, contender, "cpu", 1) for contender in ("eager", "jg"))
     assert ours["first_loss"] == pytest.approx(eager["first_loss"], rel=1e-3)
     assert ours["last_loss"] < ours["first_loss"]
+
+
+def test_the_compiled_hybrid_leaves_the_delta_rule_to_its_library(monkeypatch):
+    from transformers.models.qwen3_5 import modeling_qwen3_5 as family
+
+    traced = []
+
+    def rule(query, key, value, **_):
+        traced.append(torch.compiler.is_compiling())
+        return value, None
+
+    monkeypatch.setattr(family, "torch_chunk_gated_delta_rule", rule)
+    model = training_steps.model_of(training_steps.tiny(training_steps.ROWS["qwen3.5"]), "compile", "cpu")
+    torch.compile(model.model.layers[0].linear_attn, backend="eager")(torch.randn(1, 8, 64, dtype=torch.bfloat16))
+    assert traced == [False]
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@
 import importlib
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 
 import justgoal_kernels as jg
@@ -17,6 +18,16 @@ def allow_fla_backward() -> None:
     It can still be timed.
     """
     vars(importlib.import_module("fla.ops.common.chunk_o"))["TRITON_ABOVE_3_7_1"] = True
+
+
+def keep_rule_uncompiled() -> None:
+    """Has a compiled Qwen3.5 layer call the delta rule that an eager one calls.
+
+    While torch 2.11 compiles, it claims to be exporting. transformers then passes over flash-linear-attention, and its
+    own loop is unrolled, which takes minutes and more memory than an H100 has.
+    """
+    names = vars(importlib.import_module("transformers.models.qwen3_5.modeling_qwen3_5"))
+    names["torch_chunk_gated_delta_rule"] = torch.compiler.disable(names["torch_chunk_gated_delta_rule"])
 
 
 def _fla_rule(inputs: Any) -> Function:
