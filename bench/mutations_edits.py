@@ -8,7 +8,9 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from justgoal_kernels import triton_lib
 from justgoal_kernels.gate.candidate import TRITON_LIB, Candidate
+from justgoal_kernels.runtime.errors import UsageError
 from justgoal_kernels.runtime.files import CSRC, PACKAGE, read_text
 from justgoal_kernels.runtime.fingerprint import definitions
 
@@ -18,7 +20,8 @@ _MASK_PLACES = {"tl.load": 1, "tl.store": 2, "tl.where": 0}
 _HALVES = ("tl.bfloat16", "tl.float16")
 _ROUNDED = "__uint_as_float(__float_as_uint({}) & 0xffff0000u)"  # to bfloat16's digits
 _HELPERS_IMPORTS = """\
-from typing import Any, Iterator, Sequence
+import math
+from typing import Any, Callable, Iterator, NamedTuple, Sequence, cast
 import torch
 import triton
 import triton.language as tl
@@ -135,6 +138,30 @@ def mutations(candidate: Candidate) -> list[Mutation]:
     return list(dict.fromkeys([*_triton_mutations(candidate.python), *_cuda_mutations(candidate.cuda or "")]))
 
 
+def _helpers(names: Sequence[str]) -> list[str]:
+    """These parts of triton_lib, each after those it uses. Public classes would fail the gate, so are imported."""
+    texts: dict[str, str] = {}
+    for text in definitions(PACKAGE / "triton_lib" / "__init__.py", names):
+        name = re.findall(r"^(?:def |class )?(\w+)", text, re.MULTILINE)[0]
+        if texts.setdefault(name, text) != text:
+            raise UsageError(f"two files of triton_lib define {name}, so one kernel cannot hold both")
+    ordered: list[str] = []
+
+    def add(name: str) -> None:
+        if (text := texts.pop(name, None)) is None:
+            return
+        if text.startswith("class ") and name in triton_lib.__all__:
+            text = f"from {TRITON_LIB} import {name}"
+        for node in ast.walk(ast.parse(text)):
+            if isinstance(node, ast.Name):
+                add(node.id)
+        ordered.append(text)
+
+    for name in names:
+        add(name)
+    return ordered
+
+
 def with_helpers(candidate: Candidate) -> Candidate:
     """For a kernel that leaves all its GPU code to headers or triton_lib: the same, with that code copied in."""
     if mutations(candidate):
@@ -145,7 +172,7 @@ def with_helpers(candidate: Candidate) -> Candidate:
     nodes = [node for node in ast.parse(candidate.python).body if getattr(node, "module", None) == TRITON_LIB]
     if len(nodes) != 1 or not isinstance(node := nodes[0], ast.ImportFrom):
         return candidate
-    helpers = definitions(PACKAGE / "triton_lib" / "__init__.py", [alias.name for alias in node.names])
+    helpers = _helpers([alias.name for alias in node.names])
     lines = candidate.python.split("\n")
     lines[node.lineno - 1 : node.end_lineno] = [_HELPERS_IMPORTS, *helpers]
     return dataclasses.replace(candidate, name=f"{candidate.name}+helpers", python="\n".join(lines))

@@ -4,6 +4,7 @@ import ast
 import collections
 import itertools
 import json
+import runpy
 from unittest import mock
 
 import pytest
@@ -33,6 +34,12 @@ def test_mutants_are_distinct_and_spread_over_kernels_and_kinds(originals):
         static.check(original)
     for mutant in chosen:
         ast.parse(mutant.candidate.python)
+
+
+def test_a_kernel_with_its_helpers_copied_in_defines_all_that_it_uses(originals, tmp_path):
+    for index, original in enumerate(originals):
+        if original.name.endswith("+helpers"):
+            assert callable(runpy.run_path(str(original.write(tmp_path / str(index))))["launch"])
 
 
 def test_a_change_is_seen_with_no_tolerance():
