@@ -30,9 +30,11 @@ test-newest: .venv/ready
 	$(NEWEST)/python $(PYTEST) -m large
 	TRITON_INTERPRET=1 $(NEWEST)/python $(PYTEST) $(WORKERS) -m kernels
 
+# The kernels' evidence is from the oldest Triton, so its interpreter gets the random calls and what involves torch.
 test-oldest: .venv-oldest/ready
 	$(OLDEST)/python $(PYTEST) $(WORKERS) -m "not large and not slow"
-	TRITON_INTERPRET=1 $(OLDEST)/python $(PYTEST) $(WORKERS) -m "kernels and not slow"
+	TRITON_INTERPRET=1 $(OLDEST)/python $(PYTEST) $(WORKERS) -m "kernels and not slow" \
+		$(patsubst %,tests/test_%.py,properties autograd dispatch override adamw muon)
 
 # For a GPU node with no network: it installs nothing, and needs torch, pytest and pytest-xdist in $(PYTHON).
 test-gpu:

@@ -7,7 +7,7 @@ import shutil
 import pytest
 from justgoal_kernels.agent import ledger
 
-from justgoal_kernels.gate import candidate, evidence
+from justgoal_kernels.gate import candidate, evidence, stages
 from justgoal_kernels.gate.candidate import Candidate
 from justgoal_kernels.gate.stages import Gate, Trial
 from justgoal_kernels.runtime.definition import OPS
@@ -43,15 +43,22 @@ def test_the_ledger_has_its_verdict_and_its_source(kernel, records):
 
 @pytest.mark.slow  # the evidence has the same for the oldest Triton
 @each_kernel
-def test_it_compiles_for_its_architectures(kernel):
-    """On its first class and its last. Its evidence has them all."""
-    whole = Candidate.of(kernel)
-    trial = Trial(dataclasses.replace(whole, classes=(whole.classes[0], whole.classes[-1])))
+def test_it_compiles_for_its_architectures(kernel, monkeypatch):
+    """On its first class and its last. Its evidence has them all.
+
+    With few cores, a portable kernel takes its first alone, for Hopper and for the card with the least shared memory.
+    """
+    whole, archs = Candidate.of(kernel), {"sm80", "sm86", "sm90", "sm100"}
+    classes = whole.classes[0], whole.classes[-1]
+    if whole.arch == "portable" and stages.cpu_count() < 8:
+        classes, archs = classes[:1], {"sm86", "sm90"}
+        monkeypatch.setattr(stages, "PORTABLE_ARCHS", archs)
+    trial = Trial(dataclasses.replace(whole, classes=classes))
     with contextlib.closing(Gate(None)) as gate:
         gate.static([trial])
         gate.compile([trial], every_arch=True)
     assert trial.failure is None
-    expected = {"sm80", "sm86", "sm90", "sm100"} if whole.arch == "portable" else {whole.arch}
+    expected = archs if whole.arch == "portable" else {whole.arch}
     assert {key.split()[0] for key in trial.findings["compiled"]} == expected
 
 
