@@ -7,6 +7,7 @@ import random
 
 import emulator
 import pytest
+import test_delta
 import torch
 from random_calls import check, draw
 from support import assert_same_function, leaf, naive_grouped_mm, pretend_admitted, strictly
@@ -74,3 +75,18 @@ def test_a_fault_in_the_core_shows(right, wrong, words, emulate, monkeypatch):
     a, b = leaf(950, 72).T, leaf(950, 136).detach()
     with pytest.raises(AssertionError, match=words) if words else contextlib.nullcontext():
         assert_same_function(*functions, a.detach().requires_grad_(), b)
+
+
+DELTA_CALLS = {
+    "head": {"sequences": (260, 0), "dim": 72},  # more chunks than stages
+    "channel": {"sequences": (40, 0), "heads": 2, "dim": 72, "value_dim": 72, "channels": True, "resets": True},
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", DELTA_CALLS)
+def test_the_delta_rule_follows_the_recurrence(name, emulate):
+    launched = emulate("gated_delta_rule", 0)
+    call = test_delta.draw("cpu", torch.float16, states=True, unused=3, **DELTA_CALLS[name])
+    test_delta.check(strictly(jg.gated_delta_rule), call)
+    assert "gradients" in [args[1] for args in launched]
