@@ -41,3 +41,12 @@ def settings(monkeypatch):
     yield apply
     monkeypatch.undo()
     dispatch.reload()
+
+
+@pytest.fixture
+def searches(monkeypatch):
+    """The positions in which transformers has looked for packing, which waits for the GPU."""
+    masking, searched = pytest.importorskip("transformers.masking_utils"), []
+    search = masking.find_packed_sequence_indices
+    monkeypatch.setattr(masking, "find_packed_sequence_indices", lambda ids: searched.append(ids) or search(ids))
+    return searched

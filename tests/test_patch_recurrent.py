@@ -51,6 +51,15 @@ def test_the_ops_run_and_every_gradient_matches(family):
 
 
 @each_family
+def test_packing_is_looked_for_only_in_positions_that_the_caller_gave(family, searches):
+    patched = pair(family)[1]
+    patched(**batch())
+    assert not searches
+    patched(**batch("packed"))
+    assert searches
+
+
+@each_family
 @pytest.mark.parametrize("marks", ["positions", "offsets"])
 def test_packed_documents_are_as_if_each_ran_alone(family, marks):
     model, patched = pair(family)

@@ -106,13 +106,9 @@ def test_what_differs_in_another_family_is_left_alone(family, left):
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen3", "phi3", "gemma3_text", "gpt2"])
-def test_packing_is_looked_for_only_in_positions_that_the_caller_gave(family, monkeypatch):
-    """The search waits for the GPU."""
-    masking, searched = transformers.masking_utils, []
-    search = masking.find_packed_sequence_indices
-    monkeypatch.setattr(masking, "find_packed_sequence_indices", lambda ids: searched.append(ids) or search(ids))
+def test_packing_is_looked_for_only_in_positions_that_the_caller_gave(family, searches):
     jg.patch(model := build(family))
     model(**batch())
-    assert not searched
+    assert not searches
     model(**batch("packed"))
-    assert searched
+    assert searches

@@ -56,7 +56,7 @@ def rewrite(forward: Function, recipe: Recipe) -> tuple[Any, tuple[str, ...]]:
         "causal_conv1d": recipe.recurrence and sites.convolutions(tree, recipe.recurrence.convolutions),
         "gated_delta_rule": recipe.recurrence and sites.delta_rules(tree, recipe.recurrence.rules),
         "documents": sites.handed_documents(tree, recipe.recurrent_layers),
-        "masks": recipe.masks and sites.counted_positions(tree),
+        "masks": recipe.masks and (sites.counted_positions(tree) or sites.counted_axes(tree)),
     }
     if found["glu"] and recipe.recompute:
         sites.lone_linears(tree, recipe.linears)

@@ -209,11 +209,26 @@ def forks(tree: ast.FunctionDef, callees: Collection[str]) -> bool:
     return found
 
 
-_COUNTING = re.compile(
+_COUNT = (
     r"if position_ids is None:\n    (\w+) = \w+\.get_seq_length\(\) if \w+ is not None else 0\n"
     r"    position_ids = torch\.arange\(\w+\.shape\[1\], device=[\w.]+\) \+ \1\n"
-    r"    position_ids = position_ids\.unsqueeze\(0\)"
 )
+_COUNTING = re.compile(_COUNT + r"    position_ids = position_ids\.unsqueeze\(0\)")
+_COUNTING_ON_AXES = re.compile(
+    _COUNT + r"    position_ids = position_ids\.view\(1, 1, -1\)\.expand\(4, .*\nelif .*\n.*\n"
+    r"if position_ids\.ndim == 3 and position_ids\.shape\[0\] == 4:\n"
+    r"    (\w+) = position_ids\[0\]\n    position_ids = position_ids\[1:\]\nelse:\n    \2 = None"
+)
+
+
+def counted_axes(tree: ast.FunctionDef) -> bool:
+    """As `counted_positions`, for a model with three axes of positions. The optional fourth is the masks'."""
+    pairs: Any = itertools.pairwise(tree.body)
+    for first, second in pairs:
+        if _COUNTING_ON_AXES.fullmatch(f"{ast.unparse(first)}\n{ast.unparse(second)}"):
+            first.body[-1].value.args[0].value = 3
+            return True
+    return False
 
 
 def counted_positions(tree: ast.FunctionDef) -> bool:
