@@ -8,7 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from justgoal_kernels.gate import Rejection, static
+from justgoal_kernels.gate import Rejection, lacks_memory, static
 from justgoal_kernels.gate.candidate import Candidate
 from justgoal_kernels.gate.compiling import compile_sample
 from justgoal_kernels.gate.processes import Child
@@ -69,7 +69,7 @@ class Lab:
         try:
             child.call(parity, plan, sample, timeout=CASE_SECONDS)
         except Rejection as rejection:
-            if re.search("out of memory|timed out", str(rejection)):  # the others' doing
+            if lacks_memory(rejection) or "timed out" in str(rejection):  # the others' doing
                 raise
             # A rejection counts only where the original passes.
             self._once((original, sample.case.name), lambda: child.call(parity, before, sample, timeout=CASE_SECONDS))

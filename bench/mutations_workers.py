@@ -8,7 +8,7 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
-from justgoal_kernels.gate import Rejection
+from justgoal_kernels.gate import Rejection, lacks_memory
 from justgoal_kernels.gate.candidate import Candidate
 from justgoal_kernels.gate.processes import Child
 from justgoal_kernels.gate.samples import Sample, cases_of, main_tensor
@@ -62,7 +62,7 @@ class Pool:
             with self._borrowed(heavy) as child:
                 return work(child)
         except Rejection as rejection:
-            if "out of memory" not in str(rejection):
+            if not lacks_memory(rejection):
                 raise
         with self._borrowed(heavy=True) as child:
             return work(child)

@@ -13,6 +13,7 @@ import torch._inductor.config
 from torch import Tensor
 
 import justgoal_kernels as jg
+from justgoal_kernels.gate import lacks_memory
 from justgoal_kernels.gate.baselines import gradients
 from justgoal_kernels.gate.samples import Sample
 from justgoal_kernels.gate.timing import Contender, interleave, rotated, round_to
@@ -21,7 +22,6 @@ from justgoal_kernels.runtime.explain import explain_inputs
 
 from .peers import CONTESTS
 from .peers.contest import Function, Peer
-from .sharing import lacks_memory
 
 ROUNDS = 40
 CHAIN = 32

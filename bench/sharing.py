@@ -8,11 +8,9 @@ from typing import Any
 
 import torch
 
+from justgoal_kernels.gate import lacks_memory
+
 ATTEMPTS = 20
-
-
-def lacks_memory(reason: object) -> bool:
-    return any(words in str(reason) for words in ("out of memory", "ALLOC_FAILED"))
 
 
 def in_turn(warm_up: Callable[..., None], *args: Any) -> None:

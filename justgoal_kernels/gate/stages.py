@@ -15,7 +15,7 @@ from ..runtime.cases import Case
 from ..runtime.errors import UsageError
 from ..runtime.plan import Plan
 from ..runtime.target import PORTABLE_ARCHS, TARGETS, Target, current_target
-from . import Rejection, static
+from . import Rejection, lacks_memory, static
 from .candidate import Candidate
 from .compiling import compile_sample
 from .processes import Child, cpu_count, in_parallel
@@ -154,7 +154,7 @@ class Gate:
                             sample = self._sample(trial, case)
                             errors = self._on_gpu("parity", trial.plans[case.name], sample, worker=worker)
                             trial.note("errors", case.name, errors or "skipped: it needs a card of 80 GB")
-                if not alone and trial.failure and "out of memory" in trial.failure[1]:
+                if not alone and trial.failure and lacks_memory(trial.failure[1]):
                     trial.failure = None  # the others held it
 
         remaining = self._announce("parity", trials)
