@@ -2,7 +2,7 @@
 //
 // GROUPED_ROWS or GROUPED_SUMS chooses the kernel. OFFSET is the type of the ends, and BIAS, if any, that of the bias.
 #pragma once
-#include "chunks.cuh"
+#include "finishers.cuh"
 #include "staged.cuh"
 
 #ifndef BIAS
@@ -12,24 +12,26 @@
 
 #if GROUPED_ROWS
 struct StoreRows {
+  static constexpr int CHUNKS = 1;
+  static constexpr bool MOVES = SCATTER;
   ELEMENT* out;
   const BIAS* bias;
   const int* places;
   int width;
-  using Line = int;  // of `out`, or -1
+  struct Fetched {};
 
-  DEVICE Line line(Place place, int row) const {
-    const int inside = min(row, place.rows - 1), target = SCATTER ? __ldg(places + inside) : inside;
-    return row < place.rows ? target : -1;
-  }
+  DEVICE int chunk(int lane, int) const { return lane; }
+  DEVICE void fetch(Place, Row, Fetched&) const {}
 
-  DEVICE void finish(Place place, const Line (&lines)[2], Total& total) const {
+  DEVICE void adjust(Place place, Total& total) const {
 #ifndef NO_BIAS
     if (place.end) add_vector<0, TILE_WIDTH / 2>(total, bias + i64(place.matrix) * width, place.column, width);
 #endif
-#pragma unroll
-    for (int h = 0; h < 2; ++h)
-      store_row(out + i64(lines[h]) * width + place.column, lines[h] < 0 ? 0 : width - place.column, total, h, 1.0f);
+  }
+
+  DEVICE void finish(Place place, Row row, const Chunk (&values)[1], Fetched) const {
+    const int column = place.column + 8 * row.lane;
+    store_if(row.exists && column < width, in_row(out + column, row.place, width), values[0]);
   }
 };
 
@@ -37,7 +39,7 @@ struct StoreRows {
 PRODUCT_KERNEL grouped_rows(LEFT_PARAMETERS, const __grid_constant__ TensorMap right, ELEMENT* out, const BIAS* bias,
                             const int* places, const OFFSET* ends, int groups, int rows, int depth, int width) {
   const RaggedRows<OFFSET, !SCATTER> tiles = {{ends, groups, rows}, depth, width};
-  multiply_tiles(LEFT, right, right, tiles, StoreRows{out, bias, places, width});
+  multiply_and_finish(LEFT, right, right, tiles, StoreRows{out, bias, places, width});
 }
 #endif
 

@@ -10,6 +10,7 @@
 //   A_FLIPPED, B_FLIPPED  a is [M, K] and b is [N, K] in memory, or if flipped [K, M] and [K, N]
 //   GATHER                a's rows in memory are named by a table
 //   PAIRED                a tile's halves are the same columns of two matrices
+//   FINISHERS             0, or the warps that run the epilogue; see finishers.cuh
 //
 // `Tiles` are in product_tiles.cuh. A `Work` has
 //   Line line(Place, int row) const                       before the products, for each row of this thread
@@ -20,10 +21,12 @@
 #include "product_tiles.cuh"
 #include "tma.cuh"
 
+constexpr int PRODUCT_THREADS = FINISHERS == 4 ? 512 : 384;
+
 #if CLUSTER > 1
-#define PRODUCT_KERNEL extern "C" __global__ void __cluster_dims__(2, 1, 1) __launch_bounds__(384, 1)
+#define PRODUCT_KERNEL extern "C" __global__ void __cluster_dims__(2, 1, 1) __launch_bounds__(PRODUCT_THREADS, 1)
 #else
-#define PRODUCT_KERNEL extern "C" __global__ void __launch_bounds__(384, 1)
+#define PRODUCT_KERNEL extern "C" __global__ void __launch_bounds__(PRODUCT_THREADS, 1)
 #endif
 
 // A kernel's parameters for a, and what it passes on.
@@ -35,7 +38,7 @@
 #define LEFT left
 #endif
 
-constexpr int STAGES = 4, PANELS = 2 + TILE_WIDTH / 64, PANEL_BYTES = 64 * 128;
+constexpr int STAGES = FINISHERS ? 3 : 4, PANELS = 2 + TILE_WIDTH / 64, PANEL_BYTES = 64 * 128;
 using Total = float[TILE_WIDTH / 2];
 
 // In either orientation a panel has 64 rows of a or columns of b. The first two are a's.
@@ -161,7 +164,7 @@ DEVICE void admit_gathered() {
 }
 
 template <typename Tiles, typename Work>
-DEVICE void multiply_steps(ProductShared& shared, Tiles tiles, const Work& work) {
+DEVICE void multiply_steps(ProductShared& shared, Tiles tiles, Work& work) {
   const int group = uniform(threadIdx.x / 128) - 1;
   auto release = [&](u32 slot) {
     if (CLUSTER > 1) arrive_in_both(shared.steps.empty[slot]);
@@ -191,8 +194,14 @@ DEVICE void multiply_steps(ProductShared& shared, Tiles tiles, const Work& work)
       begin_product();
 #pragma unroll
       for (int k = 0; k < 64; k += 16) {
-        wgmma<ELEMENT, A_FLIPPED, B_FLIPPED>(total, A_FLIPPED ? left.at(k, 0) : left.at(0, k),
-                                             B_FLIPPED ? right.at(k, 0) : right.at(0, k), 1);
+        // ptxas refuses an instruction that needs more than a thread's even share of the registers.
+        constexpr int WIDTH = PRODUCT_THREADS == 512 ? TILE_WIDTH / 2 : TILE_WIDTH;
+#pragma unroll
+        for (int n = 0; n < TILE_WIDTH; n += WIDTH) {
+          wgmma<ELEMENT, A_FLIPPED, B_FLIPPED>(reinterpret_cast<float(&)[WIDTH / 2]>(total[n / 2]),
+                                               A_FLIPPED ? left.at(k, 0) : left.at(0, k),
+                                               B_FLIPPED ? right.at(k, n) : right.at(n, k), 1);
+        }
       }
       end_product();
       wait_for_products<1>();
@@ -206,9 +215,9 @@ DEVICE void multiply_steps(ProductShared& shared, Tiles tiles, const Work& work)
   }
 }
 
-// `second` is b again, unless PAIRED.
-template <typename Left, typename Tiles, typename Work>
-DEVICE void multiply_tiles(const Left& a, const TensorMap& b, const TensorMap& second, Tiles tiles, const Work& work) {
+// The whole block must call this. Barriers that thread 0 has set up before are then ready too.
+template <typename Tiles>
+DEVICE ProductShared& begin_tiles() {
   static_assert(!Tiles::RAGGED_SUM || (A_FLIPPED && B_FLIPPED));
   ProductShared& shared = *reinterpret_cast<ProductShared*>(shared_bytes);
   if (threadIdx.x == 0) {
@@ -219,6 +228,13 @@ DEVICE void multiply_tiles(const Left& a, const TensorMap& b, const TensorMap& s
   __syncwarp();
   if (CLUSTER > 1) cluster_barrier();
   else __syncthreads();
+  return shared;
+}
+
+// `second` is b again, unless PAIRED.
+template <typename Left, typename Tiles, typename Work>
+DEVICE void multiply_tiles(const Left& a, const TensorMap& b, const TensorMap& second, Tiles tiles, const Work& work) {
+  ProductShared& shared = begin_tiles<Tiles>();
   if (uniform(threadIdx.x / 128) == 0) {
     give_up_registers<GATHER ? 56 : 40>();
     load_steps(shared, a, b, second, tiles);

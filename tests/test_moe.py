@@ -138,7 +138,7 @@ def test_gated_mlp_on_many_tokens_with_any_input_frozen(route, trained):
 @pytest.mark.parametrize(
     ("op", "case", "mib"),
     [
-        ("moe", "t16384 h2048 i768 e128 k8", 2100),
+        ("moe", "t16384 h2048 i768 e128 k8", 1740),
         ("gated_mlp", "t16384 h1024 i3072", 420),
         ("gated_mlp", "t16384 h4096 i14336", 2000),
     ],

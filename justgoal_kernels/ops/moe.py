@@ -200,11 +200,14 @@ def _cases() -> list[Case]:
             Case(f"{name} frozen tokens", "parity", some, frozen=("input", "top_k_weights", "gate_up_proj")),
         ]
     small = {"hidden": 40, "inner": 24, "routing": "skewed"}
+    few = {"tokens": range(200, 400), "experts": 8, "top": 2, "hidden": 264, "inner": range(520, 760, 8)}
     large = {"tokens": 2**16 + 1, "experts": 8, "top": 8}
     weights = {"tokens": 600, "experts": 257, "top": 4, "hidden": 2048, "inner": 2048}
     return [
         *cases,
         Case("odd", "parity", {"tokens": 300, "hidden": 75, "inner": 45, "experts": 5, "top": 2}).fainter("input"),
+        Case("few pairs, gpt-oss", "parity", few | oss | {"limit": 1.5, "routing": "foreign"}),
+        Case("few pairs", "parity", few),
         Case("most experts", "parity", small | {"tokens": 300, "experts": MOST_EXPERTS, "top": MOST_CHOICES}),
         Case("many tokens", "parity", small | {"tokens": range(66000, 70000), "experts": 3, "top": 2}),
         Case("past 2^31, projected", "parity", large | {"hidden": 64, "inner": 2056}, pieces=16),

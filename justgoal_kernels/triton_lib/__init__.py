@@ -68,7 +68,7 @@ from .experts import (
     unpair,
 )
 from .gated import mlp_backward, mlp_forward
-from .grouped import group_tiles, group_totals, grouped_product, grouped_rows, grouped_sums, tile_of
+from .grouped import group_tiles, group_totals, grouped_backward, grouped_product, grouped_rows, grouped_sums, tile_of
 from .head import head_blocks, head_gradients, rescale
 from .hopper_attention import mask_fields, panel_width, panels, query_sections, readable, writable
 from .hopper_delta import HopperDelta, token_panels
@@ -159,6 +159,7 @@ __all__ = [
     "gate_and_slopes",
     "group_tiles",
     "group_totals",
+    "grouped_backward",
     "grouped_product",
     "grouped_rows",
     "grouped_sums",

@@ -60,7 +60,7 @@ def mlp_backward(
     """Many tokens go in two or three parts, which bounds the scratch. A weight's gradient is rounded once for each."""
     (gate_weight, up_weight, down_weight), (grad_gate_weight, grad_up_weight, grad_down_weight) = weights, grad_weights
     tokens, inner = gate.shape
-    parts = min(max(tokens // LEAST_TOKENS, 1), 2 if input.shape[1] <= 2048 else 3)
+    parts = 1 if tokens <= 2 * LEAST_TOKENS else min(tokens // LEAST_TOKENS, 2 if input.shape[1] <= 2048 else 3)
     size = min(128 * cdiv(tokens, 128 * parts), tokens)
     onward = any(each is not None for each in (grad_input, grad_gate_weight, grad_up_weight))
     buffers = [

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from justgoal_kernels.launch import cdiv, run_triton, scratch
 
+from .head import rescale
 from .hopper_products import Core, suits_core
 from .matrix import add_bias, banded, elements, multiply, operand, through, tile_range
 
@@ -149,3 +150,19 @@ def group_totals(
     (groups, width), count = totals.shape, len(matrix if table is None else table)
     arguments = (operand(matrix), totals, ends, table, weights, places, count, groups, width)
     run_triton(_group_totals, groups * cdiv(width, 64), *arguments, ROWS=128, COLUMNS=64, num_warps=8)
+
+
+def grouped_backward(
+    grad: Tensor, a: Tensor, b: Tensor, ends: Tensor, gradients: list[Tensor | None], tiling: dict[str, Any],
+    core: Core | None = None,
+) -> None:  # fmt: skip
+    """`gradients` are those of a, b and the bias. An operand's is a grouped product of another form."""
+    for_a, for_b, for_bias = gradients
+    if for_bias is not None:
+        group_totals(grad if a.ndim == 2 else grad.T, for_bias, ends)
+    if grad.dtype != a.dtype:
+        rescale(grad, grad := scratch(*grad.shape, dtype=a.dtype))
+    if for_a is not None:
+        grouped_product(grad, b.mT, for_a, ends, tiling, core=core)
+    if for_b is not None:
+        grouped_product(a.mT, grad, for_b, ends, tiling, core=core)

@@ -28,29 +28,29 @@ def _column_sums(logits, sums, count, classes, stride: tl.int64, accumulate, ROW
     tl.store(sums + columns, before + tl.sum(total, 0), columns < classes)
 
 
+def _block_size(input: Tensor, stride: int, block: int) -> int:
+    most = min(max(min(block, block * ROW_BYTES // (stride * input.itemsize)), 2**26 // stride), MOST_TOKENS)
+    blocks = cdiv(len(input), max(most // 8 * 8, 8))
+    return min(8 * cdiv(len(input), 8 * blocks), len(input))
+
+
 def head_blocks(
-    input: Tensor, linear_weight: Tensor, block: int, gradients: Sequence[Tensor | None] = (None, None, None),
-    filled: bool = True,
-) -> Iterator[tuple[int, Tensor]]:  # fmt: skip
+    input: Tensor, linear_weight: Tensor, block: int, gradients: Sequence[Tensor | None] = (None, None, None)
+) -> Iterator[tuple[int, Tensor]]:
     """Yields each block's first token and its logits without the bias, whose rows start on 16-byte boundaries.
 
     A block has about `block` tokens, or more if the vocabulary is small. If any of `gradients` is given, the caller
-    overwrites the logits with their gradients, which are then carried into these float32 ones of the input, the weight
-    and the bias. Unless `filled`, the caller gets only their memory.
+    overwrites the logits with their gradients, which are then added into these of the input, the weight and the bias.
     """
     tokens, classes = len(input), len(linear_weight)
     for_input, for_weight, for_bias = gradients
-    stride = 64 * cdiv(classes, 64)
-    most = min(max(min(block, block * ROW_BYTES // (stride * input.itemsize)), 2**26 // stride), MOST_TOKENS)
-    most = max(most // 8 * 8, 8)
-    size = min(8 * cdiv(cdiv(tokens, cdiv(tokens, most)), 8), tokens)
+    size = _block_size(input, stride := 64 * cdiv(classes, 64), block)
     span = 64 * cdiv(classes, 64 * cdiv(classes, MOST_CLASSES))
     buffer = scratch(size, stride, dtype=input.dtype)
     for first in range(0, tokens, size):
         x = input[first : first + size]
         logits = buffer[: len(x), :classes]
-        if filled:
-            matmul(x, linear_weight.T, logits)
+        matmul(x, linear_weight.T, logits)
         yield first, logits
         if for_input is not None:
             for start in range(0, classes, span):
@@ -85,11 +85,18 @@ def rescale(
 
 
 def head_gradients(
-    input: Tensor, linear_weight: Tensor, block: int, gradients: Sequence[Tensor | None], filled: bool = True
+    input: Tensor, linear_weight: Tensor, block: int, gradients: Sequence[Tensor | None]
 ) -> Iterator[tuple[int, Tensor]]:
-    """`head_blocks` for gradients of any dtype. They are summed in float32, and rounded once."""
-    sums = [t if t is None or t.dtype == torch.float32 else scratch(*t.shape) for t in gradients]
-    yield from head_blocks(input, linear_weight, block, sums, filled)
+    """`head_blocks` for gradients of any dtype. Those of several parts are summed in float32, and rounded once."""
+    (tokens, hidden), classes = input.shape, len(linear_weight)
+    if gradients[1] is not None and input.itemsize == 2 and block < tokens <= block + 2 * hidden:
+        block = 8 * cdiv(tokens, 8)  # the longer block takes no more memory than the weight's sum would
+    in_parts = (classes > MOST_CLASSES, _block_size(input, 64 * cdiv(classes, 64), block) < tokens, True)
+    sums = [
+        scratch(*each.shape) if each is not None and each.dtype != torch.float32 and parts else each
+        for each, parts in zip(gradients, in_parts, strict=True)
+    ]
+    yield from head_blocks(input, linear_weight, block, sums)
     for total, gradient in zip(sums, gradients, strict=True):
         if total is not None and gradient is not None and total is not gradient:
             rescale(total, gradient)

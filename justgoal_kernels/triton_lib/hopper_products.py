@@ -65,17 +65,23 @@ class Core(NamedTuple):
 
     def run(
         self, name: str, a: Tensor, table: Tensor | None, bs: list[Tensor], *args: Any,
-        staged: Tensor | None = None, ragged_sum: bool = False, **macros: Any,
+        staged: Tensor | None = None, ragged_sum: bool = False, finished: bool = False, **macros: Any,
     ) -> None:  # fmt: skip
-        """a @ b.mT for each of `bs`, with a's rows in memory named by `table`, if any. `staged` is for staged.cuh."""
+        """a @ b.mT for each of `bs`, with a's rows in memory named by `table`, if any.
+
+        `staged` is for staged.cuh, and `finished` for finishers.cuh.
+        """
         lines, map_of = _lines(a), _ragged_map if ragged_sum else _map
         left = [map_of(lines)] if table is None else [lines, lines.stride(0), table, lines.shape[1]]
         maps = [map_of(_lines(b)) for b in bs] + ([] if staged is None else [_map(_lines(staged))])
         macros = {"PAIRED": 0, name.upper(): 1} | {key: value for key, value in macros.items() if value is not None}
+        finishers = 0 if not finished else 3 if table is None else 4
+        shared = 210 if finished else 193 if staged is None else 225
         self.kernels.run(
             name, target().sm_count // self.cluster * self.cluster, *left, *maps, *args,
-            threads=384, shared=(193 if staged is None else 225) * 1024, ELEMENT=a.dtype, CLUSTER=self.cluster,
-            A_FLIPPED=_is_flipped(a), B_FLIPPED=_is_flipped(bs[0]), GATHER=table is not None, **macros,
+            threads=512 if finishers == 4 else 384, shared=shared * 1024, ELEMENT=a.dtype, CLUSTER=self.cluster,
+            A_FLIPPED=_is_flipped(a), B_FLIPPED=_is_flipped(bs[0]), GATHER=table is not None, FINISHERS=finishers,
+            **macros,
         )  # fmt: skip
 
     def rows(
@@ -84,7 +90,7 @@ class Core(NamedTuple):
         """As `grouped_rows`, for `a` and `out` with adjacent columns."""
         arguments = (out, bias, places, ends, len(ends), *a.shape, out.shape[1])
         macros = {"OFFSET": ends.dtype, "BIAS": _dtype(bias), "SCATTER": places is not None}
-        self.run("grouped_rows", a, None, [b.mT], *arguments, **macros)
+        self.run("grouped_rows", a, None, [b.mT], *arguments, finished=True, **macros)
 
     def sums(self, a: Tensor, b: Tensor, out: Tensor, ends: Tensor, table: Tensor | None = None) -> None:
         """out[group] = a[rows].T @ b[rows], or with a table a[table[rows]], for operands with adjacent columns."""
@@ -105,19 +111,20 @@ class Core(NamedTuple):
         self.run(
             "gate_forward", input, tokens, weights, *saved, hidden, bias, pairs, ends, *sizes, gate.alpha, gate.limit,
             ACTIVATION=gate.activation, INTERLEAVED=gate.interleaved, PAIRED=not gate.interleaved, BIAS=_dtype(bias),
+            SORTED=pairs is not None, finished=True,
         )  # fmt: skip
 
     def gate_backward(
         self, grad: Tensor, down: Tensor, saved: list[Tensor], slopes: list[Any], hidden: Tensor | None, gate: Gate,
         routes: Routes | None = None, weights: Tensor | None = None, shares: Tensor | None = None,
     ) -> None:  # fmt: skip
-        """`slopes` take the gradients of `saved`, and have its strides."""
+        """`slopes` take the gradients of `saved`, and have its strides. `routes` and `weights` come together."""
         ends, pairs, tokens = routes or (None, None, None)
         sizes = (1 if ends is None else len(ends), len(saved[0]), *down.shape[-2:], saved[0].stride(0))
         self.run(
             "gate_backward", grad, tokens, [down.mT], *saved, *slopes, hidden, weights, shares, pairs, ends, *sizes,
             gate.alpha, gate.limit, ACTIVATION=gate.activation, INTERLEAVED=gate.interleaved,
-            WEIGHT=_dtype(weights) or grad.dtype,
+            WEIGHT=_dtype(weights) or grad.dtype, SORTED=pairs is not None, finished=True,
         )  # fmt: skip
 
 

@@ -51,6 +51,7 @@ inline void store_words(u64 to, auto... words) {
 }
 inline void st_global_v4_b32(u64 to, u32 a, u32 b, u32 c, u32 d) { store_words(to, a, b, c, d); }
 inline void st_global_v2_b32(u64 to, u32 a, u32 b) { store_words(to, a, b); }
+inline void st_global_b32(u64 to, u32 a) { store_words(to, a); }
 inline void ld_acquire_gpu_global_s32(int& to, u64 from) { pause_thread(), to = __ldg((int*)from); }
 inline void red_release_gpu_global_max_s32(u64 to, int value) { *(int*)to = max(__ldg((int*)to), value); }
 inline void atom_relaxed_gpu_global_inc_u32(auto& before, u64 to, u32) { before = (*(u32*)in_global(to, 4))++; }

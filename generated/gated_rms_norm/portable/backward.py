@@ -21,10 +21,10 @@ from justgoal_kernels.triton_lib import (
     wait_for_previous_kernel,
 )
 
-TILE = 2048
-PER_THREAD = 8
+TILE = 4096
+PER_THREAD = 16
 STAGES = 3
-WARPS_PER_SM = 32
+WARPS_PER_SM = 8
 
 
 @triton.jit(do_not_specialize=["count"])

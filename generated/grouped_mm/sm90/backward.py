@@ -2,8 +2,8 @@
 
 from torch import Tensor
 
-from justgoal_kernels.launch import CudaFile, scratch
-from justgoal_kernels.triton_lib import Core, group_totals, grouped_product, matrix_tiling, rescale
+from justgoal_kernels.launch import CudaFile
+from justgoal_kernels.triton_lib import Core, grouped_backward, matrix_tiling
 
 CLUSTER = 2
 OTHERS = (128, 256, 64, 8, 4)  # rows, columns, depth, warps, stages
@@ -19,12 +19,5 @@ def launch(
     grad_output: Tensor, mat_a: Tensor, mat_b: Tensor, offs: Tensor,
     grad_mat_a: Tensor | None, grad_mat_b: Tensor | None, grad_bias: Tensor | None,
 ) -> None:  # fmt: skip
-    if grad_bias is not None:
-        group_totals(grad_output if mat_a.ndim == 2 else grad_output.T, grad_bias, offs)
-    grad = grad_output
-    if grad.dtype != mat_a.dtype:
-        rescale(grad_output, grad := scratch(*grad.shape, dtype=mat_a.dtype))
-    if grad_mat_a is not None:
-        grouped_product(grad, mat_b.mT, grad_mat_a, offs, matrix_tiling(*OTHERS), core=Core(kernels, CLUSTER))
-    if grad_mat_b is not None:
-        grouped_product(mat_a.mT, grad, grad_mat_b, offs, matrix_tiling(*OTHERS), core=Core(kernels, CLUSTER))
+    gradients = [grad_mat_a, grad_mat_b, grad_bias]
+    grouped_backward(grad_output, mat_a, mat_b, offs, gradients, matrix_tiling(*OTHERS), Core(kernels, CLUSTER))

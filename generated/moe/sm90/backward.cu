@@ -1,2 +1,1 @@
-#define WEIGHTED
 #include "gated.cuh"
