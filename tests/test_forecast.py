@@ -12,7 +12,7 @@ from justgoal_kernels.agent.cli import main
 from justgoal_kernels.agent.forecast import collect, data, forecaster, triage
 from justgoal_kernels.agent.forecast.bins import BINS, Forecast, bin_of, legend
 from justgoal_kernels.agent.forecast.forecaster import Forecaster, Recipe
-from justgoal_kernels.agent.forecast.question import Entry, Question, Setting, excerpt, facts
+from justgoal_kernels.agent.forecast.question import Entry, Question, Setting, contrasts, excerpt, facts
 from justgoal_kernels.agent.forecast.source import code_of
 from pretend import CARD, PretendGate
 from regeneration import bench_fixture, command_that_writes, kernel  # noqa: F401
@@ -109,9 +109,22 @@ def test_a_short_context_gets_the_lines_that_matter_from_anywhere_in_the_file():
         Entry(code_of(f"TILE = {n}\n{filler}use(TILE)\n{end}", None), []) for n, end in ((2, ""), (8, "sync()"))
     )
     question = Question(FAST.setting, new, old)
-    budget = len("".join([*facts(question), "use(TILE)", "+ sync()"]))
-    assert excerpt(question, budget, len).split("\n") == [*facts(question), "use(TILE)", "+ sync()"]
+    wanted = [*contrasts(question), *facts(question), "use(TILE)", "+ sync()"]
+    assert excerpt(question, len("".join(wanted)), len).split("\n") == wanted
     assert "TILE = 8, up 4x" in facts(question)
+
+
+def test_contrasts_say_in_words_how_a_candidate_differs():
+    old = Entry(code_of("TILE = 8\nPER_THREAD = 4\nHINT = 0\nf()", None), [["f", 64, 0, 0]])
+    new = Entry(code_of("TILE = 8\nPER_THREAD = 16\nHINT = 1\nf()", None), [["f", 255, 512, 0]])
+    assert contrasts(Question(FAST.setting, new, old)) == [
+        "same code, moved",
+        "heavy spills, against none",
+        "most registers, quadruple",
+        "little shared, equal",
+        "Triton against unknown Triton",
+        "PER THREAD 16 quadruple",
+    ]
 
 
 def test_a_question_never_holds_its_answer():

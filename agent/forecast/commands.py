@@ -15,7 +15,7 @@ from .. import ledger, model, sweep, workspace
 from . import collect, data, triage
 from .forecaster import DATA, KINDS, LOCAL_MODEL, Forecaster, Recipe, needs_extra
 
-MIN_CONTEXT = 128  # tokens, which the facts alone take
+MIN_CONTEXT = 64  # tokens, which the contrasts alone take
 _FOLDER_HELP = f"default: {triage.FOLDER}"
 
 
@@ -31,7 +31,7 @@ def _recipes(options: argparse.Namespace, kinds: list[str]) -> list[Recipe]:
     if (options.local_model and not local) or ((options.hosted_model or options.base_url) and not hosted):
         raise UsageError("--local-model needs --kind local or blend; --hosted-model and --base-url need --kind hosted")
     if options.context < MIN_CONTEXT:
-        raise UsageError(f"--context must be {MIN_CONTEXT} or more, to hold the facts about a candidate")
+        raise UsageError(f"--context must be {MIN_CONTEXT} or more, to hold how a candidate differs")
     name = options.local_model or LOCAL_MODEL
     if (folder := Path(name).expanduser()).is_dir():
         name = str(folder.resolve())

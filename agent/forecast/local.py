@@ -21,7 +21,7 @@ from .question import Question, excerpt
 
 ADAPTER = "adapter.safetensors"
 BATCH = 8
-RATE = 5e-4
+RATE = 1e-3
 
 
 def score(logits: Tensor, labels: Tensor) -> Tensor:
@@ -36,33 +36,36 @@ class Local:
     def __init__(self, name: str, context: int, steps: int) -> None:
         self._steps, self._device = steps, "cuda" if torch.cuda.is_available() else "cpu"
         self._half = self._device == "cuda" or torch.cpu._is_avx512_bf16_supported()
-        transformers.logging.set_verbosity_error()  # it would warn that the head is new
+        transformers.logging.set_verbosity_error()  # it would warn of the pretrained head, which is not used
         transformers.logging.disable_progress_bar()
         torch.manual_seed(0)
         try:
             self._tokenizer = tokenizer = transformers.AutoTokenizer.from_pretrained(name)
             tokenizer.pad_token, tokenizer.padding_side = tokenizer.pad_token or tokenizer.eos_token, "right"
-            model = transformers.AutoModelForSequenceClassification.from_pretrained(
-                name, num_labels=len(BINS), pad_token_id=tokenizer.pad_token_id, dtype=torch.float32
-            )
+            model = transformers.AutoModel.from_pretrained(name, dtype=torch.float32)
         except (OSError, ValueError, RuntimeError) as error:
             raise UsageError(f"cannot load the model {name}: {' '.join(str(error).split())[:300]}") from None
         window = min(context, tokenizer.model_max_length, getattr(model.config, "max_position_embeddings", context))
         self._budget = window - tokenizer.num_special_tokens_to_add()
         self._cost = functools.cache(lambda line: len(tokenizer.tokenize(line + "\n")))
-        lora = peft.LoraConfig(task_type="SEQ_CLS", r=16, lora_alpha=32, target_modules="all-linear")
+        lora = peft.LoraConfig(r=16, lora_alpha=32, target_modules="all-linear")
         self._model = peft.get_peft_model(model, lora).to(self._device).eval()  # no dropout
+        self._head = torch.nn.Linear(model.config.hidden_size, len(BINS), device=self._device)
+        torch.nn.init.zeros_(self._head.weight)
 
     def _logits(self, questions: Sequence[Question]) -> Tensor:
+        """From the mean of the tokens' states, so that each word has a say from the first step on."""
         texts = [excerpt(each, self._budget, self._cost) for each in questions]
         tokens = self._tokenizer(texts, padding=True, return_tensors="pt").to(self._device)
         with torch.autocast(self._device, torch.bfloat16, enabled=self._half):
-            return self._model(**tokens).logits.float()
+            states = self._model(**tokens).last_hidden_state.float()
+        total = (states * tokens.attention_mask[..., None]).sum(1)
+        return self._head(F.layer_norm(total, total.shape[1:]))
 
     def fit(self, rows: Sequence[Measurement]) -> None:
         count = self._steps * BATCH
         drawn = itertools.cycle(examples(rows, count // len(rows) + 2, seed=len(rows)))
-        weights = [each for each in self._model.parameters() if each.requires_grad]
+        weights = [each for each in (*self._model.parameters(), *self._head.parameters()) if each.requires_grad]
         optimizer = torch.optim.AdamW(weights, RATE)
         for step in range(self._steps):
             optimizer.param_groups[0]["lr"] = RATE * min(10 * (step + 1) / self._steps, 1 - step / self._steps)
@@ -77,15 +80,18 @@ class Local:
         batches = (self._logits(questions[at : at + BATCH]) for at in range(0, len(questions), BATCH))
         return [Forecast.of(row) for logits in batches for row in logits.softmax(-1).tolist()]
 
+    def _state(self) -> dict[str, Tensor]:
+        return peft.get_peft_model_state_dict(self._model, save_embedding_layers=False) | self._head.state_dict()
+
     def save(self, folder: Path) -> None:
-        state = peft.get_peft_model_state_dict(self._model, save_embedding_layers=False)
-        write_atomically(folder / ADAPTER, safetensors.torch.save(state))
+        write_atomically(folder / ADAPTER, safetensors.torch.save(self._state()))
 
     def load(self, folder: Path, rows: Sequence[Measurement]) -> None:
         try:
             state = safetensors.torch.load((folder / ADAPTER).read_bytes())
-            if state.keys() != peft.get_peft_model_state_dict(self._model, save_embedding_layers=False).keys():
+            if state.keys() != self._state().keys():
                 raise RuntimeError("it is for another model")
+            self._head.load_state_dict({name: state.pop(name) for name in self._head.state_dict()})
             peft.set_peft_model_state_dict(self._model, state)
         except (safetensors.SafetensorError, RuntimeError) as error:
             raise UsageError(f"cannot use {folder / ADAPTER}: {str(error)[:300]}; train again") from None

@@ -1,6 +1,8 @@
 """What a forecaster is asked, and how that reads as text."""
 
+import bisect
 import functools
+import math
 import re
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -86,8 +88,37 @@ def _constant(name: str, question: Question) -> str:
     return f"{line}, was {theirs.constants[name]}"
 
 
+def _word(value: float, words: str, *bounds: float) -> str:
+    return words.split()[bisect.bisect(bounds, value)]
+
+
+def _ratio(new: float, old: float) -> str:
+    words = "tiny quarter half less equal more double quadruple huge"
+    return _word(math.log2(new / old), words, -2.5, -1.5, -0.6, -0.1, 0.1, 0.6, 1.5, 2.5)
+
+
+def contrasts(question: Question) -> list[str]:
+    """How the candidate differs, in words. A tokenizer cuts numbers into pieces that say nothing of their size."""
+    setting, candidate, incumbent = question
+    ours, theirs = ({name: value for name, value in e.code.numbers.items() if value > 0} for e in question[1:])
+    changed = [name for name in ours if theirs.get(name, ours[name]) != ours[name]]
+    distance = sum(abs(math.log2(ours[name] / theirs[name])) for name in changed)
+    (registers, spilled, shared), (old_registers, old_spilled, old_shared) = candidate.resources, incumbent.resources
+    same = candidate.code.structure == incumbent.code.structure
+    pace = _word(setting.bytes / incumbent.us / 1e6, "slow fair fast", 2.0, 2.7) if incumbent.us else "unknown"
+    pressure = _word(registers, "few several many most", 41, 97, 200)
+    return [
+        f"{'same' if same else 'other'} code, {_word(distance, 'unchanged near moved far remote', 0.1, 1.5, 3.5, 5.5)}",
+        f"{_word(spilled, 'no light heavy', 1, 256)} spills, against {_word(old_spilled, 'none some', 1)}",
+        f"{pressure} registers, {_ratio(registers + 1, old_registers + 1)}",
+        f"{_word(shared >> 10, 'little much full', 48, 113)} shared, {_ratio(shared + 2048, old_shared + 2048)}",
+        f"{candidate.language} against {pace} {incumbent.language}",
+        *(f"{name.replace('_', ' ')} {ours[name]:g} {_ratio(ours[name], theirs[name])}" for name in changed),
+    ]
+
+
 def facts(question: Question) -> list[str]:
-    """All but the code, the most telling first."""
+    """All but the code, in figures."""
     setting, candidate, incumbent = question
     same = candidate.code.structure == incumbent.code.structure
     pace, card = "unmeasured", TARGETS.get(f"sm{setting.capability}")
@@ -110,7 +141,7 @@ def _marks(line: str) -> tuple[frozenset[str], bool]:
 
 
 def excerpt(question: Question, budget: int, cost: Callable[[str], int]) -> str:
-    """The facts, then the whole lines of code that matter most and fit, in their own order.
+    """The contrasts and the facts, then the whole lines of code that matter most and fit, in their own order.
 
     A line counts for using a constant that changed, for differing from the incumbent, and for moving or awaiting data.
     """
@@ -126,7 +157,7 @@ def excerpt(question: Question, budget: int, cost: Callable[[str], int]) -> str:
 
     code = {line if line in other else f"+ {line}": weight(line) for line in own}
     code |= {f"- {line}": weight(line) for line in other if line not in own}
-    head, kept = facts(question), set()
+    head, kept = [*contrasts(question), *facts(question)], set()
     for line in [*head, *sorted(code, key=lambda line: -code[line])]:
         if code.get(line, 0) >= 0 and cost(line) <= budget:
             budget -= cost(line)
