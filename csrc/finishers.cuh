@@ -70,7 +70,7 @@ DEVICE void finish_rows(Tiles tiles, const Work& work, u32 warp) {
   for (Place place; tiles.next(place);) {
     if (place.row >= place.rows) continue;
     const u32 height = place.row + 64 < place.rows ? 128 : 64;
-    int places[EACH];  // A lane holds those of four rows. ptxas would repeat a read-only load in the loop.
+    int places[EACH];  // A lane holds those of four rows.
 #pragma unroll
     for (int i = 0; i < EACH; ++i)
       if (Work::MOVES) places[i] = work.places[min(place.row + threadIdx.x % 32 * EACH + i, place.rows - 1u)];
