@@ -1,22 +1,25 @@
 """The parts of the gate that need no GPU."""
 
+import collections
 import contextlib
 import dataclasses
 import os
 import time
+from unittest import mock
 
 import pytest
 import torch
 
-from justgoal_kernels.gate import Rejection, static
+from justgoal_kernels.gate import Rejection, stages, static
 from justgoal_kernels.gate.candidate import Candidate
 from justgoal_kernels.gate.parity import Oracle
 from justgoal_kernels.gate.processes import Child
 from justgoal_kernels.gate.samples import Sample
-from justgoal_kernels.gate.stages import Gate, Trial
+from justgoal_kernels.gate.stages import WORKER_BYTES, Gate, Trial
 from justgoal_kernels.runtime.cases import Case
 from justgoal_kernels.runtime.definition import OPS
 from justgoal_kernels.runtime.files import GENERATED
+from justgoal_kernels.runtime.target import TARGETS
 from justgoal_kernels.runtime.tree import read_kernel
 
 
@@ -138,3 +141,19 @@ def test_only_a_faint_case_tells_a_float16_intermediate_from_rounding():
     judge(case)
     with pytest.raises(Rejection, match="output"):
         judge(case.fainter("input"))
+
+
+def test_workers_that_share_the_card_get_time_for_each_others_turns(monkeypatch):
+    timeouts = set()
+
+    def call(function, *args, timeout):
+        if function.__name__ == "release_memory":
+            return 3 * WORKER_BYTES
+        timeouts.add((args[1].case.pieces > 1, timeout))
+        return {"output": [0.0] * 4}
+
+    monkeypatch.setattr(stages, "Child", mock.MagicMock(return_value=mock.Mock(call=call)))
+    kernel = Candidate.of(read_kernel(GENERATED / "glu/portable/forward.py"))
+    with contextlib.closing(Gate(TARGETS["sm90"], jobs=8, timeout=10)) as gate:
+        gate.parity([Trial(kernel, plans=collections.defaultdict(dict)) for _ in range(16)])
+    assert timeouts == {(False, 30), (True, 10)}

@@ -151,8 +151,8 @@ class Gate:
                     done = case.name in trial.findings.get("errors", {})
                     if trial.failure is None and not done and (alone or case.pieces == 1):
                         with trial.stage("parity", case.name):
-                            sample = self._sample(trial, case)
-                            errors = self._on_gpu("parity", trial.plans[case.name], sample, worker=worker)
+                            job = trial.plans[case.name], self._sample(trial, case)
+                            errors = self._on_gpu("parity", *job, extra_seconds=0 if alone else waits, worker=worker)
                             trial.note("errors", case.name, errors or "skipped: it needs a card of 80 GB")
                 if not alone and trial.failure and lacks_memory(trial.failure[1]):
                     trial.failure = None  # the others held it
@@ -161,6 +161,7 @@ class Gate:
         count = min(self._jobs, len(remaining) // 4)
         if count > 1:
             count = min(count, self._on_gpu("release_memory") // WORKER_BYTES)
+        waits = self._timeout * max(count - 1, 0)  # the card takes the workers in turn
         with contextlib.ExitStack() as stack, ThreadPoolExecutor(max(count, 1)) as pool:
             workers = [None, *(stack.enter_context(contextlib.closing(Child(gpu=True))) for _ in range(count - 1))]
             queue = iter(remaining)
