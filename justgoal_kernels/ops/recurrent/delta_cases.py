@@ -64,7 +64,8 @@ def cases() -> list[Case]:
         some: dict[str, Any] = {"batch": 2, "length": range(130, 450), "heads": 4, "key_heads": 4, "channels": channels}
         grouped = some | {"key_heads": 2, "states": True}
         documents = {"states": True, "sequences": (5, 7, 0, 64, 1, 131, 0), "unused": 9}
-        small = {"dim": 72, "value_dim": 40, "heads": 3, "key_heads": 1, "dtype": torch.float16, "qk_l2norm": False}
+        # g's gradient has about one independent error for each head and document, and the worst of few is luck.
+        small = {"dim": 72, "value_dim": 40, "heads": 93, "key_heads": 31, "dtype": torch.float16, "qk_l2norm": False}
         found += [
             Case(f"{name}", "parity", some, "sliced"),
             Case(f"{name}, strong decay", "parity", some | {"decay": 4.0}, "ragged"),
@@ -73,6 +74,7 @@ def cases() -> list[Case]:
             Case(f"{name}, frozen", "parity", some, "transposed", frozen=("q", "v", "beta")),
             Case(f"{name}, states", "parity", grouped | {"decay": 0.001, "beta_logit": (-5.0, 1.0)}, "swapped"),
             Case(f"{name}, state alone", "parity", grouped, "misaligned", frozen=("q",), graded=(1,)),
+            Case(f"{name}, one key head", "parity", some | {"batch": 5, "heads": 3, "key_heads": 1}),
             Case(f"{name}, one token", "parity", grouped | {"batch": 9, "length": 1}),
             Case(f"{name}, long", "parity", grouped | {"batch": 1, "length": range(2100, 2400), "decay": 0.001}),
             Case(f"{name}, states", "parity", grouped).fainter("v", "initial_state"),
