@@ -145,14 +145,14 @@ class Gate:
     def parity(self, trials: Sequence[Trial]) -> None:
         """Many kernels share the card, since the host sets the pace. Large cases then have it to themselves."""
 
-        def check(some: Iterable[Trial], alone: bool, worker: Child | None = None) -> None:
+        def check(some: Iterable[Trial], alone: bool, worker: Child | None = None, waits: float = 0) -> None:
             for trial in some:
                 for case, _ in self._cases(trial, "parity"):
                     done = case.name in trial.findings.get("errors", {})
                     if trial.failure is None and not done and (alone or case.pieces == 1):
                         with trial.stage("parity", case.name):
                             job = trial.plans[case.name], self._sample(trial, case)
-                            errors = self._on_gpu("parity", *job, extra_seconds=0 if alone else waits, worker=worker)
+                            errors = self._on_gpu("parity", *job, extra_seconds=waits, worker=worker)
                             trial.note("errors", case.name, errors or "skipped: it needs a card of 80 GB")
                 if not alone and trial.failure and lacks_memory(trial.failure[1]):
                     trial.failure = None  # the others held it
@@ -165,7 +165,7 @@ class Gate:
         with contextlib.ExitStack() as stack, ThreadPoolExecutor(max(count, 1)) as pool:
             workers = [None, *(stack.enter_context(contextlib.closing(Child(gpu=True))) for _ in range(count - 1))]
             queue = iter(remaining)
-            list(pool.map(lambda worker: check(queue, False, worker), workers))
+            list(pool.map(lambda worker: check(queue, False, worker, waits), workers))
         check(remaining, True)
 
     def streams(self, trials: Sequence[Trial]) -> None:
