@@ -4,7 +4,9 @@ import argparse
 import ast
 import dataclasses
 import inspect
+import os
 import platform
+import select
 import sys
 from collections.abc import Sequence
 from importlib import metadata
@@ -26,12 +28,24 @@ def positive(text: str) -> int:
     return int(text)
 
 
+def _reader_has_left() -> bool:
+    """Whether standard output is a pipe that nothing reads any more, as after `| head`."""
+    poll = select.poll()
+    poll.register(1, select.POLLERR)
+    return bool(poll.poll(0))
+
+
 def run_command(parser: argparse.ArgumentParser, argv: Sequence[str] | None) -> int:
     """Runs the chosen subcommand. What the user can mend becomes one line and exit code 2."""
     options = parser.parse_args(argv)
     try:
-        return int(options.run(options) or 0)
+        code = int(options.run(options) or 0)
+        print(end="", flush=True)
+        return code
     except (UsageError, KernelError, OSError) as error:
+        if isinstance(error, BrokenPipeError) and _reader_has_left():
+            os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # Python flushes again as it exits
+            return 141  # as after SIGPIPE
         print(f"{parser.prog}: error: {error}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:

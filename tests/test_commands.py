@@ -1,9 +1,12 @@
 """The `jg` command, the benchmark's report, the examples and the documentation."""
 
 import json
+import os
 import re
 import runpy
 import shutil
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -21,6 +24,24 @@ def test_info_lists_versions_and_a_route_for_every_class(capsys):
     output = capsys.readouterr().out
     assert torch.__version__ in output
     assert re.search(r"d128-extras +" + ("forward attention/" if DEVICE else "torch, because kernels need"), output)
+
+
+def test_a_reader_that_leaves_early_causes_no_message():
+    reader, writer = os.pipe()
+    os.close(reader)
+    with open(writer, "w") as pipe:
+        command = [sys.executable, "-m", "justgoal_kernels", "info"]
+        done = subprocess.run(command, stdout=pipe, stderr=subprocess.PIPE, text=True, cwd=ROOT, check=False)
+    assert done.returncode == 141 and "pipe" not in done.stderr
+
+
+def test_any_other_broken_pipe_is_an_error(monkeypatch, capsys):
+    def fail():
+        raise BrokenPipeError("a worker's pipe")
+
+    monkeypatch.setattr("justgoal_kernels.cli.current_target", fail)
+    assert main(["info"]) == 2
+    assert "a worker's pipe" in capsys.readouterr().err
 
 
 @pytest.mark.skipif(DEVICE is not None, reason="needs a machine with no GPU")
