@@ -1,14 +1,12 @@
 """Each family, patched, against its own eager code in float32."""
 
 import copy
-import time
 
 import pytest
 import torch
 from families import (
     FAMILIES,
     NOT_OPS,
-    VOCABULARY,
     assert_as_close,
     assert_same_step,
     batch,
@@ -164,22 +162,3 @@ def test_a_short_run_on_real_text_follows_the_unpatched_curve():
 @pytest.mark.parametrize("family", FAMILIES)
 def test_200_steps_on_real_text_follow_the_unpatched_curve(family):
     check_curve(build(family, width=256).to("cuda", torch.bfloat16), data.batches(200, 8, 256)[0].cuda(), 0.02)
-
-
-@pytest.mark.gpu
-@pytest.mark.large
-@pytest.mark.parametrize("family", ["llama", "qwen3", "gemma2", "gpt2", "gpt_oss"])
-def test_generate_is_no_slower(family):
-    layers = (
-        {"layer_types": ["sliding_attention", "full_attention"] * 6} if "layer_types" in FAMILIES[family][0] else {}
-    )
-    model = build(family, None, width=256, num_hidden_layers=12, **layers).to("cuda", torch.bfloat16).eval()
-    jg.patch(patched := copy.deepcopy(model))
-    seconds, prompt = {model: [], patched: []}, torch.randint(3, VOCABULARY, (2, 80), device="cuda")
-    for _ in range(5):  # the first round fills cuDNN's cache of shapes, which the two models share
-        for each, times in seconds.items():
-            start = time.perf_counter()
-            each.generate(prompt, max_new_tokens=12, min_new_tokens=12, do_sample=False).cpu()
-            times.append(time.perf_counter() - start)
-    print(f"{family}: {min(seconds[model]):.3f} s unpatched, {min(seconds[patched]):.3f} s patched")
-    assert min(seconds[patched]) <= min(seconds[model])

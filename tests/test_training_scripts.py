@@ -9,7 +9,7 @@ import torch
 from families import build, transformers
 from support import ROOT
 
-from bench import soak, training, training_steps
+from bench import decoding, soak, training, training_steps
 
 
 def test_the_finetune_example_lowers_the_loss_and_saves_a_model(tmp_path, monkeypatch, capsys):
@@ -96,3 +96,16 @@ def test_a_soak_follows_the_unpatched_run_and_names_each_drift(monkeypatch):
         "the host's memory grew by 50 MiB in the second half",
         "the device's memory grew by 3 MiB in the second half",
     ]
+
+
+def test_the_decoding_benchmark_has_the_two_models_take_turns(monkeypatch, capsys):
+    generate, patched = transformers.GenerationMixin.generate, []
+
+    def spy(model, *args, **options):
+        patched.append(model.config._attn_implementation != "sdpa")
+        return generate(model, *args, **options)
+
+    monkeypatch.setattr(transformers.GenerationMixin, "generate", spy)
+    assert decoding.main(["--tiny", "--rows", "gpt2", "--tokens", "3", "--rounds", "1"]) == 0
+    assert patched == [False, True, True, False]
+    assert re.search(r"\| GPT-2 \(tiny\) \| [\d.]+ \| [\d.]+ \| [\d.]+x \|", capsys.readouterr().out)
