@@ -60,7 +60,7 @@ def test_a_tensor_subclass_goes_to_torch():
 
 @pytest.mark.parametrize(
     ("arch", "expected"),
-    [("sm90", ["sm90", "portable"]), ("sm80", ["portable"])],
+    [("sm90", ["sm90", "portable"]), ("sm80", ["portable"]), ("portable", ["portable"])],
 )
 def test_the_exact_architecture_comes_first(arch, expected):
     assert [kernel.arch for kernel in installed("rms_norm", arch) if kernel.serves("forward", "wide")] == expected

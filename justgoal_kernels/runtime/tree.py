@@ -105,7 +105,8 @@ def trees() -> list[Path]:
 def installed(op: str, arch: str | None = None) -> list[Kernel]:
     """The op's kernels; given an architecture, those that run on it, in order of preference."""
     found: list[Kernel] = []
+    wanted = dict.fromkeys((arch, "portable"))
     for tree in trees():
         kernels = read_tree(tree, op)
-        found += [k for wanted in (arch, "portable") for k in kernels if k.arch == wanted] if arch else kernels
+        found += [k for each in wanted for k in kernels if k.arch == each] if arch else kernels
     return found
