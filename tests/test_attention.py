@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from support import DEVICE, HALF, assert_near, assert_same_function, leaf, naive_attention, naive_varlen, strictly
 
 import justgoal_kernels as jg
+from justgoal_kernels import triton_lib
 from justgoal_kernels.ops.attention import decoding, fallback, reference
 from justgoal_kernels.runtime.definition import OPS
 from justgoal_kernels.runtime.target import INTERPRETING, TARGETS
@@ -78,6 +79,17 @@ def test_sinks(place, length):
 def test_odd_sizes(place, heads, dims):
     q, k, v = place.leaf(1, heads[0], 67, dims[0]), *(place.leaf(1, heads[1], 67, dim) for dim in dims)
     place.check(q, k, v, is_causal=True)
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize("dim", [64, 128, 256, 512])
+@pytest.mark.parametrize("length", [1, 140])
+def test_the_tile_sizes_of_smaller_cards(monkeypatch, settings, length, dim):
+    monkeypatch.setattr(triton_lib.attention, "target", lambda: TARGETS["sm86"])
+    settings()
+    place = Place(DEVICE, HALF, strict=True)
+    mask = torch.randn(length, 150, device=DEVICE)
+    place.check(place.leaf(1, 2, length, dim), *(place.leaf(1, 1, 150, dim) for _ in "kv"), attn_mask=mask)
 
 
 @pytest.mark.parametrize("wanted", ["q", "k", "v", "s"])

@@ -96,15 +96,15 @@ def test_the_sanitizer_catches_a_read_that_changes_no_result(tmp_path):
     assert "Invalid __global__ read" in verdict["reason"]
 
 
-def test_the_tile_sizes_of_smaller_cards_pass_parity():
-    """They cannot be run on their own architectures here, so this card stands in with 99 KiB of shared memory."""
-    card = current_target()._replace(shared_memory=TARGETS["sm86"].shared_memory)
+@pytest.mark.parametrize(("arch", "choice"), [("sm86", r"shared_memory|persistent\("), ("sm80", "is_hopper")])
+def test_the_tile_sizes_of_smaller_cards_pass_parity(arch, choice):
+    """They cannot be run on their own architectures here, so this card stands in with their shared memory.
+
+    Attention has the same tiles on sm_80 and sm_86. With Hopper's instructions, some take more than sm_86's 99 KiB.
+    """
+    card = current_target()._replace(shared_memory=TARGETS[arch].shared_memory)
     kernels = [kernel for op in OPS for kernel in installed(op, "portable")]
-    trials = [
-        Trial(Candidate.of(k))
-        for k in kernels
-        if re.search(r"is_hopper|shared_memory|persistent\(", k.path.read_text())
-    ]
+    trials = [Trial(Candidate.of(kernel)) for kernel in kernels if re.search(choice, kernel.path.read_text())]
     with contextlib.closing(Gate(card)) as gate:
         gate.compile(trials, ("parity",))
         gate.parity(trials)

@@ -5,15 +5,20 @@ import dataclasses
 import shutil
 
 import pytest
+import torch
 from justgoal_kernels.agent import ledger
 
-from justgoal_kernels.gate import candidate, evidence, stages
+from justgoal_kernels.gate import Rejection, candidate, evidence, stages
 from justgoal_kernels.gate.candidate import Candidate
+from justgoal_kernels.gate.compiling import compile_sample
+from justgoal_kernels.gate.processes import in_parallel
+from justgoal_kernels.gate.samples import Sample, cases_of
 from justgoal_kernels.gate.stages import Gate, Trial
 from justgoal_kernels.runtime.definition import OPS
 from justgoal_kernels.runtime.files import GENERATED
 from justgoal_kernels.runtime.fingerprint import source_hash
-from justgoal_kernels.runtime.tree import read_tree
+from justgoal_kernels.runtime.target import TARGETS
+from justgoal_kernels.runtime.tree import installed, read_tree
 
 KERNELS = [kernel for op in OPS for kernel in read_tree(GENERATED, op)]
 each_kernel = pytest.mark.parametrize("kernel", KERNELS, ids=[kernel.label for kernel in KERNELS])
@@ -60,6 +65,19 @@ def test_it_compiles_for_its_architectures(kernel, monkeypatch):
     assert trial.failure is None
     expected = archs if whole.arch == "portable" else {whole.arch}
     assert {key.split()[0] for key in trial.findings["compiled"]} == expected
+
+
+@pytest.mark.parametrize("kernel", installed("attention", "portable"), ids=lambda kernel: kernel.label)
+def test_attentions_parity_cases_fit_the_smallest_card(kernel):
+    """With few cores, only those with a float32 mask, which take the most shared memory."""
+    whole, card = Candidate.of(kernel), TARGETS["sm86"]
+    samples = [Sample(whole.op, whole.spec, case, 0) for case, _ in cases_of(OPS[whole.op], "parity", whole.classes)]
+    if stages.cpu_count() < 8:
+        samples = [each for each in samples if getattr(each.inputs("meta").attn_mask, "dtype", None) == torch.float32]
+    jobs = [(kernel.path, sample, card) for sample in samples]
+    results = in_parallel(compile_sample, jobs, stages.cpu_count(), stages.COMPILE_SECONDS)
+    assert [str(result) for result in results if isinstance(result, Rejection)] == []
+    assert max(each["shared"] for result in results for each in result["resources"]) <= card.shared_memory
 
 
 @pytest.mark.parametrize(
