@@ -69,7 +69,7 @@ def test_it_compiles_for_its_architectures(kernel, monkeypatch):
 
 @pytest.mark.parametrize("kernel", installed("attention", "portable"), ids=lambda kernel: kernel.label)
 def test_attentions_parity_cases_fit_the_smallest_card(kernel):
-    """With few cores, only those with a float32 mask, which take the most shared memory."""
+    """With few cores, only those with a float32 mask."""
     whole, card = Candidate.of(kernel), TARGETS["sm86"]
     samples = [Sample(whole.op, whole.spec, case, 0) for case, _ in cases_of(OPS[whole.op], "parity", whole.classes)]
     if stages.cpu_count() < 8:
