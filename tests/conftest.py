@@ -1,7 +1,10 @@
+import contextlib
+
 import pytest
 import torch
 from support import DEVICE
 
+import justgoal_kernels as jg
 from justgoal_kernels.runtime import dispatch
 
 
@@ -41,6 +44,14 @@ def settings(monkeypatch):
     yield apply
     monkeypatch.undo()
     dispatch.reload()
+
+
+@pytest.fixture(params=["fallback", pytest.param("kernels", marks=pytest.mark.kernels)])
+def device(request, settings):
+    """The test runs once with every call sent to torch, and once with none."""
+    settings(JG_DISABLE=int(request.param == "fallback"))
+    with jg.strict() if request.param == "kernels" else contextlib.nullcontext():
+        yield DEVICE or "cpu"
 
 
 @pytest.fixture

@@ -13,14 +13,6 @@ import justgoal_kernels as jg
 SHAPES = [(), (5,), (33, 300), (0, 4), (4, 3, 2)]
 
 
-@pytest.fixture(params=["fallback", pytest.param("kernels", marks=pytest.mark.kernels)])
-def device(request, settings):
-    if request.param == "fallback":
-        settings(JG_DISABLE="adamw")
-    with jg.strict() if request.param == "kernels" else contextlib.nullcontext():
-        yield DEVICE or "cpu"
-
-
 def twins(device, shapes=SHAPES, dtype=torch.float32):
     ours = [torch.randn(shape, device=device).to(dtype).requires_grad_() for shape in shapes]
     return ours, copy.deepcopy(ours)

@@ -196,11 +196,11 @@ def _vector(tensor: Tensor) -> Tensor | None:
 
 
 def adamw(step: Step) -> None:
-    _run(step)
+    updater(step)
 
 
 _UPDATES = ("params", "exp_avgs", "exp_avg_sqs", "steps")
-_run = register_update(
+updater = register_update(
     Op(
         name="adamw",
         functions={"adamw": adamw},

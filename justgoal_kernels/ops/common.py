@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..runtime.storage import require_storage
+
 HALF = (torch.bfloat16, torch.float16)
 KERNEL_DTYPES = (*HALF, torch.float32)
 
@@ -97,13 +99,22 @@ def empty(like: Tensor | None, wanted: bool = True) -> Tensor | None:
     return like.new_empty(like.shape) if wanted and like is not None else None
 
 
+def _cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """torch's own cast would read freed storage."""
+    if tensor.dtype == dtype:
+        return tensor
+    if not torch.compiler.is_dynamo_compiling():
+        require_storage(["an operand"], [tensor])
+    return tensor.to(dtype)
+
+
 def with_autocast(run: Callable[..., Any], tensors: tuple[Any, ...], scalars: tuple[Any, ...], operands: int) -> Any:
     """Runs a matrix op, whose first tensors are its `operands`, in the autocast dtype if there is one."""
     if torch._C._is_any_autocast_enabled() and isinstance(tensors[0], Tensor):
         device = tensors[0].device.type
         if device != "meta" and torch.is_autocast_enabled(device):
             dtype = torch.get_autocast_dtype(device)
-            cast = [t.to(dtype) if getattr(t, "dtype", None) in KERNEL_DTYPES else t for t in tensors[:operands]]
+            cast = [_cast(t, dtype) if getattr(t, "dtype", None) in KERNEL_DTYPES else t for t in tensors[:operands]]
             with torch.autocast(device, enabled=False):
                 return run((*cast, *tensors[operands:]), scalars)
     return run(tensors, scalars)
@@ -114,7 +125,7 @@ def run_products(run: Callable[..., Any], tensors: tuple[Any, ...], scalars: tup
 
     def alike(tensors: tuple[Any, ...], scalars: tuple[Any, ...]) -> Any:
         if all(isinstance(t, Tensor) and t.is_floating_point() for t in tensors[:operands]):
-            tensors = (*[t.to(tensors[0].dtype) for t in tensors[:operands]], *tensors[operands:])
+            tensors = (*[_cast(t, tensors[0].dtype) for t in tensors[:operands]], *tensors[operands:])
         return run(tensors, scalars)
 
     return with_autocast(alike, tensors, scalars, operands)

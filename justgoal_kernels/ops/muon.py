@@ -172,10 +172,10 @@ def _cases() -> list[Case]:
 
 
 def muon(step: Step) -> None:
-    _run(step)
+    updater(step)
 
 
-_run = register_update(
+updater = register_update(
     Op(
         name="muon",
         functions={"muon": muon},

@@ -29,6 +29,7 @@ from .routing import (
     waited,
 )
 from .selection import Choice, Runner
+from .storage import require_storage, storage_check, with_storage_check
 from .trace import stand_ins
 
 _jit_tracing = torch._C._is_tracing
@@ -43,6 +44,7 @@ class SpecRunner:
     def __init__(self, op: Op, spec: Spec) -> None:
         self._op, self._spec, self._title = op, spec, f"the {spec.name} of {op.name}"
         self._runners = Memo()
+        self._names = [f"{name}, in {self._title}" for name in spec.tensors]
         self.overload = library.define_spec(op, spec, self._run_plain)
 
     def __call__(self, tensors: Tensors, scalars: tuple[Any, ...], strict: bool) -> Tensors:
@@ -53,6 +55,7 @@ class SpecRunner:
         tensors = waited(tensors)
         if reason := "torch.func is at work" if functorch_active() else unusual(tensors):
             refuse(self._title, reason, strict)
+            require_storage(self._names, tensors)
             return self._spec.reference(self._spec.inputs(*tensors, *scalars))
         if modes_active() or signature(tensors) is None:
             return library.as_tuple(self.overload(*tensors, *scalars, strict))
@@ -73,8 +76,8 @@ class SpecRunner:
                 runner = selection.load(self._op, self._spec, stand_ins(args), first_tensor(args).device, strict)
         if isinstance(runner, str):
             refuse(self._title, runner, strict)
-            return functools.partial(self._run_reference, scalars)
-        return runner
+            runner = functools.partial(self._run_reference, scalars)
+        return with_storage_check(runner, self._names, tensors)
 
     def _run_reference(self, scalars: tuple[Any, ...], tensors: Tensors) -> tuple[Tensor | None, ...]:
         args = self._spec.inputs(*tensors, *scalars)
@@ -108,6 +111,7 @@ class Dispatcher:
         if route is None and (route := self._find_route(tensors, scalars, strict)) is None:
             return self._call_indirectly(self.op.forward.inputs(*tensors, *scalars), strict)
         if not route:
+            require_storage(self.op.forward.tensors, tensors)
             return self.op.fallback(self.op.forward.inputs(*tensors, *scalars))
         if _grad_enabled():
             return apply_direct(route, *tensors)
@@ -145,7 +149,13 @@ class Dispatcher:
         """None unless the call is on plain tensors, in plain eager mode."""
         if modes_active() or transforming() or _jit_tracing():
             return None
-        return self._routes.get((strict, scalars), tensors, functools.partial(self._route, tensors, scalars, strict))
+
+        def make() -> Route | Literal[False]:
+            if route := self._route(tensors, scalars, strict):
+                route.forward = with_storage_check(route.forward, self.op.forward.tensors, tensors)
+            return route
+
+        return self._routes.get((strict, scalars), tensors, make)
 
     def _route(self, tensors: Tensors, scalars: tuple[Any, ...], strict: bool) -> Route | Literal[False]:
         """False stands for torch."""
@@ -180,21 +190,33 @@ class Updater:
         self.op, self._runners = op, Memo()
 
     def __call__(self, args: Any) -> None:
+        self.prepare(args)()
+
+    def prepare(self, args: Any) -> Callable[[], object]:
+        """Checks a call and returns it, so that a caller can refuse a series of calls before any changes a tensor."""
         op, strict = self.op, state.strict
         if state.observer:
             state.observer(op, args)
         tensors, scalars = op.forward.split(args)
-        runner = self._runners.recent((strict, scalars), tensors)
-        if runner is None and not modes_active():
-            runner = self._runners.get((strict, scalars), tensors, lambda: load_forward(op, args, strict) or False)
-        if runner:
+        known = self._runners.recent((strict, scalars), tensors)
+        if known is None and not modes_active():
+            known = self._runners.get((strict, scalars), tensors, functools.partial(self._load, args, strict))
+        if known is None:
+            validate(op, args)
+            refuse(op.name, unusual(tensors) or "a dispatch mode is active", strict)
+            return functools.partial(op.fallback, args)
+        check, runner = known
+        check(tensors)
+
+        def run() -> None:
             runner(tensors, op.forward.numbers(args))
             torch.autograd.graph.increment_version(args[0])
-        else:
-            if runner is None:
-                validate(op, args)
-                refuse(op.name, unusual(tensors) or "a dispatch mode is active", strict)
-            op.fallback(args)
+
+        return run if runner else functools.partial(op.fallback, args)
+
+    def _load(self, args: Any, strict: bool) -> tuple[Callable[[Tensors], None], Runner | None]:
+        spec, runner = self.op.forward, load_forward(self.op, args, strict)
+        return storage_check(spec.tensor_names(args), spec.split(args)[0]), runner
 
 
 DISPATCHERS: dict[str, Dispatcher] = {}
@@ -214,7 +236,7 @@ def register(
     return DISPATCHERS[op.name].__call__
 
 
-def register_update(op: Op) -> Callable[[Any], None]:
+def register_update(op: Op) -> Updater:
     """For an op with no backward. Returns what its public function calls with the forward's inputs."""
     OPS[op.name] = op
-    return Updater(op).__call__
+    return Updater(op)

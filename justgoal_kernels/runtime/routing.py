@@ -16,6 +16,7 @@ from .errors import FallbackError
 from .memo import PLAIN
 from .modes import disabled_ops
 from .selection import Choice, Runner
+from .storage import require_storage
 from .target import target_of
 from .trace import stand_ins
 
@@ -71,6 +72,7 @@ def validate(op: Op, args: Any) -> None:
             raise TypeError(f"{name} must be a tensor, not {type(tensor).__name__}")
         if tensor.device != first.device:
             raise ValueError(f"{name} is on {tensor.device}, but {spec.tensors[0]} is on {first.device}")
+    require_storage(spec.tensor_names(args), spec.split(args)[0])
     if not first.is_nested:
         op.check(args)
 
