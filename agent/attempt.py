@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from justgoal_kernels.runtime.errors import UsageError
-from justgoal_kernels.runtime.files import PACKAGE, locked, read_text, write_atomically
+from justgoal_kernels.runtime.files import PACKAGE, locked, read_text, write_atomically, writing
 
 from . import progress, public, runs, workspace
 from .author import Author, Command
@@ -102,10 +102,12 @@ class Attempt:
     def _hand_to(self, command: Command, brief: str, budget: Budget) -> str:
         sandbox = dataclasses.replace(self._sandbox(), network=command.network, variables=command.variables)
         echo = progress.Echo(self.task.name)
-        with (self.folder / "command.log").open("ab", buffering=0) as log:
+        path = self.folder / "command.log"
+        with path.open("ab", buffering=0) as log:
 
             def watch(chunk: bytes) -> None:
-                log.write(chunk[: max(_MAX_LOG - log.tell(), 0)])
+                with writing(path):
+                    log.write(chunk[: max(_MAX_LOG - log.tell(), 0)])
                 echo(chunk)
                 budget.tick()
 
@@ -123,7 +125,7 @@ class Attempt:
         if not (self.run / runs.NAME).exists():
             raise UsageError(f"a worker cannot see {self.run}; put --work on a file system that all nodes share")
         log = functools.partial(progress.show, self.task.name)
-        with locked(self.folder / "lock"):  # a worker that Ray gave up on may still be alive
+        with locked(self.folder / "workspace"):  # a worker that Ray gave up on may still be alive
             transcript, budget = Transcript.open(self.folder), Budget(self.folder, self.limits)
             if not (self.folder / "BRIEF.md").exists() and budget.reached():
                 return None

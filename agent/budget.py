@@ -6,7 +6,8 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
-from justgoal_kernels.runtime.files import parse_record, read_text, write_record
+from justgoal_kernels.runtime import records
+from justgoal_kernels.runtime.files import write_record
 
 FORMAT = 1
 _NAME = "spent.json"
@@ -30,8 +31,7 @@ class Limits(NamedTuple):
 def spent_on(folder: Path) -> Amount:
     if not (path := folder / _NAME).exists():
         return Amount()
-    record = parse_record(read_text(path), path, FORMAT, *Amount._fields)
-    return Amount(*(record[name] for name in Amount._fields))
+    return records.read(path, Amount, FORMAT)
 
 
 def total(goals: Iterable[Path]) -> Amount:

@@ -1,12 +1,12 @@
 """Where jobs run: on this machine's GPU in turn, or on a Ray cluster. Either way a job has its GPU to itself."""
 
-import fcntl
+import functools
 import os
 from collections.abc import Callable, Generator, Sequence
 from typing import Any, Protocol
 
 from justgoal_kernels.runtime.errors import UsageError
-from justgoal_kernels.runtime.files import cache_dir
+from justgoal_kernels.runtime.files import cache_dir, locked
 
 Job = Callable[[], Any]
 Results = Generator[tuple[int, Any], None, None]
@@ -29,14 +29,9 @@ class Local:
     def map(self, jobs: Sequence[Job]) -> Results:
         gpu = os.environ.get("CUDA_VISIBLE_DEVICES", "").partition(",")[0].replace("/", "-") or "0"
         path = cache_dir() / "locks" / f"gpu-{os.uname().nodename}-{gpu}"
-        path.parent.mkdir(parents=True, exist_ok=True)
+        waiting = functools.partial(print, f"waiting for GPU {gpu}, which another run is using", flush=True)
         for index, job in enumerate(jobs):
-            with path.open("a") as file:
-                try:
-                    fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                except BlockingIOError:
-                    print(f"waiting for GPU {gpu}, which another run is using", flush=True)
-                    fcntl.flock(file, fcntl.LOCK_EX)
+            with locked(path, busy=waiting):
                 value = job()
             yield index, value
 

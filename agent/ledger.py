@@ -5,15 +5,21 @@ A `comparison` line holds a result of `jg-agent compare`.
 """
 
 import json
+import os
 import warnings
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, Literal
+
+from typing_extensions import NotRequired, TypedDict
 
 from justgoal_kernels.gate.candidate import Candidate
 from justgoal_kernels.runtime.errors import UsageError
-from justgoal_kernels.runtime.files import locked, parse_record, read_text
+from justgoal_kernels.runtime.files import locked, read_text, writing
 from justgoal_kernels.runtime.fingerprint import digest
+from justgoal_kernels.runtime.records import NOT_EMPTY, NonNegative, Positive, Rule, check, parse
+from justgoal_kernels.runtime.shapes import Shape
+from justgoal_kernels.runtime.tree import Classes, Hashes, Machine, Resources, Timing
 from justgoal_kernels.runtime.workload import checked_shape
 
 from . import sweep
@@ -21,11 +27,69 @@ from . import sweep
 FORMAT = 1
 NAME = "ledger.jsonl"
 Record = dict[str, Any]
-_KEYS = {
-    "source": ("python", "cuda"),
-    "verdict": ("name", "op", "spec", "arch", "classes", "source", "constants", "origin", "status"),
-    "comparison": ("date", "model", "answered", "variant", "ratio", "interval"),
-}
+Constants = dict[str, Annotated[str, Rule("a Python literal", sweep.is_literal)]]
+
+
+class _Line(TypedDict):
+    kind: str
+    id: str
+
+
+class _Source(TypedDict):
+    python: str
+    cuda: str | None
+
+
+class _Verdict(TypedDict):
+    name: str
+    op: str
+    spec: str
+    arch: str
+    classes: Classes
+    source: str
+    constants: dict[str, str]
+    origin: dict[str, str | None]
+    status: Literal["rejected", "unrun", "compiled", "screened", "passed"]
+    machine: NotRequired[Machine | None]
+    shape: NotRequired[Shape]
+    compiled: NotRequired[dict[str, Resources]]
+    screen: NotRequired[dict[str, Positive]]
+    seconds: NotRequired[NonNegative]
+
+
+class _Rejected(TypedDict):
+    stage: str
+    reason: str
+
+
+class _Screened(TypedDict):
+    machine: Machine
+    compiled: Any
+    constants: Constants
+
+
+class _Passed(_Screened):
+    gate: int
+    hashes: Hashes
+    times: Annotated[dict[str, Timing], NOT_EMPTY]
+    errors: dict[str, Any]
+    sanitizer: dict[str, str]
+    wins: list[str]
+    incumbents: dict[str, str]
+    rivals: NotRequired[dict[str, str]]
+
+
+class _Comparison(TypedDict):
+    date: str
+    model: str | None
+    answered: list[str]
+    variant: list[str]
+    ratio: Positive
+    interval: tuple[NonNegative, NonNegative]
+
+
+_BY_KIND = {"source": _Source, "verdict": _Verdict, "comparison": _Comparison}
+_BY_STATUS = {"rejected": _Rejected, "screened": _Screened, "passed": _Passed}  # what a verdict has besides
 
 
 def _record(kind: str, content: Record) -> Record:
@@ -44,36 +108,52 @@ def comparison_record(content: Record) -> Record:
     return _record("comparison", content)
 
 
+def _parse(line: str, where: str) -> Record:
+    """The record stays as it was written, since its id is a hash of that."""
+    record: Record = dict(parse(line, where, _Line, FORMAT))
+    try:
+        check(record, _BY_KIND.get(record["kind"], Any))
+        if record["kind"] == "source" and record["id"] != source_record(record["python"], record["cuda"])["id"]:
+            raise UsageError("the source was changed after it was recorded")
+        if record["kind"] == "verdict":
+            check(record, _BY_STATUS.get(record["status"], Any))
+            if "shape" in record:
+                checked_shape(record["shape"])
+    except UsageError as error:
+        raise UsageError(f"{where}: {error}") from None
+    return record
+
+
 def read(path: Path) -> list[Record]:
-    """A line that a killed writer cut short is skipped, with a warning."""
+    """A line that a killed writer cut short, or that a power cut left as zeros, is skipped with a warning."""
     records = []
     for number, line in enumerate(read_text(path).split("\n"), 1):
         where = f"line {number} of {path}"
         try:
-            record = parse_record(line, where, FORMAT, "kind", "id") if line.strip() else None
+            if line.strip():
+                records.append(_parse(line.removeprefix("\ufeff"), where))  # `cat` leaves each file's byte-order mark
         except UsageError as error:
-            if not (isinstance(error.__cause__, json.JSONDecodeError) and '{"format":'.startswith(line[:10])):
+            begins_as_record = '{"format":'.startswith(line.partition("\0")[0][:10])
+            if not (isinstance(error.__cause__, json.JSONDecodeError) and begins_as_record):
                 raise
             warnings.warn(f"skipping {where}, which is cut short", stacklevel=2)
-            continue
-        if record:
-            if missing := [key for key in _KEYS.get(record["kind"], ()) if key not in record]:
-                raise UsageError(f"{where} lacks {', '.join(missing)}")
-            records.append(record)
     return records
 
 
 def append(path: Path, records: Iterable[Record]) -> None:
     """Adds the records that the ledger does not have yet."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with path.open("ab+") as file, locked(path):
-        known = {record["id"] for record in read(path)}
-        new = {record["id"]: record for record in records if record["id"] not in known}
-        file.seek(max(file.seek(0, 2) - 1, 0))
-        separator = b"" if file.read(1) in (b"", b"\n") else b"\n"
-        lines = [json.dumps(record, separators=(",", ":")).encode() + b"\n" for record in new.values()]
-        file.write(separator + b"".join(lines))
-        file.flush()
+    with writing(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.open("ab").close()
+        with locked(path), path.open("ab+") as file:
+            known = {record["id"] for record in read(path)}
+            new = {record["id"]: record for record in records if record["id"] not in known}
+            file.seek(max(file.seek(0, 2) - 1, 0))
+            separator = b"" if file.read(1) in (b"", b"\n") else b"\n"
+            lines = [json.dumps(record, separators=(",", ":")).encode() + b"\n" for record in new.values()]
+            file.write(separator + b"".join(lines))
+            file.flush()
+            os.fsync(file.fileno())
 
 
 def candidate_of(verdict: Record, records: Sequence[Record]) -> Candidate:

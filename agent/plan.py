@@ -1,10 +1,11 @@
 """What a run will work on: one task for each op and shape class, the most pressing first."""
 
 import dataclasses
+import math
 import statistics
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from justgoal_kernels.gate import recorded
 from justgoal_kernels.gate.candidate import Candidate
@@ -12,12 +13,12 @@ from justgoal_kernels.runtime.definition import Op
 from justgoal_kernels.runtime.errors import UsageError
 from justgoal_kernels.runtime.files import GENERATED
 from justgoal_kernels.runtime.shapes import Shape
-from justgoal_kernels.runtime.tree import Kernel, read_tree
+from justgoal_kernels.runtime.tree import Kernel, Timing, read_tree
 
 from . import workspace
 
 STATES = ("broken", "stale", "missing", "challenge")  # in order of urgency
-Times = dict[str, dict[str, Any]]  # by case
+Times = dict[str, Timing]  # by case
 
 
 class Standing(NamedTuple):
@@ -52,14 +53,6 @@ class Task:
     reason: str = ""
     shape: Shape | None = None  # a recorded shape, which `shape_class` then names
 
-    @classmethod
-    def parse(cls, record: Mapping[str, Any]) -> "Task":
-        slots = {
-            spec: Slot(**slot | {"rival": slot["rival"] and Candidate(**slot["rival"])})
-            for spec, slot in record["slots"].items()
-        }
-        return cls(**{**record, "slots": slots})
-
     @property
     def goal(self) -> workspace.Goal:
         return workspace.make_goal(self.op, self.arch, [self.shape_class], self.shape)
@@ -70,7 +63,7 @@ class Task:
         times = [slot.times for slot in self.slots.values()]
         ratios = [
             sum(each[case]["us"] for each in times)
-            / sum(min(each[case][name] for name in ("torch", "compile") if name in each[case]) for each in times)
+            / sum(min(each[case]["torch"], each[case].get("compile", math.inf)) for each in times)
             for case in times[0]
             if all(case in each for each in times)
         ]

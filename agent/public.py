@@ -13,7 +13,7 @@ from pathlib import Path
 
 from justgoal_kernels.runtime.definition import OPS
 from justgoal_kernels.runtime.errors import UsageError
-from justgoal_kernels.runtime.files import CSRC, PACKAGE, ROOT, read_text
+from justgoal_kernels.runtime.files import CSRC, PACKAGE, ROOT, read_text, writing
 
 _LOADER = """\
 import pathlib, pickle
@@ -106,8 +106,9 @@ def _sources() -> dict[str, str]:
 def write_library(folder: Path) -> None:
     """Writes `folder/justgoal_kernels`, laid out like the wheel, with an empty generated/."""
     package = folder / PACKAGE.name
-    for name, text in _sources().items():
-        (package / name).parent.mkdir(parents=True, exist_ok=True)
-        (package / name).write_text(text, encoding="utf-8")
-    (package / "public_cases.pickle").write_bytes(_public_cases())
-    (package / "generated").mkdir(exist_ok=True)
+    with writing(package):
+        for name, text in _sources().items():
+            (package / name).parent.mkdir(parents=True, exist_ok=True)
+            (package / name).write_text(text, encoding="utf-8")
+        (package / "public_cases.pickle").write_bytes(_public_cases())
+        (package / "generated").mkdir(exist_ok=True)

@@ -9,7 +9,7 @@ from pathlib import Path
 from justgoal_kernels.gate.evidence import problems
 from justgoal_kernels.runtime.definition import Op
 from justgoal_kernels.runtime.errors import UsageError
-from justgoal_kernels.runtime.files import locked, write_atomically
+from justgoal_kernels.runtime.files import locked, make_folder, write_atomically
 from justgoal_kernels.runtime.target import TARGETS, Target, current_target
 from justgoal_kernels.runtime.tree import Kernel, read_sources
 from justgoal_kernels.runtime.workload import Call
@@ -71,7 +71,7 @@ def dry_run(scope: Scope) -> None:
 
 def _verify(scope: Scope, site: Site, card: Target, refresh: bool) -> dict[Kernel, plan.Standing]:
     standings = survey.on_record(scope.tree, scope.arch_on(card), card.arch, scope.chosen)
-    site.work.mkdir(parents=True, exist_ok=True)
+    make_folder(site.work)
     with tempfile.TemporaryDirectory(prefix=".verify-", dir=site.work) as home:
         return survey.verified(
             standings, scope.chosen, site.judge, site.executor, Path(home), scope.tree if refresh else None
@@ -98,7 +98,7 @@ def _plan_workload(scope: Scope, site: Site, card: Target, run: runs.Run) -> Non
     goals = specialise.estimated(scope.calls, scope.tree, scope.arch_on(card), card.arch)
     with tempfile.TemporaryDirectory(prefix=".verify-", dir=site.work) as home:
         tasks = specialise.tasks(specialise.measured(goals, site.judge, site.executor, Path(home)), scope.top)
-    run.save(kernels={}, tasks={task.name: dataclasses.asdict(task) for task in tasks})
+    run.save(kernels={}, tasks={task.name: task for task in tasks})
 
 
 def _make_plan(scope: Scope, site: Site, card: Target, run: runs.Run) -> None:
@@ -109,8 +109,8 @@ def _make_plan(scope: Scope, site: Site, card: Target, run: runs.Run) -> None:
                 ledger.append(scope.tree / ledger.NAME, [ledger.source_record(*read_sources(kernel.path))])
     tasks = plan.tasks(scope.tree, scope.arch_on(card), scope.chosen, standings)
     run.save(
-        kernels={kernel.label: [each.state, each.reason, kernel.hash] for kernel, each in standings.items()},
-        tasks={task.name: dataclasses.asdict(task) for task in tasks},
+        kernels={kernel.label: (each.state, each.reason, kernel.hash) for kernel, each in standings.items()},
+        tasks={task.name: task for task in tasks},
     )
 
 
@@ -142,7 +142,7 @@ def regenerate(scope: Scope, site: Site, author: Author, limits: Limits, restart
     with runs.opened(site.work, "regenerate", identity, restart) as run:
         if "tasks" not in run.record:
             (_plan_workload if scope.calls else _make_plan)(scope, site, card, run)
-        tasks = list(map(plan.Task.parse, run.record["tasks"].values()))
+        tasks = list(run.record["tasks"].values())
         progress.emit(report.plan_table(tasks))
         attempts = [Attempt(task, run.folder, author, site.judge, limits, tree) for task in tasks]
         left = len(attempts)

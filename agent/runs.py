@@ -1,7 +1,6 @@
 """A run's folder. Its name follows from the command, which is how the same command finds it again."""
 
 import contextlib
-import fcntl
 import json
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -9,12 +8,16 @@ from typing import Any
 
 import torch
 import triton
+from typing_extensions import NotRequired, TypedDict
 
 from justgoal_kernels import __version__
 from justgoal_kernels.gate import VERSION
+from justgoal_kernels.runtime import records
 from justgoal_kernels.runtime.errors import UsageError
-from justgoal_kernels.runtime.files import parse_record, read_text, write_record
+from justgoal_kernels.runtime.files import locked, make_folder, write_record
 from justgoal_kernels.runtime.fingerprint import digest
+
+from .plan import Task
 
 FORMAT = 1
 NAME = "run.json"
@@ -25,12 +28,18 @@ def versions() -> dict[str, str]:
     return {name: str(value) for name, value in named.items()}
 
 
+class _Stored(TypedDict):
+    finished: bool
+    kernels: NotRequired[dict[str, tuple[str, str, str]]]  # each one's state, reason and hash before the run
+    tasks: NotRequired[dict[str, Task]]
+
+
 class Run:
     def __init__(self, folder: Path) -> None:
         self.folder, self.goals, path = folder, folder / "goals", folder / NAME
         self.record: dict[str, Any] = {"format": FORMAT, "finished": False}
         if path.exists():
-            self.record = parse_record(read_text(path), path, FORMAT, "finished")
+            self.record = dict(records.read(path, _Stored, FORMAT))
 
     def save(self, **entries: Any) -> None:
         self.record |= entries
@@ -41,19 +50,23 @@ class Run:
 def opened(work: Path, kind: str, identity: Mapping[str, Any], restart: bool) -> Iterator[Run]:
     """The unfinished run of this identity, or else a new one. Timings from other versions are no use, so they count."""
     stem = f"{kind}-{digest([json.dumps([identity, versions()], sort_keys=True)])[:8]}"
-    work.mkdir(parents=True, exist_ok=True)
-    with (work / f".{stem}.lock").open("a") as lock:
+
+    def newest() -> int:
         numbers = [path.name.removeprefix(f"{stem}-") for path in work.glob(f"{stem}-*")]
-        last = max(map(int, filter(str.isdecimal, numbers)), default=0)
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise UsageError(f"the same command is running already, in {work / f'{stem}-{last or 1}'}") from None
+        return max(map(int, filter(str.isdecimal, numbers)), default=0)
+
+    def refuse() -> None:
+        raise UsageError(f"the same command is running already, in {work / f'{stem}-{newest() or 1}'}")
+
+    make_folder(work)
+    with locked(work / stem, busy=refuse):
+        last = newest()
         if last and not restart and not (run := Run(work / f"{stem}-{last}")).record["finished"]:
             print(f"resuming {run.folder}", flush=True)
         else:
-            (run := Run(work / f"{stem}-{last + 1}")).save(identity=identity, versions=versions())
+            run = Run(work / f"{stem}-{last + 1}")
             print(f"working in {run.folder}", flush=True)
+        run.save(identity=identity, versions=versions())  # also on resuming: a kill may have left an empty folder
         try:
             yield run
         finally:

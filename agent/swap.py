@@ -7,6 +7,8 @@ import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
+from justgoal_kernels.runtime.files import writing
+
 # Both lie directly in the tree, where nothing looks for kernels.
 _DRAFT, _ASIDE = ".draft", ".aside."
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
@@ -35,13 +37,14 @@ def recover(tree: Path) -> None:
 def drafting(tree: Path, op: str, arch: str) -> Iterator[Path]:
     """A copy of the folder, which takes its place when the block ends. Hold the tree's lock."""
     folder, draft = tree / op / arch, tree / _DRAFT
-    recover(tree)
-    folder.mkdir(parents=True, exist_ok=True)
-    try:
-        shutil.copytree(folder, draft, symlinks=True)
-        yield draft
-        if not _exchange(draft, folder):
-            folder.rename(tree / f"{_ASIDE}{op}.{arch}")
-            draft.rename(folder)
-    finally:
+    with writing(folder):
         recover(tree)
+        folder.mkdir(parents=True, exist_ok=True)
+        try:
+            shutil.copytree(folder, draft, symlinks=True)
+            yield draft
+            if not _exchange(draft, folder):
+                folder.rename(tree / f"{_ASIDE}{op}.{arch}")
+                draft.rename(folder)
+        finally:
+            recover(tree)

@@ -1,6 +1,7 @@
 """Sweeps: one source file that stands for many candidates, which differ in their top-level constants."""
 
 import ast
+import functools
 import itertools
 from collections.abc import Mapping
 from typing import Any
@@ -61,6 +62,15 @@ def combinations(sweep: Any, overrides: Mapping[str, list[Any]]) -> list[dict[st
             if len(found) > MAX_VARIANTS:
                 raise UsageError(f"the sweep has more than {MAX_VARIANTS} variants")
     return found
+
+
+@functools.lru_cache(maxsize=4096)
+def is_literal(text: str) -> bool:
+    try:
+        ast.literal_eval(text)
+    except (ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
+        return False
+    return True
 
 
 def parse_option(text: str) -> tuple[str, list[Any]]:

@@ -2,13 +2,38 @@
 
 from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, Literal, TypedDict
 
-from justgoal_kernels.runtime.files import parse_record, read_text, write_record
+from justgoal_kernels.runtime import records
+from justgoal_kernels.runtime.files import write_record
 
 FORMAT = 1
 Block = dict[str, Any]
 Message = dict[str, Any]
+
+
+_BLOCK_KEYS = {"text": ("text",), "tool_use": ("id", "name", "input")}
+
+
+def _is_block(block: Block) -> bool:
+    return isinstance(block.get("type"), str) and all(key in block for key in _BLOCK_KEYS.get(block["type"], ()))
+
+
+class _StoredMessage(TypedDict):
+    role: Literal["user", "assistant"]
+    content: list[Annotated[Block, records.Rule("a content block", _is_block)]]
+
+
+class _StoredReply(TypedDict):
+    model: str
+
+
+class _Stored(TypedDict):
+    messages: list[_StoredMessage]
+    earlier: list[list[_StoredMessage]]
+    replies: list[_StoredReply]
+    notes: str
+    ending: str | None
 
 
 @dataclass
@@ -24,9 +49,8 @@ class Transcript:
     def open(cls, folder: Path) -> "Transcript":
         if not (path := folder / "transcript.json").exists():
             return cls(path)
-        keys = [each.name for each in fields(cls)[1:]]
-        record = parse_record(read_text(path), path, FORMAT, *keys)
-        return cls(path, *(record[key] for key in keys))
+        record: Any = records.read(path, _Stored, FORMAT)
+        return cls(path, *(record[each.name] for each in fields(cls)[1:]))
 
     def save(self) -> None:
         write_record(self.path, {"format": FORMAT} | {k: v for k, v in asdict(self).items() if k != "path"})

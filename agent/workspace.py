@@ -6,9 +6,10 @@ from typing import Any, NamedTuple
 
 from justgoal_kernels.gate import recorded
 from justgoal_kernels.gate.candidate import Candidate
+from justgoal_kernels.runtime import records
 from justgoal_kernels.runtime.definition import Op, find_op
 from justgoal_kernels.runtime.errors import UsageError
-from justgoal_kernels.runtime.files import parse_record, read_text, write_atomically, write_record
+from justgoal_kernels.runtime.files import make_folder, write_atomically, write_record
 from justgoal_kernels.runtime.shapes import Shape
 from justgoal_kernels.runtime.target import TARGETS
 from justgoal_kernels.runtime.tree import read_sources
@@ -29,6 +30,13 @@ class Goal(NamedTuple):
     @property
     def specs(self) -> list[str]:
         return recorded.specs_of(self.shape) if self.shape else list(self.op.specs)
+
+
+class _StoredGoal(NamedTuple):
+    op: str
+    arch: str
+    classes: list[str] | None
+    shape: Any = None
 
 
 class Variant(NamedTuple):
@@ -61,9 +69,9 @@ def read_goal(folder: Path) -> Goal:
     path = folder / "goal.json"
     if not path.is_file():
         raise UsageError(f"{folder} is no workspace, since it has no goal.json; make one with `jg-agent goal OP`")
-    record = parse_record(read_text(path), path, GOAL_FORMAT, "op", "arch", "classes")
+    record = records.read(path, _StoredGoal, GOAL_FORMAT)
     try:
-        return make_goal(str(record["op"]), record["arch"], record["classes"], record.get("shape"))
+        return make_goal(*record)
     except UsageError as error:
         raise UsageError(f"{path}: {error}") from None
 
@@ -78,7 +86,7 @@ def create(folder: Path, goal: Goal) -> None:
     before = read_goal(folder) if (folder / "goal.json").exists() else goal
     if (before.op, before.arch, before.shape) != (goal.op, goal.arch, goal.shape):
         raise UsageError(f"{folder} is the workspace of another goal; choose another folder with --out")
-    (folder / "candidates").mkdir(parents=True, exist_ok=True)
+    make_folder(folder / "candidates")
     write_goal(folder, goal)
     write_atomically(folder / "BRIEF.md", brief.brief(*goal).encode())
     for name, text in brief.includes().items():

@@ -7,15 +7,16 @@ import sys
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict
 
 from justgoal_kernels.cli import chosen_ops, positive, run_command
 from justgoal_kernels.gate import Rejection
 from justgoal_kernels.gate.processes import Child, cpu_count
 from justgoal_kernels.gate.samples import Sample
 from justgoal_kernels.gate.stages import require_gpu
+from justgoal_kernels.runtime import records
 from justgoal_kernels.runtime.errors import UsageError
-from justgoal_kernels.runtime.files import parse_record, read_text, write_record
+from justgoal_kernels.runtime.files import write_record
 
 from . import report, rows
 from .peers import CONTESTS
@@ -81,8 +82,15 @@ def _run(options: argparse.Namespace) -> dict[str, Any]:
     }
 
 
+class _Results(TypedDict):
+    machine: dict[str, Any]
+    ceilings: Any
+    rows: Any
+    host: Any
+
+
 def _read(path: Path) -> dict[str, Any]:
-    return parse_record(read_text(path), path, FORMAT, "machine", "ceilings", "rows", "host")
+    return dict(records.read(path, _Results, FORMAT))
 
 
 def _updated(earlier: dict[str, Any], run: dict[str, Any]) -> dict[str, Any]:

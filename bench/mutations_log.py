@@ -3,13 +3,18 @@
 import json
 import secrets
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict
 
+from justgoal_kernels.runtime import records
 from justgoal_kernels.runtime.errors import UsageError
-from justgoal_kernels.runtime.files import parse_record, read_text, write_atomically
+from justgoal_kernels.runtime.files import read_text, write_atomically
 
 FORMAT = 1
 Record = dict[str, Any]
+
+
+class _Line(TypedDict):
+    type: str
 
 
 class Log:
@@ -21,7 +26,7 @@ class Log:
         if cut and not lines:
             raise UsageError(f"{path} holds something else; remove it, or name another file")
         self._path = path
-        self._records = [parse_record(line, path, FORMAT, "type") for line in lines if line.strip()]
+        self._records: list[Record] = [dict(records.parse(line, path, _Line, FORMAT)) for line in lines if line.strip()]
         before = self._records[0] if self._records else {}
         self.seed = seed or int(before.get("seed", 1 + secrets.randbelow(2**30)))
         run = {"type": "run", **run, "seed": self.seed}

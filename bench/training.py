@@ -10,7 +10,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from importlib import metadata, util
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict
 
 import torch
 
@@ -18,8 +18,9 @@ from justgoal_kernels.cli import positive, run_command
 from justgoal_kernels.gate import Rejection
 from justgoal_kernels.gate.processes import Child, cpu_count
 from justgoal_kernels.gate.stages import require_gpu
+from justgoal_kernels.runtime import records
 from justgoal_kernels.runtime.errors import UsageError
-from justgoal_kernels.runtime.files import parse_record, read_text, write_record
+from justgoal_kernels.runtime.files import write_record
 
 from . import training_steps
 from .report import table
@@ -44,8 +45,13 @@ def machine_of(tiny: bool) -> dict[str, Any]:
     return machine() | versions
 
 
+class _Results(TypedDict):
+    machine: dict[str, Any]
+    rows: Any
+
+
 def _read(path: Path) -> dict[str, Any]:
-    return parse_record(read_text(path), path, FORMAT, "machine", "rows")
+    return dict(records.read(path, _Results, FORMAT))
 
 
 @contextlib.contextmanager

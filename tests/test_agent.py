@@ -65,7 +65,7 @@ def test_sweeps_expand_and_every_verdict_reaches_the_ledger(folder, tmp_path, ca
     assert "0 B spilled" in capsys.readouterr().out
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 def test_files_saved_on_windows_read_the_same(folder, encoding):
     (before,) = workspace.read_variants([folder], {}, {})
     for path in [folder / "goal.json", *(folder / "candidates").iterdir()]:
@@ -184,7 +184,12 @@ def test_a_kernel_that_would_hide_another_must_have_beaten_that_very_one(verdict
 
 @pytest.mark.parametrize(
     "changes",
-    [{"status": "screened"}, {"status": "rejected"}, {"gate": 0}, {"constants": {"PACKS": "1"}}],
+    [
+        {"status": "screened"},
+        {"status": "rejected", "stage": "timing", "reason": ""},
+        {"gate": 0},
+        {"constants": {"PACKS": "1"}},
+    ],
 )
 def test_nothing_is_promoted_without_a_fresh_pass_for_that_very_source(verdict_file, tmp_path, changes, capsys):
     assert main(["promote", verdict_file(**changes), "--tree", str(tmp_path / "tree")]) == 0

@@ -27,7 +27,7 @@ def test_failing_never_pays(control, ratio):
 @needs_sdk
 def test_a_comparison_is_recorded_and_release_reports_follow_it(bench):
     notes, tool = bench.folder / "notes.md", bench.folder / "occupancy"
-    notes.write_text("Use wide loads.\n", encoding="utf-16", newline="\r\n")
+    notes.write_text("Use wide loads.\n", encoding="utf-8-sig", newline="\r\n")
     tool.write_text("#!/bin/sh\necho 75%\n")
     tool.chmod(0o755)
     variant, speeds = ["--notes", notes, "--tool", tool], iter([1.9, 2.0, 2.1])

@@ -121,5 +121,5 @@ def test_a_promotion_killed_at_any_step_leaves_the_old_kernel_or_the_new(bench, 
         assert problems(bench.tree) == []
         list(promote.promote(bench.tree, verdicts))
         assert bench.holder().hash == new
-        assert sorted(os.listdir(bench.tree)) == [ledger.NAME, "rms_norm"]
+        assert sorted(os.listdir(bench.tree)) == [f".{ledger.NAME}.lock", ledger.NAME, "rms_norm"]
     assert seen == {old, new} | (set() if exchange else {None})

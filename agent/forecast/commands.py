@@ -8,7 +8,7 @@ from typing import Any
 from justgoal_kernels.cli import positive
 from justgoal_kernels.gate.stages import Gate, Trial, alive
 from justgoal_kernels.runtime.errors import UsageError
-from justgoal_kernels.runtime.files import GENERATED
+from justgoal_kernels.runtime.files import GENERATED, make_folder
 from justgoal_kernels.runtime.target import TARGETS, current_target
 
 from .. import ledger, model, sweep, workspace
@@ -41,7 +41,7 @@ def _recipes(options: argparse.Namespace, kinds: list[str]) -> list[Recipe]:
 
 def _train(options: argparse.Namespace) -> None:
     (recipe,), rows = _recipes(options, [options.kind]), _rows(options)
-    options.out.mkdir(parents=True, exist_ok=True)  # a wrong folder should fail before the work
+    make_folder(options.out)  # a wrong folder should fail before the work
     print(f"training on {data.census(rows)}", flush=True)
     (forecaster := Forecaster.train(recipe, rows)).save(options.out)
     print(f"The forecaster is in {options.out}." + " It has too little data, and will defer." * (not forecaster.gpus))

@@ -2,19 +2,20 @@
 
 import gzip
 import json
-import math
 import random
 import statistics
 import zlib
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple, TypedDict, TypeVar
 
 from justgoal_kernels.gate.samples import cases_of
 from justgoal_kernels.runtime.definition import OPS
 from justgoal_kernels.runtime.errors import UsageError
-from justgoal_kernels.runtime.files import ROOT, parse_record, write_atomically
+from justgoal_kernels.runtime.files import ROOT, read_bytes, write_atomically
+from justgoal_kernels.runtime.records import Count, NonNegative, Positive, parse
+from justgoal_kernels.runtime.tree import Resources
 
 from .. import ledger
 from .bins import bin_of
@@ -91,21 +92,21 @@ def write(path: Path, rows: Sequence[Measurement]) -> None:
     write_atomically(path, gzip.compress(json.dumps(record, separators=(",", ":")).encode(), mtime=0))
 
 
+class _DataSet(TypedDict):
+    settings: list[Setting]
+    sources: dict[str, tuple[str, str]]
+    rows: list[tuple[Count, str, ledger.Constants, Resources, Positive, NonNegative | None]]
+
+
 def _read_set(path: Path) -> list[Measurement]:
     try:
-        record = parse_record(gzip.decompress(path.read_bytes()).decode(), path, FORMAT, "settings", "sources", "rows")
-        settings, sources = [Setting(**each) for each in record["settings"]], record["sources"]
-        rows = [
-            Measurement(settings[setting], Code._make([*sources[source], constants]), *rest)
-            for setting, source, constants, *rest in record["rows"]
+        record = parse(gzip.decompress(read_bytes(path)), path, _DataSet, FORMAT)
+        return [
+            Measurement(record["settings"][setting], Code(*record["sources"][source], constants), functions, us, took)
+            for setting, source, constants, functions, us, took in record["rows"]
         ]
-        if not all(0 < row.us < math.inf for row in rows):
-            raise ValueError("a time is not positive")
-    except UsageError:
-        raise
-    except (gzip.BadGzipFile, EOFError, zlib.error, ValueError, TypeError, LookupError) as error:
+    except (gzip.BadGzipFile, EOFError, zlib.error, LookupError) as error:
         raise UsageError(f"{path} is not a data set from `jg-agent forecast export`: {error}") from None
-    return rows
 
 
 def read(paths: Iterable[Path]) -> list[Measurement]:

@@ -3,14 +3,16 @@
 import contextlib
 import functools
 import math
+import os
 import random
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple, Protocol
+from typing import Annotated, Any, NamedTuple, Protocol, TypedDict
 
+from justgoal_kernels.runtime import records
 from justgoal_kernels.runtime.errors import UsageError
-from justgoal_kernels.runtime.files import locked, parse_record, read_text, write_record
+from justgoal_kernels.runtime.files import locked, write_record
 
 from .. import model
 from . import data
@@ -40,6 +42,15 @@ class Recipe(NamedTuple):
     base_url: str | None = None
     context: int = 1024  # tokens that a local model reads
     steps: int = 500  # of a local model, before its calibration and again after it
+
+
+class _Stored(TypedDict):
+    kind: Annotated[str, records.among(KINDS)]
+    model: str | None
+    base_url: str | None
+    context: Annotated[int, records.POSITIVE]
+    steps: Annotated[int, records.POSITIVE]
+    temperatures: dict[str, records.Positive]
 
 
 @contextlib.contextmanager
@@ -127,7 +138,7 @@ class Forecaster:
         return [Forecast(deferral=obstacle) if obstacle else next(answers) for obstacle in obstacles]
 
     def save(self, folder: Path) -> None:
-        with locked(folder / "lock"):
+        with locked(folder / NAME):
             data.write(folder / DATA, self.rows)
             for each in self.models.values():
                 each.save(folder)
@@ -137,7 +148,9 @@ class Forecaster:
     def load(cls, folder: Path, fresh: Sequence[Measurement] = ()) -> "Forecaster":
         """If the `fresh` measurements add enough to what it knows, it is trained and saved again."""
         recipe, temperatures = read_recipe(folder)
-        with locked(folder / "lock"):
+        with contextlib.ExitStack() as stack:
+            if os.access(folder, os.W_OK):  # a read-only forecaster can be used, and takes no lock
+                stack.enter_context(locked(folder / NAME))
             self = cls(recipe, data.read([folder / DATA]))
             self.temperatures = temperatures
             rows = data.distinct([*self.rows, *fresh])
@@ -154,18 +167,8 @@ def read_recipe(folder: Path) -> tuple[Recipe, dict[str, float]]:
     """With the temperatures."""
     if not (path := folder / NAME).is_file():
         raise UsageError(f"{folder} holds no forecaster; make one with `jg-agent forecast train --out {folder}`")
-    record = parse_record(read_text(path), path, FORMAT, *Recipe._fields, "temperatures")
+    record: Any = records.read(path, _Stored, FORMAT)
     recipe, temperatures = Recipe._make(record[name] for name in Recipe._fields), record["temperatures"]
-    sound = {
-        "kind": recipe.kind in list(KINDS),
-        "model": isinstance(recipe.model, str | None),
-        "base_url": isinstance(recipe.base_url, str | None),
-        "context": isinstance(recipe.context, int) and recipe.context > 0,
-        "steps": isinstance(recipe.steps, int) and recipe.steps > 0,
-        "temperatures": isinstance(temperatures, dict)
-        and set(temperatures) == set(KINDS.get(str(recipe.kind), ()))
-        and all(isinstance(each, int | float) and 0 < each < math.inf for each in temperatures.values()),
-    }
-    if wrong := next((name for name, holds in sound.items() if not holds), None):
-        raise UsageError(f"{path}: {wrong} cannot be {record[wrong]!r}")
+    if set(temperatures) != set(KINDS[recipe.kind]):
+        raise UsageError(f"{path}: temperatures should have the keys {', '.join(KINDS[recipe.kind])}")
     return recipe, temperatures

@@ -75,8 +75,9 @@ class Triage:
                 evidence = kernel.evidence
                 functions = evidence.get("compiled", {}).get(f"sm{setting.capability} {setting.case}")
                 if functions and evidence["spec"] == setting.spec:
-                    times = evidence["times"].get(setting.case, {}) if evidence["machine"]["gpu"] == setting.gpu else {}
-                    return Entry(code_of(*read_sources(kernel.path)), functions, times.get("us"))
+                    times = evidence["times"].get(setting.case)
+                    us = times["us"] if times and evidence["machine"].get("gpu") == setting.gpu else None
+                    return Entry(code_of(*read_sources(kernel.path)), functions, us)
         return None
 
     def _forecaster(self) -> Forecaster:

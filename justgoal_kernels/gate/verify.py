@@ -58,7 +58,7 @@ def _summary(kernel: Kernel, trial: Trial) -> str:
 
 def _remember(card: Target, trials: dict[Kernel, Trial]) -> None:
     path = verified_path(card)
-    with locked(path.with_suffix(".lock")):
+    with locked(path):
         dispatch.reload()
         results = dict(verified(card))
         for kernel, trial in trials.items():

@@ -10,6 +10,7 @@ from torch import Tensor
 from ..runtime.cases import Case, Draw
 from ..runtime.definition import Op, Spec, Tensors
 from ..runtime.dispatch import register
+from ..runtime.records import among
 from .common import (
     compute_dtype,
     empty,
@@ -182,6 +183,7 @@ _run = register(
         ),
         results=1,
         check=_check,
+        domains={"activation": among(ACTIVATIONS.values())},
         fallback=_fallback,
         expression=_fallback,
         classes={"narrow": "a hidden size of at most 2,048", "broad": "a larger hidden size"},

@@ -11,6 +11,7 @@ from torch import Tensor
 from ..runtime.cases import Case, Draw
 from ..runtime.definition import Op, Spec, Tensors
 from ..runtime.dispatch import register
+from ..runtime.records import among
 from .common import broadcasts, compute_dtype, empty, require_floating, rows, total_bytes, unsupported_dtype
 
 SILU, GELU_TANH, GELU = 0, 1, 2
@@ -160,6 +161,7 @@ _run = register(
         ),
         results=1,
         check=_check,
+        domains={"activation": among(ACTIVATIONS.values())},
         fallback=lambda a: (_activate(a.gate, a.activation) * a.up,),
         expression=_forward,
         classes={"silu": "SiLU, on rows of any width", "gelu": "either form of GELU, on rows of any width"},

@@ -10,6 +10,7 @@ from torch import Tensor
 from ..runtime.cases import Case, Draw
 from ..runtime.definition import Op, Spec, Tensors
 from ..runtime.dispatch import register
+from ..runtime.records import POSITIVE, among
 from . import glu
 from . import moe_reference as reference
 from .common import (
@@ -229,6 +230,7 @@ _run = register(
         ),
         results=1,
         check=_check,
+        domains={"activation": among(ACTIVATIONS.values()), "alpha": POSITIVE, "limit": POSITIVE},
         fallback=_fallback,
         classes=_CLASSES,
         classify=_classify,

@@ -10,12 +10,14 @@ from torch import Tensor
 from ..runtime.cases import Case, Draw
 from ..runtime.definition import Op, Spec, Tensors, Varying
 from ..runtime.dispatch import register_update
+from ..runtime.records import Rule, among
 from .common import not_half, total_bytes, unsupported_dtype
 
 ORIGINAL = 0
 MATCH_RMS = 1
 SPECTRAL = 2
 ADJUSTMENTS = {None: ORIGINAL, "original": ORIGINAL, "match_rms_adamw": MATCH_RMS, "spectral_unclamped": SPECTRAL}
+_ITERATIONS = Rule("from 0 to 99", range(100).__contains__)
 BATCH_ELEMENTS = 2**26  # a matrix this large fills a GPU alone
 
 
@@ -183,6 +185,7 @@ updater = register_update(
         backward=None,
         results=0,
         check=_check,
+        domains={"adjustment": among(ADJUSTMENTS.values()), "iterations": _ITERATIONS},
         fallback=_fallback,
         classes={"float32": "float32 parameters", "half": "bfloat16 or float16 parameters"},
         classify=_classify,

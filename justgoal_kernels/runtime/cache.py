@@ -14,6 +14,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from .errors import LockError
 from .files import PREBUILT, cache_dir, locked, write_atomically
 
 FORMAT = 1
@@ -72,7 +73,9 @@ def fetch(key: str, build: Callable[[], Binary]) -> Binary:
     """The cached binary, built first if it is absent or damaged."""
     if binary := load(key):
         return binary
-    with locked(cache_dir() / "locks" / key):
+    with contextlib.ExitStack() as stack:
+        with contextlib.suppress(LockError):
+            stack.enter_context(locked(cache_dir() / "locks" / key))
         if not (binary := load(key)):
             binary = build()
             store(key, binary)

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from .cases import Case
 from .errors import UsageError
+from .records import Rule
 
 Tensors = Sequence[Tensor | None]
 Layout = Callable[[Tensor], Tensor | None]
@@ -119,6 +120,8 @@ class Op:
     torch_first: frozenset[str] = frozenset()
     # The plain expression for torch.compile, where it can fuse one: a second baseline for timings.
     expression: Callable[[Any], Sequence[Tensor]] | None = None
+    # The values that the public functions can give a scalar. Calls that are read from a file are held to them.
+    domains: Mapping[str, Rule] = field(default_factory=dict)
     # {a: b}: where the backward leaves grad_a out, a's gradient is grad_b.
     twins: Mapping[str, str] = field(default_factory=dict)
 

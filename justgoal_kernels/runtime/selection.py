@@ -10,14 +10,16 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from typing_extensions import NotRequired, TypedDict
 
+from . import records
 from .definition import Op, Spec
 from .errors import FallbackError, UsageError
-from .files import cache_dir, parse_record, read_text
+from .files import cache_dir
 from .shapes import signature
 from .target import INTERPRETER, Target, target_of
 from .trace import Trace
-from .tree import Kernel, installed
+from .tree import Kernel, Timing, installed
 
 VERIFIED_FORMAT = 1
 Runner = Callable[..., tuple[Tensor | None, ...]]  # (tensors, varying numbers if any) -> outputs
@@ -30,6 +32,15 @@ class Choice(NamedTuple):
     reason: str = ""  # why there is none
 
 
+class _Result(TypedDict):
+    failure: NotRequired[str | None]
+    times: NotRequired[dict[str, Timing] | None]
+
+
+class _Results(TypedDict):
+    kernels: dict[str, _Result]
+
+
 def verified_path(target: Target) -> Path:
     return cache_dir() / "verified" / (re.sub(r"\W+", "-", target.name) + ".json")
 
@@ -39,7 +50,7 @@ def verified(target: Target) -> dict[str, Any]:
     """What `jg verify` found on this kind of card, by source hash."""
     path = verified_path(target)
     try:
-        return dict(parse_record(read_text(path), path, VERIFIED_FORMAT, "kernels")["kernels"]) if path.exists() else {}
+        return records.read(path, _Results, VERIFIED_FORMAT)["kernels"] if path.exists() else {}
     except (UsageError, OSError) as error:
         warnings.warn(f"ignoring the results of `jg verify`: {error}", stacklevel=2)
         return {}

@@ -1,17 +1,18 @@
 """One call of an op as plain data: sizes, strides, dtypes and options, but no values."""
 
-import json
-import math
+import functools
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any, TypedDict
+from typing import Annotated, Any
 
 import torch
 from torch import Tensor
+from typing_extensions import NotRequired, TypedDict
 
 from .definition import OPS, Op, Spec
 from .errors import UsageError
 from .fingerprint import digest
 from .plan import dtype_name
+from .records import CLOSED, NOT_EMPTY, Count, at_least, check
 from .target import TARGETS
 from .trace import Trace
 
@@ -22,6 +23,12 @@ class Shape(TypedDict):
     op: str
     inputs: dict[str, Any]  # the forward's, but for absent tensors and varying numbers
     gradients: list[str]  # the inputs that need one
+
+
+class _Layout(TypedDict):
+    dtype: str
+    shape: list[Annotated[int, at_least(1)]]
+    strides: NotRequired[list[Count] | None]
 
 
 def _layout(value: Any) -> Any:
@@ -39,35 +46,6 @@ def shape_of(op: Op, args: Any, gradients: Collection[str]) -> Shape:
     return Shape(op=op.name, inputs=inputs, gradients=[name for name in spec.tensors if name in gradients])
 
 
-def fields(where: str, record: Any, required: Sequence[str], optional: Sequence[str] = ()) -> Mapping[str, Any]:
-    """The record, if it is an object with these keys and no others."""
-    if not isinstance(record, dict):
-        raise UsageError(f"{where} should be an object, not {_shown(record)}")
-    if unknown := [key for key in record if key not in (*required, *optional)]:
-        raise UsageError(f"{where} has the unknown key {unknown[0]!r}; it takes {', '.join([*required, *optional])}")
-    if missing := [key for key in required if record.get(key) is None]:
-        raise UsageError(f"{where} lacks {', '.join(missing)}")
-    return record
-
-
-def _shown(value: Any) -> str:
-    return json.dumps(value)[:60]
-
-
-def whole(where: str, value: Any, least: int = -(2**63)) -> int:
-    if type(value) not in (int, float) or not abs(value) <= 2**63 or value != int(value):
-        raise UsageError(f"{where} should be a whole number, not {_shown(value)}")
-    if value < least:
-        raise UsageError(f"{where} should be at least {least}, not {value}")
-    return int(value)
-
-
-def listed(where: str, value: Any) -> list[Any]:
-    if not isinstance(value, list):
-        raise UsageError(f"{where} should be a list, not {_shown(value)}")
-    return value
-
-
 def _overlaps(sizes: Sequence[int], strides: Sequence[int]) -> bool:
     reach = 0
     for step, size in sorted(zip(strides, sizes, strict=True)):
@@ -77,44 +55,47 @@ def _overlaps(sizes: Sequence[int], strides: Sequence[int]) -> bool:
     return False
 
 
-def _tensor(where: str, record: Any) -> Tensor:
-    record = fields(where, record, ("dtype", "shape"), ("strides",))
-    if (dtype := _DTYPES.get(str(record["dtype"]).strip().lower().removeprefix("torch."))) is None:
-        raise UsageError(f"{where} has the dtype {_shown(record['dtype'])}; name one of torch's, such as bfloat16")
-    sizes = [whole(f"each size of {where}", size, 1) for size in listed(f"the shape of {where}", record["shape"])]
-    if record.get("strides") is None:
-        return torch.empty(sizes, dtype=dtype, device="meta")
-    steps = [whole(f"each stride of {where}", n, 0) for n in listed(f"the strides of {where}", record["strides"])]
-    if len(steps) != len(sizes) or _overlaps(sizes, steps):
-        raise UsageError(f"{where} has strides {steps}, which do not fit its shape {sizes}; mend or remove them")
-    return torch.empty_strided(sizes, steps, dtype=dtype, device="meta")
+def _tensor(place: str, layout: _Layout) -> Tensor:
+    if (dtype := _DTYPES.get(layout["dtype"].strip().lower().removeprefix("torch."))) is None:
+        raise UsageError(f"{place} has the dtype {layout['dtype']!r:.60}; name one of torch's, such as bfloat16")
+    sizes, steps = layout["shape"], layout.get("strides")
+    if steps is not None and (len(steps) != len(sizes) or _overlaps(sizes, steps)):
+        raise UsageError(f"{place} has strides {steps}, which do not fit its shape {sizes}; mend or remove them")
+    try:
+        if steps is None:
+            return torch.empty(sizes, dtype=dtype, device="meta")
+        return torch.empty_strided(sizes, steps, dtype=dtype, device="meta")
+    except (RuntimeError, TypeError):
+        raise UsageError(f"{place} is too large for a tensor") from None
+
+
+@functools.cache
+def _stored_inputs(op: Op) -> Any:
+    """The type of a shape's `inputs`."""
+    layout: Any = Annotated[_Layout, CLOSED]
+    tensors: dict[Any, Any] = {Tensor: layout, Tensor | None: NotRequired[layout | None]}
+    tensors[list[Tensor]] = Annotated[list[layout], NOT_EMPTY]
+    spec = op.forward
+    fields = {name: tensors.get(spec.types[name], spec.types[name]) for name in (*spec.tensors, *spec.scalars)}
+    fields |= {name: Annotated[fields[name], rule] for name, rule in op.domains.items()}
+    return Annotated[TypedDict("Inputs", fields), CLOSED]  # type: ignore[operator]
 
 
 def _value(spec: Spec, name: str, value: Any) -> Any:
-    kind = spec.types[name]
     if name in spec.varying:
         return 0.0
     if name in spec.lists:
-        if not listed(name, value):
-            raise UsageError(f"{name} holds no tensor")
         return [_tensor(f"{name}[{index}]", each) for index, each in enumerate(value)]
     if name in spec.tensors:
         return None if value is None else _tensor(name, value)
-    if kind is int:
-        return whole(name, value)
-    if type(value) not in ((bool,) if kind is bool else (int, float)) or math.isnan(value):
-        raise UsageError(f"{name} should be {'true or false' if kind is bool else 'a number'}, not {_shown(value)}")
-    return kind(value)
+    return spec.types[name](value)
 
 
 def inputs_of(shape: Mapping[str, Any]) -> Any:
     """The forward's inputs, with meta tensors."""
-    if not isinstance(shape["op"], str) or shape["op"] not in OPS:
-        raise UsageError(f"unknown op {_shown(shape['op'])}; the ops are {', '.join(OPS)}")
-    spec = OPS[shape["op"]].forward
-    optional = [name for name in spec.tensors if spec.types[name] == Tensor | None]
-    required = [name for name in (*spec.tensors, *spec.scalars) if name not in optional]
-    values = fields("inputs", shape["inputs"], required, optional)
+    if (op := OPS.get(shape["op"])) is None:
+        raise UsageError(f"unknown op {shape['op']!r:.60}; the ops are {', '.join(OPS)}")
+    spec, values = op.forward, check(shape["inputs"], _stored_inputs(op), "inputs")
     return spec.inputs._make(_value(spec, name, values.get(name)) for name in spec.types)
 
 

@@ -9,13 +9,58 @@ import warnings
 from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Annotated, Any, Literal
 
+from typing_extensions import NotRequired, TypedDict
+
+from . import records
+from .definition import OPS
 from .errors import KernelError, UsageError
-from .files import GENERATED, parse_record, read_text
+from .files import GENERATED, read_text
 from .fingerprint import source_hash
+from .records import NOT_EMPTY, Count, NonNegative, Positive
+from .shapes import Shape, inputs_of
 
 EVIDENCE_FORMAT = 1
+
+# Of one case, in microseconds.
+Timing = TypedDict(
+    "Timing",
+    {
+        "class": str,
+        "us": Positive,
+        "torch": Positive,
+        "compile": NotRequired[Positive],
+        "incumbent": NotRequired[Positive],
+        "noise": NotRequired[NonNegative],
+    },
+)
+Classes = Annotated[list[str], NOT_EMPTY]
+Resources = list[tuple[str, Count, Count, Count]]  # each GPU function's name, registers, spilled and shared bytes
+
+
+class Hashes(TypedDict):
+    source: str
+
+
+class Machine(TypedDict):
+    capability: int
+    gpu: NotRequired[str]
+
+
+class Evidence(TypedDict):
+    """What is read of it. docs/kernels.md describes every key."""
+
+    gate: int
+    spec: Literal["forward", "backward"]
+    classes: Classes
+    hashes: Hashes
+    machine: Machine
+    times: dict[str, Timing]
+    origin: NotRequired[dict[str, str | None]]
+    compiled: NotRequired[dict[str, Resources]]
+    shape: NotRequired[Shape]
+    signatures: NotRequired[list[str]]
 
 
 def read_sources(path: Path) -> tuple[str, str | None]:
@@ -36,7 +81,7 @@ def import_kernel(path: Path) -> ModuleType:
 @dataclass(frozen=True, eq=False)
 class Kernel:
     path: Path
-    evidence: dict[str, Any]
+    evidence: Evidence
 
     @property
     def arch(self) -> str:
@@ -49,7 +94,7 @@ class Kernel:
 
     @property
     def hash(self) -> str:
-        return str(self.evidence["hashes"]["source"])
+        return self.evidence["hashes"]["source"]
 
     @property
     def shape(self) -> Any:
@@ -73,8 +118,15 @@ class Kernel:
 
 def read_kernel(path: Path) -> Kernel:
     where = path.with_suffix(".json")
-    keys = ("gate", "spec", "classes", "hashes", "machine", "times")
-    return Kernel(path, parse_record(read_text(where), where, EVIDENCE_FORMAT, *keys))
+    evidence, op = records.read(where, Evidence, EVIDENCE_FORMAT), OPS.get(path.parents[1].name)
+    try:
+        if op and evidence["spec"] not in op.specs:
+            raise UsageError(f"{op.name} has no {evidence['spec']}")
+        if "shape" in evidence:
+            inputs_of(evidence["shape"])
+    except UsageError as error:
+        raise UsageError(f"{where}: {error}") from None
+    return Kernel(path, evidence)
 
 
 def read_tree(tree: Path, op: str) -> list[Kernel]:

@@ -8,16 +8,18 @@ import tempfile
 import warnings
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import torch
+from typing_extensions import NotRequired, TypedDict
 
-from . import memo, routing
+from . import memo, records, routing
 from .definition import OPS, Op
 from .errors import UsageError
-from .files import parse_record, read_text, write_atomically
+from .files import write_atomically
 from .modes import observed, state
-from .shapes import Shape, fields, inputs_of, listed, shape_of, signature, whole
+from .records import CLOSED, Count
+from .shapes import Shape, inputs_of, shape_of, signature
 
 FORMAT = 1
 
@@ -29,9 +31,25 @@ class Call:
     backward: int = 0  # how many of them need gradients
 
 
+class _StoredShape(TypedDict):
+    op: str
+    inputs: dict[str, Any]
+    gradients: NotRequired[list[str] | None]
+
+
+class _StoredCall(_StoredShape):
+    count: NotRequired[Count]
+    backward: NotRequired[Count]
+
+
+class _File(TypedDict):
+    format: int
+    calls: list[Any]  # checked one by one, so that an error has the call's number
+
+
 def checked_shape(record: Any) -> Shape:
     """A valid call, in the form that `record` writes."""
-    record = fields("the call", record, ("op", "inputs"), ("gradients",))
+    record = records.check(record, Annotated[_StoredShape, CLOSED])
     try:
         args, op = inputs_of(record), OPS[record["op"]]
         routing.validate(op, args)
@@ -39,17 +57,17 @@ def checked_shape(record: Any) -> Shape:
         raise UsageError(str(error).partition("\n")[0]) from None
     present = [name for name in op.forward.tensors if op.backward and getattr(args, name) is not None]
     known = [name for name in present if getattr(args, name).is_floating_point() or getattr(args, name).is_complex()]
-    gradients = listed("gradients", [] if record.get("gradients") is None else record["gradients"])
+    gradients = record.get("gradients") or []
     if unknown := [name for name in gradients if name not in known]:
         raise UsageError(f"gradients names {unknown[0]!r}, but this call can have {', '.join(known) or 'none'}")
     return shape_of(op, args, gradients)
 
 
 def _call(record: Any) -> Call:
-    record = fields("the call", record, ("op", "inputs"), ("count", "backward", "gradients"))
+    record = records.check(record, Annotated[_StoredCall, CLOSED])
     shape = checked_shape({key: value for key, value in record.items() if key in Shape.__annotations__})
-    count = whole("count", record.get("count", 1), 0)
-    backward = whole("backward", record.get("backward", count if shape["gradients"] else 0), 0)
+    count = record.get("count", 1)
+    backward = record.get("backward", count if shape["gradients"] else 0)
     if backward > count or (backward and not shape["gradients"]):
         cause = f"count is only {count}" if backward > count else "gradients names no input"
         raise UsageError(f"backward is {backward}, but {cause}")
@@ -71,23 +89,14 @@ def _merged(calls: Iterable[Call]) -> list[Call]:
     return [call for alike in found.values() for call in alike if call.count]
 
 
-def _no_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    keys = [key for key, _ in pairs]
-    if repeated := [key for key in keys if keys.count(key) > 1]:
-        raise UsageError(f"the key {repeated[0]!r} appears twice in one object")
-    return dict(pairs)
-
-
 def read(path: Path) -> list[Call]:
-    parse_record(text := read_text(path), path, FORMAT, "calls")
-    calls, where = [], str(path)
-    try:
-        record = fields("the file", json.loads(text, object_pairs_hook=_no_repeats), ("format", "calls"))
-        for number, each in enumerate(listed("calls", record["calls"]), 1):
-            where = f"{path}, call {number}"
+    kind: Any = Annotated[_File, CLOSED]
+    calls = []
+    for number, each in enumerate(records.read(path, kind, FORMAT)["calls"], 1):
+        try:
             calls.append(_call(each))
-    except UsageError as error:
-        raise UsageError(f"{where}: {error}") from None
+        except UsageError as error:
+            raise UsageError(f"{path}, call {number}: {error}") from None
     if not (calls := _merged(calls)):
         raise UsageError(f"{path} holds no calls")
     return calls

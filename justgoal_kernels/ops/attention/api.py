@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ...runtime.definition import Op, Spec, Tensors
 from ...runtime.dispatch import register
+from ...runtime.records import at_least
 from ..common import (
     HALF,
     KERNEL_DTYPES,
@@ -277,6 +278,7 @@ _OP = Op(
     ),
     results=2,
     check=_check,
+    domains={"left": at_least(-1), "right": at_least(-1), "softcap": at_least(0)},
     fallback=fallback,
     classes=_CLASSES,
     classify=_classify,

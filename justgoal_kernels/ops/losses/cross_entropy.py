@@ -203,6 +203,7 @@ _run = register(
         ),
         results=1,
         check=_check,
+        domains=options.DOMAINS,
         fallback=lambda a: torch_loss(a.input, a),
         expression=lambda a: torch_loss(a.input, a),
         classes=_CLASSES,

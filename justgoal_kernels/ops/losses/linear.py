@@ -237,6 +237,7 @@ _run = register(
         ),
         results=1,
         check=_check,
+        domains=options.DOMAINS,
         fallback=_fallback,
         expression=lambda a: torch_loss(F.linear(a.input, a.linear_weight, a.linear_bias), a),
         classes=_CLASSES,

@@ -10,6 +10,7 @@ from torch import Tensor
 from ...runtime.cases import Case, Draw
 from ...runtime.definition import Op, Spec, Tensors
 from ...runtime.dispatch import register
+from ...runtime.records import POSITIVE, at_least
 from ..common import cap, compute_dtype, integer, positive, total_bytes, with_autocast
 from . import head, options
 from .head import over_tokens, rounded_gradients
@@ -193,6 +194,7 @@ _run = register(
         ),
         results=3,
         check=head.check,
+        domains={"temperature": POSITIVE, "softcap": at_least(0)},
         fallback=lambda a: _forward(a)[:3],
         expression=lambda a: _per_token(F.linear(a.input, a.linear_weight, a.linear_bias), a.target, a)[:3],
         classes={"any": "any sizes"},

@@ -7,10 +7,12 @@ import torch
 from torch import Tensor
 
 from ...runtime.cases import Draw
+from ...runtime.records import among, at_least
 from ..common import cap, compute_dtype, integer, number, require_floating
 from .softmax import MEAN, NONE, SUM
 
 _REDUCTIONS = {"none": NONE, "mean": MEAN, "sum": SUM}
+DOMAINS = {"reduction": among(_REDUCTIONS.values()), "softcap": at_least(0)}
 
 # Held-out settings, as arguments of `draw_options`.
 VARIATIONS: dict[str, dict[str, Any]] = {
