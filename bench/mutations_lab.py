@@ -8,12 +8,13 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from justgoal_kernels.gate import Rejection, lacks_memory, static
+from justgoal_kernels.gate import Rejection, static
 from justgoal_kernels.gate.candidate import Candidate
 from justgoal_kernels.gate.compiling import compile_sample
 from justgoal_kernels.gate.processes import Child
 from justgoal_kernels.gate.samples import Sample
 from justgoal_kernels.gate.stages import COMPILE_SECONDS
+from justgoal_kernels.runtime.errors import lacks_memory
 from justgoal_kernels.runtime.plan import Plan
 from justgoal_kernels.runtime.target import Target
 

@@ -8,12 +8,13 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
-from justgoal_kernels.gate import Rejection, lacks_memory
+from justgoal_kernels.gate import Rejection
 from justgoal_kernels.gate.candidate import Candidate
 from justgoal_kernels.gate.processes import Child
 from justgoal_kernels.gate.samples import Sample, cases_of, main_tensor
 from justgoal_kernels.gate.stages import WORKER_BYTES
 from justgoal_kernels.runtime.definition import OPS
+from justgoal_kernels.runtime.errors import lacks_memory
 
 CASE_SECONDS = 120
 HEAVY_ELEMENTS = 2**26  # of the main input, or of the logits or scores that a reference holds

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from justgoal_kernels.gate import lacks_memory
+from justgoal_kernels.runtime.errors import lacks_memory
 
 ATTEMPTS = 20
 

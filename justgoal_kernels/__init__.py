@@ -1,6 +1,7 @@
 """Generated GPU kernels for LLM training in PyTorch, admitted by a gate of parity tests."""
 
 from . import nn, optim
+from .gate.spot_check import spot_check as _spot_check
 from .integrations import dtensor as _dtensor  # noqa: F401  registers the DTensor rules
 from .integrations.override import override
 from .integrations.patch import patch, register_attention, unpatch
@@ -20,6 +21,7 @@ from .ops.recurrent.conv import causal_conv1d
 from .ops.recurrent.delta import gated_delta_rule
 from .ops.rotary.qk_norm import qk_norm_rope
 from .ops.rotary.rope import rope
+from .runtime import self_check as _self_check
 from .runtime.errors import FallbackError
 from .runtime.explain import explain
 from .runtime.files import PACKAGE as _PACKAGE
@@ -58,6 +60,8 @@ __all__ = [
     "unpatch",
     "varlen_attention",
 ]
+
+_self_check.use(_spot_check)
 
 if _ROOT != _PACKAGE:  # a checkout, where agent/ lies beside the package
     __path__.append(str(_ROOT))

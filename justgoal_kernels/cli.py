@@ -19,7 +19,7 @@ from .runtime.cases import Case
 from .runtime.definition import OPS, Op, find_op
 from .runtime.errors import KernelError, UsageError
 from .runtime.files import cache_dir
-from .runtime.target import TARGETS, current_target
+from .runtime.target import TARGETS, current_target, require_compilers
 
 
 def positive(text: str) -> int:
@@ -84,6 +84,7 @@ def _info(options: argparse.Namespace) -> None:
 
 
 def _verify(options: argparse.Namespace) -> int:
+    require_compilers()
     from .gate.verify import verify
 
     return 0 if verify(chosen_ops(options.ops), not options.no_timing, options.refresh, options.jobs) else 1
@@ -122,6 +123,7 @@ def _custom_case(op: Op, text: str) -> Case:
 
 
 def _precompile(options: argparse.Namespace) -> None:
+    require_compilers()
     from .gate.precompile import precompile
 
     ops, card = chosen_ops(options.ops), current_target()

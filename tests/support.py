@@ -16,7 +16,7 @@ import justgoal_kernels as jg
 from justgoal_kernels.runtime.dispatch import DISPATCHERS
 from justgoal_kernels.runtime.files import GENERATED, write_record
 from justgoal_kernels.runtime.fingerprint import source_hash
-from justgoal_kernels.runtime.target import INTERPRETING, current_target
+from justgoal_kernels.runtime.target import INTERPRETING, current_target, triton_version
 from justgoal_kernels.runtime.tree import EVIDENCE_FORMAT, read_kernel
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -284,6 +284,8 @@ def user_kernel(tree, shipped, edit=lambda text: text, **evidence):
     path.write_text(edit(path.read_text()))
     record = read_kernel(source).evidence
     record["hashes"]["source"] = source_hash(path.read_text(), None)
+    if card := current_target():  # or it would have to check itself
+        record["machine"] |= {"capability": card.capability, "triton": triton_version()}
     write_record(path.with_suffix(".json"), record | evidence)
     return path
 

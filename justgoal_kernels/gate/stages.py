@@ -12,10 +12,10 @@ from pathlib import Path
 from typing import Any
 
 from ..runtime.cases import Case
-from ..runtime.errors import UsageError
+from ..runtime.errors import UsageError, lacks_memory
 from ..runtime.plan import Plan
 from ..runtime.target import PORTABLE_ARCHS, TARGETS, Target, current_target
-from . import Rejection, lacks_memory, static
+from . import Rejection, static
 from .candidate import Candidate
 from .compiling import compile_sample
 from .processes import Child, cpu_count, in_parallel

@@ -13,6 +13,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 from . import library, memo, selection
 from .autograd import Route, Wiring, apply_direct
 from .definition import OPS, Op, Spec, Tensors, first_tensor
+from .errors import Postponed
 from .memo import PLAIN, Memo, modes_active, put, signature
 from .modes import state
 from .routing import (
@@ -21,6 +22,7 @@ from .routing import (
     functorch_active,
     is_empty,
     load_forward,
+    postpone,
     refuse,
     transforming,
     unusual,
@@ -66,7 +68,12 @@ class SpecRunner:
 
     def _run_plain(self, tensors: Tensors, scalars: tuple[Any, ...], strict: bool) -> Tensors:
         load, options = functools.partial(self._load, tensors, scalars, strict), (strict, scalars)
-        return (self._runners.recent(options, tensors) or self._runners.get(options, tensors, load) or load())(tensors)
+        try:
+            runner = self._runners.recent(options, tensors) or self._runners.get(options, tensors, load) or load()
+        except Postponed as error:
+            postpone(self._title, error, strict)
+            runner = with_storage_check(functools.partial(self._run_reference, scalars), self._names, tensors)
+        return runner(tensors)
 
     def _load(self, tensors: Tensors, scalars: tuple[Any, ...], strict: bool) -> Runner:
         args = self._spec.inputs(*tensors, *scalars)
@@ -155,7 +162,11 @@ class Dispatcher:
                 route.forward = with_storage_check(route.forward, self.op.forward.tensors, tensors)
             return route
 
-        return self._routes.get((strict, scalars), tensors, make)
+        try:
+            return self._routes.get((strict, scalars), tensors, make)
+        except Postponed as error:
+            postpone(self.op.name, error, strict)
+            return False
 
     def _route(self, tensors: Tensors, scalars: tuple[Any, ...], strict: bool) -> Route | Literal[False]:
         """False stands for torch."""
@@ -200,7 +211,11 @@ class Updater:
         tensors, scalars = op.forward.split(args)
         known = self._runners.recent((strict, scalars), tensors)
         if known is None and not modes_active():
-            known = self._runners.get((strict, scalars), tensors, functools.partial(self._load, args, strict))
+            try:
+                known = self._runners.get((strict, scalars), tensors, functools.partial(self._load, args, strict))
+            except Postponed as error:
+                postpone(op.name, error, strict)
+                return functools.partial(op.fallback, args)
         if known is None:
             validate(op, args)
             refuse(op.name, unusual(tensors) or "a dispatch mode is active", strict)

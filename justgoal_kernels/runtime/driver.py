@@ -38,6 +38,8 @@ _thread = _Thread()
 
 def checked(result: Sequence[Any]) -> Any:
     if result[0]:
+        if result[0] == cu.CUresult.CUDA_ERROR_OUT_OF_MEMORY:  # in the words that batch-size finders look for
+            raise torch.OutOfMemoryError("CUDA out of memory. The driver could not load or launch a kernel.")
         raise KernelError(f"the CUDA driver answered {result[0].name}")
     return result[1] if len(result) > 1 else None
 
@@ -64,8 +66,9 @@ def _module(key: str, device: int) -> Any:
 def _function(key: str, name: str, device: int) -> Any:
     """The function, allowed all the shared memory there is."""
     status, function = cu.cuModuleGetFunction(_module(key, device), name.encode())
-    if status:
-        raise KernelError(f'cannot find the extern "C" kernel {name!r}: {status.name}')
+    if status == cu.CUresult.CUDA_ERROR_NOT_FOUND:
+        raise KernelError(f'cannot find the extern "C" kernel {name!r}')
+    checked([status])  # a lazy driver loads the code only now
     attribute = cu.CUfunction_attribute
     static = checked(cu.cuFuncGetAttribute(attribute.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, function))
     most = cu.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN

@@ -9,6 +9,10 @@ class FallbackError(RuntimeError):
     """A call inside `strict()` would have gone to torch."""
 
 
+class Postponed(Exception):
+    """No kernel can be loaded just now. This call goes to torch, and the next asks again."""
+
+
 class UsageError(ValueError):
     """A command, a setting or a stored file is wrong in a way that the user can mend."""
 
@@ -24,3 +28,9 @@ class WriteError(OSError, UsageError):
 
 class LockError(WriteError):
     action = "lock"
+
+
+def lacks_memory(reason: object) -> bool:
+    """Whether an error, or its text, says that memory ran out. The driver and cuBLAS have their own words for that."""
+    words = ("out of memory", "OUT_OF_MEMORY", "ALLOC_FAILED", "MemoryError", "Cannot allocate memory")
+    return isinstance(reason, MemoryError) or any(each in str(reason) for each in words)

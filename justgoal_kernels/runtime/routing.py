@@ -1,5 +1,6 @@
 """Whether a call is valid, and whether it goes to a kernel or to torch. Nothing here is remembered."""
 
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,7 +13,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from . import selection
 from .definition import Op, Tensors, first_tensor
-from .errors import FallbackError
+from .errors import FallbackError, Postponed
 from .memo import PLAIN
 from .modes import disabled_ops
 from .selection import Choice, Runner
@@ -103,12 +104,31 @@ def choose(op: Op, args: Any, strict: bool, device: torch.device | None = None) 
     return choice
 
 
+def _checked_choice(op: Op, args: Any, meta: Any, strict: bool) -> Choice:
+    """`choose`, once the kernels have checked themselves where they must. A failure may leave torch the faster."""
+    device = first_tensor(args).device
+    training = torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in op.forward.split(args)[0])
+    while (choice := choose(op, args, strict)).kernel and (target := target_of(device)):
+        shape_class = op.classify(meta)
+        if selection.is_usable(op, choice.kernel, shape_class, device, target, strict):
+            if training and not selection.check_backward(op, shape_class, device, target, strict):
+                return choose(op, args, strict)
+            break
+    return choice
+
+
 def load_forward(op: Op, args: Any, strict: bool) -> Runner | None:
     """The loaded forward kernel of a plain eager call, or None for torch."""
     validate(op, args)
-    kernel, reason = choose(op, args, strict)
-    runner = selection.load(op, op.forward, stand_ins(args), first_tensor(args).device, strict) if kernel else reason
+    meta = stand_ins(args)
+    kernel, reason = _checked_choice(op, args, meta, strict)
+    runner = selection.load(op, op.forward, meta, first_tensor(args).device, strict) if kernel else reason
     if not isinstance(runner, str):
         return runner
     refuse(op.name, runner, strict)
     return None
+
+
+def postpone(what: str, error: Postponed, strict: bool) -> None:
+    refuse(what, str(error), strict)
+    warnings.warn(f"{what} goes to torch for now: {error}", stacklevel=2)

@@ -1,10 +1,14 @@
 """The facts about a GPU that a kernel may be specialised on."""
 
 import functools
+import importlib.util
 import os
 from typing import Any, NamedTuple
 
 import torch
+from packaging.version import InvalidVersion, Version
+
+from .errors import UsageError
 
 INTERPRETING = os.environ.get("TRITON_INTERPRET") == "1"
 
@@ -56,3 +60,42 @@ def target_of(device: torch.device) -> Target | None:
 
 def current_target() -> Target | None:
     return target_of(torch.device("cuda", torch.cuda.current_device())) if torch.cuda.is_available() else None
+
+
+def is_capturing(device: torch.device) -> bool:
+    if device.type != "cuda":
+        return False
+    with torch.cuda.device(device):
+        return torch.cuda.is_current_stream_capturing()
+
+
+def _is_installed(module: str) -> bool:
+    try:
+        return importlib.util.find_spec(module) is not None
+    except ModuleNotFoundError:  # its parent is missing
+        return False
+
+
+def missing_compilers() -> str | None:
+    """CUDA's torch brings both packages. This one requires neither, since they would replace another torch's own."""
+    packages = {"triton": "triton"} if INTERPRETING else {"triton": "triton", "cuda.bindings": "cuda-bindings"}
+    missing = [package for module, package in packages.items() if not _is_installed(module)]
+    return f"kernels need {' and '.join(missing)}: pip install 'justgoal-kernels[cuda]'" if missing else None
+
+
+def require_compilers() -> None:
+    if reason := missing_compilers():
+        raise UsageError(reason)
+
+
+def triton_version() -> str:
+    import triton
+
+    return str(triton.__version__)
+
+
+def same_minor(first: str | None, second: str) -> bool:
+    try:
+        return Version(first or "").release[:2] == Version(second).release[:2]
+    except InvalidVersion:
+        return False

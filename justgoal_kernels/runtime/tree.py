@@ -46,6 +46,7 @@ class Hashes(TypedDict):
 class Machine(TypedDict):
     capability: int
     gpu: NotRequired[str]
+    triton: NotRequired[str]
 
 
 class Evidence(TypedDict):

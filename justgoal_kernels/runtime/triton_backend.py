@@ -4,6 +4,8 @@ That needs no GPU to compile and no C compiler to launch, and costs less host ti
 """
 
 import functools
+import re
+import struct
 import tempfile
 import threading
 from collections.abc import Iterator, Mapping, Sequence
@@ -21,6 +23,7 @@ from .plan import Number, Param, Step, Tiles, View, pointer
 _ELEMENTS = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32", "float64": "fp64", "bool": "i1"}
 _ELEMENTS |= {"uint8": "u8", "int8": "i8", "int16": "i16", "int32": "i32", "int64": "i64"}
 _STRUCT_CODES = {"i32": "i", "i64": "q", "fp32": "f"}
+TENSOR_MEMORY_COLUMNS = 512  # of an SM, from sm_100 on
 _compiling = threading.Lock()  # Triton's knobs are global
 
 
@@ -44,6 +47,28 @@ def _leaves(value: Any, kind: Any, path: tuple[int, ...]) -> Iterator[tuple[tupl
             yield from _leaves(item, item_kind, (*path, index))
     else:
         yield path, value, kind
+
+
+def _declared_sizes(ptx: str, name: str) -> list[int]:
+    """The bytes of each parameter of a kernel, from lines such as `.param .align 64 .b8 name[128]`."""
+    if (entry := re.search(rf"\.entry\s+{re.escape(name)}\s*\(([^)]*)\)", ptx)) is None:
+        return []
+    params = re.findall(r"\.param\b[^,]*?\.[bsuf](\d+)\b[^,\[]*(?:\[(\d+)\])?", entry[1])
+    return [int(bits) // 8 * int(count or 1) for bits, count in params]
+
+
+def _size_of(param: Param) -> int:
+    return {"pointer": 8, "number": 4, "map": 128}.get(param[0]) or struct.calcsize(param[0])
+
+
+def _require_launchable(meta: Any) -> None:
+    """Triton's own launcher would provide for these, or refuse them."""
+    if meta.global_scratch_size:
+        raise KernelError(f"{meta.name} makes tensor descriptors on the device; pass them with tiles() instead")
+    if (columns := meta.tmem_size or 0) > TENSOR_MEMORY_COLUMNS:
+        raise KernelError(f"{meta.name} needs {columns} columns of tensor memory, of {TENSOR_MEMORY_COLUMNS}")
+    if meta.profile_scratch_size or meta.num_ctas != 1 or meta.launch_cooperative_grid:
+        raise KernelError(f"{meta.name} needs a profiler's buffer, a cluster or a cooperative launch")
 
 
 @dataclass(frozen=True)
@@ -83,7 +108,9 @@ class TritonProgram:
 
     @functools.cached_property
     def key(self) -> str:
-        source = triton.__version__, self.function.cache_key
+        source: tuple[Any, ...] = triton.__version__, self.function.cache_key
+        if self.capability >= 100:  # a cached binary was checked against this limit
+            source += (TENSOR_MEMORY_COLUMNS,)
         return key_of(source, self._signature, self._specialisation, sorted(self.options.items()), self.capability)
 
     def build(self) -> Binary:
@@ -93,11 +120,18 @@ class TritonProgram:
             triton.knobs.cache.dir = folder
             options = {**self.options, "sanitize_overflow": False}  # or `debug` would check every integer operation
             compiled = triton.compile(source, GPUTarget("cuda", self.capability, 32), options)
-            cubin, meta = compiled.asm["cubin"], compiled.metadata
-        if meta.global_scratch_size:
-            raise KernelError(f"{meta.name} makes tensor descriptors on the device; pass them with tiles() instead")
+            cubin, ptx, meta = compiled.asm["cubin"], compiled.asm["ptx"], compiled.metadata
+        _require_launchable(meta)
         maps = [(list(each["block_size"]), each["swizzle"]) for each in meta.tensordesc_meta or ()]
-        return Binary(cubin, {"name": meta.name, "threads": 32 * meta.num_warps, "shared": meta.shared, "maps": maps})
+        binary = Binary(cubin, {"name": meta.name, "threads": 32 * meta.num_warps, "shared": meta.shared, "maps": maps})
+        # How Triton lays out arguments is no public interface, so any version may change it.
+        ours, declared = list(map(_size_of, self.step(binary)["params"])), _declared_sizes(ptx, meta.name)
+        if ours != declared:
+            raise KernelError(
+                f"Triton {triton.__version__} gave {meta.name} parameters of {declared} bytes, "
+                f"where this release passes {ours}"
+            )
+        return binary
 
     def step(self, binary: Binary) -> Step:
         header = binary.header

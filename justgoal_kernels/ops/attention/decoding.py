@@ -12,7 +12,7 @@ from typing import Any, Literal
 import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
-from ...runtime import memo, routing
+from ...runtime import memo, routing, selection
 from ...runtime.autograd import Route
 from ...runtime.definition import Op, Tensors
 from ...runtime.dispatch import Dispatcher
@@ -133,6 +133,8 @@ class DecodingDispatcher(Dispatcher):
             return None
         if kernel is None:
             return lambda length: None
+        if not selection.is_usable(self.op, kernel, self.op.classify(at(lengths[0])), device, target, strict):
+            return None
 
         def plan_at(length: int) -> Plan:
             trace = Trace(self.op, self.op.forward, stand_ins(at(length)), target)

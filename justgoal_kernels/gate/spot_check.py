@@ -1,0 +1,68 @@
+"""Parity on one small case, in the caller's process: the check that a kernel passes before its first use."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..runtime.definition import Op, Spec, Tensors
+from ..runtime.errors import KernelError, lacks_memory
+from ..runtime.selection import Runner, runner_of
+from ..runtime.target import Target
+from ..runtime.trace import Trace, stand_ins
+from ..runtime.tree import Kernel
+from . import Rejection
+from .parity import Oracle
+from .samples import Sample, cases_of, main_tensor
+
+ELEMENTS = 2**20  # of all inputs: several tiles each way, and a reference of a few hundred MiB
+LONGEST_AXIS = 4096  # some references are quadratic in one
+RUNS = 3  # a race may not show in the first
+
+
+def samples(op: Op, kernel: Kernel, shape_class: str, target: Target) -> list[Sample]:
+    """The class's parity cases, best first. Among equals that is the op's own order, which starts with plain ones."""
+    usual = torch.float16 if target.interpreted else torch.bfloat16
+    graded = next(case.graded for case in op.cases if case.kind == "timed")
+
+    def rank(sample: Sample) -> tuple[bool, bool, bool, int]:
+        args, case = sample._replace(spec="forward").inputs("meta"), sample.case
+        main, size = main_tensor(args), sum(t.numel() for t in op.forward.split(args)[0] if t is not None)
+        large = case.pieces > 1 or max(main.shape[:-1], default=0) > LONGEST_AXIS or size > 32 * ELEMENTS
+        partial = bool(case.frozen or case.faint) or len(case.graded) < len(graded)
+        return large, main.dtype != usual, partial, round(abs(math.log(size / ELEMENTS, 16)))
+
+    cases = cases_of(op, "parity", [shape_class], shape=kernel.shape)
+    return sorted((Sample(op.name, kernel.evidence["spec"], case, 0) for case, _ in cases), key=rank)
+
+
+def _results(runner: Runner, spec: Spec, args: Any) -> Tensors:
+    """The outputs, then each updated list as one vector. The inputs stay as they are."""
+
+    def copy(tensor: Tensor) -> Tensor:
+        return tensor.new_empty_strided(tensor.shape, tensor.stride()).copy_(tensor)
+
+    updated = {name: list(map(copy, getattr(args, name))) for name in spec.updates}
+    outputs = runner(spec.split(args._replace(**updated))[0], spec.numbers(args))
+    return [*outputs, *(torch.cat([each.flatten() for each in tensors]) for tensors in updated.values())]
+
+
+def spot_check(op: Op, kernel: Kernel, shape_class: str, device: torch.device, target: Target) -> str | None:
+    """What is wrong with the kernel's results, if anything. Errors that are not its own are raised."""
+    spec = op.specs[kernel.evidence["spec"]]
+    for sample in samples(op, kernel, shape_class, target):
+        if (trace := Trace(op, spec, stand_ins(sample.inputs("meta")), target)).refusal(kernel.module) is None:
+            break
+    else:
+        raise KernelError(f"it accepts no case of the class {shape_class} to be checked on")
+    runner, args = runner_of(trace, kernel, device), sample.inputs(str(device))
+    oracle = Oracle(spec, args)
+    try:
+        for _ in range(RUNS):
+            oracle.judge(_results(runner, spec, args))
+    except (Rejection, KernelError, torch.AcceleratorError) as error:
+        if lacks_memory(error):
+            raise
+        return f"{sample.case.name}: {str(error).splitlines()[0]}"
+    return None
