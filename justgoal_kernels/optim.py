@@ -1,6 +1,5 @@
 """Optimizers with the arguments and the state_dict of `torch.optim`."""
 
-import collections
 import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator
@@ -12,10 +11,12 @@ from torch import Tensor
 from .integrations.dtensor.parameters import Layout, gathered, gradient_shards, layout_of, shards, whole_norm
 from .ops import adamw, muon
 from .ops.common import integer, one_of, positive
-from .runtime.memo import PLAIN
+from .runtime.memo import PLAIN, Memo, modes_active
 from .runtime.modes import state
+from .runtime.plan import picker
 from .runtime.routing import refuse, validate
-from .runtime.storage import disjoint_runs, require_storage
+from .runtime.storage import require_storage
+from .runtime.updates import Call
 
 __all__ = ["AdamW", "Muon"]
 
@@ -23,7 +24,7 @@ TENSORS_PER_CALL = 1024  # bounds the time that it takes to plan a call
 # AdamW's own options. A group has their keys only where they are set, so that its state is otherwise just torch's:
 # torch.distributed.checkpoint demands every key that the optimizer has.
 _OPTIONS = ("max_grad_norm", "stochastic_rounding")
-_Call = Callable[[], object]
+_known_kinds = Memo()
 
 
 class _Batch(NamedTuple):
@@ -46,6 +47,31 @@ def _moments(amsgrad: bool) -> tuple[str, ...]:
 
 def _joined(vectors: list[Tensor]) -> Tensor:
     return vectors[0] if len(vectors) == 1 else torch.cat([each.to(vectors[0].device) for each in vectors])
+
+
+def _kinds(tensors: tuple[Any, ...]) -> list[tuple[Layout | None, Callable[..., Any]]]:
+    """Of parameters followed by their gradients: what picks each list of one device, dtype and layout.
+
+    The kinds come in the same order on every rank, which collectives and the rounding of replicas rely on.
+    """
+    count = len(tensors) // 2
+    places: dict[Any, tuple[list[int], list[int]]] = {}
+    for index, (param, grad) in enumerate(zip(tensors[:count], tensors[count:], strict=True)):
+        if grad is not None:
+            if grad.is_sparse:
+                raise TypeError("AdamW takes no sparse gradients; use torch.optim.SparseAdam for those")
+            layout = None if type(param) in PLAIN else layout_of(param)
+            empty = (param.to_local() if layout else param).numel() == 0  # these need no kernel
+            places.setdefault((param.device, param.dtype, grad.dtype, layout), ([], []))[empty].append(index)
+    kinds = [
+        (layout, picker(indices[start : start + TENSORS_PER_CALL]))
+        for (*_, layout), halves in places.items()
+        for indices in halves
+        for start in range(0, len(indices), TENSORS_PER_CALL)
+    ]
+    if not modes_active():
+        _known_kinds.get(None, tensors, lambda: kinds)
+    return kinds
 
 
 def _norm(batches: Iterable[_Batch]) -> Tensor:
@@ -165,28 +191,16 @@ class AdamW(torch.optim.AdamW):
         return each
 
     def _batches(self) -> Iterator[_Batch]:
-        """The parameters that have gradients, in lists of one group, device, dtype and layout.
-
-        The kinds come in the same order on every rank, which collectives and the rounding of replicas rely on.
-        """
         for group in self.param_groups:
-            kinds: dict[Any, tuple[list[Tensor], list[Tensor]]] = collections.defaultdict(lambda: ([], []))
-            for param in group["params"]:
-                if (grad := param.grad) is not None:
-                    if grad.is_sparse:
-                        raise TypeError("AdamW takes no sparse gradients; use torch.optim.SparseAdam for those")
-                    layout = None if type(param) in PLAIN else layout_of(param)
-                    empty = (param.to_local() if layout else param).numel() == 0  # these need no kernel
-                    kinds[param.device, param.dtype, grad.dtype, layout][empty].append(param)
-            for (*_, layout), halves in kinds.items():
-                for params in halves:
-                    for start in range(0, len(params), TENSORS_PER_CALL):
-                        yield self._batch(group, layout, params[start : start + TENSORS_PER_CALL])
+            params = group["params"]
+            tensors = (*params, *[param.grad for param in params])
+            kinds = params and (_known_kinds.recent(None, tensors) or _kinds(tensors))
+            for layout, pick in kinds:
+                yield self._batch(group, layout, list(pick(params)), list(pick(tensors[len(params) :])))
 
-    def _batch(self, group: dict[str, Any], layout: Layout | None, params: list[Any]) -> _Batch:
+    def _batch(self, group: dict[str, Any], layout: Layout | None, params: list[Any], grads: list[Any]) -> _Batch:
         states = [self.state[param] or self._state_of(param, group["amsgrad"]) for param in params]
         lists = {name: [each[name] for each in states] for name in _moments(group["amsgrad"])} | {"param": params}
-        grads = [param.grad for param in params]
         if layout:
             lists = {name: shards(tensors, layout, name) for name, tensors in lists.items()}
             grads = gradient_shards(grads, layout)
@@ -223,15 +237,13 @@ class AdamW(torch.optim.AdamW):
                     torch.autograd.graph.increment_version(batch.params)
         return loss
 
-    def _calls(self, batches: list[_Batch]) -> Iterator[_Call]:
+    def _calls(self, batches: list[_Batch]) -> Iterator[Call]:
         divisors, found_inf, salt = self._divisors(batches), getattr(self, "found_inf", None), 0
         for batch in batches:
-            for run in disjoint_runs(batch.lists["param"]):
-                lists = {name: tensors[run] for name, tensors in batch.lists.items()}
-                yield self._call(batch.group, lists, (divisors[batch.limit], found_inf), salt + run.start)
+            yield self._call(batch.group, batch.lists, (divisors[batch.limit], found_inf), salt)
             salt += len(batch.params)
 
-    def _call(self, group: dict[str, Any], lists: dict[str, list[Tensor]], shared: tuple[Any, ...], salt: int) -> _Call:
+    def _call(self, group: dict[str, Any], lists: dict[str, list[Tensor]], shared: tuple[Any, ...], salt: int) -> Call:
         device, lr, (beta1, beta2) = lists["param"][0].device, group["lr"], group["betas"]
         on_gpu = isinstance(lr, Tensor) and lr.device.type != "cpu"
         stochastic = bool(group.get("stochastic_rounding"))
@@ -281,15 +293,14 @@ class Muon(torch.optim.Muon):
                 call()
         return loss
 
-    def _calls(self) -> Iterator[_Call]:
+    def _calls(self) -> Iterator[Call]:
         for group, options, lists in self._batches():
             if layout := layout_of(lists[0][0]):
                 for name, tensors in zip(("a parameter", "a gradient", "a momentum_buffer"), lists, strict=True):
                     require_storage(itertools.repeat(name), (each.to_local() for each in tensors if layout_of(each)))
                 yield functools.partial(self._step_gathered, group, options, lists, layout)
             else:
-                for run in disjoint_runs(lists[0]):
-                    yield self._call(group, options, [tensors[run] for tensors in lists])
+                yield self._call(group, options, lists)
 
     def _step_gathered(
         self, group: dict[str, Any], options: tuple[Any, ...], lists: list[list[Tensor]], layout: Layout
@@ -316,7 +327,7 @@ class Muon(torch.optim.Muon):
                         tensors.append(tensor)
             yield from ((group, _muon_options(group), lists) for lists in kinds.values())
 
-    def _call(self, group: dict[str, Any], options: tuple[Any, ...], lists: list[list[Tensor]]) -> _Call:
+    def _call(self, group: dict[str, Any], options: tuple[Any, ...], lists: list[list[Tensor]]) -> Call:
         device, lr = lists[0][0].device, group["lr"]
         lr_tensor = lr.to(device, torch.float32).reshape(()) if isinstance(lr, Tensor) and not lr.is_cpu else None
         eps = torch.full((), group["eps"], dtype=self._precision, device=device)

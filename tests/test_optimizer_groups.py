@@ -116,6 +116,22 @@ def test_an_option_that_cannot_be_followed_is_refused(kind, group, words):
     assert (param == 1).all()
 
 
+def test_a_change_of_dtype_gradients_or_memory_between_steps_is_followed(device):
+    ours, theirs = twins(device, [(4,), (4,), (4,)])
+    optimizers = jg.optim.AdamW(ours, 0.1), torch.optim.AdamW(theirs, 0.1, foreach=False)
+    for change in ("none", "shared memory", "no gradient", "dtype"):
+        for optimizer, params in zip(optimizers, (ours, theirs), strict=True):
+            if change == "shared memory":
+                params[1].data = params[0].data
+            if change == "dtype":
+                params[2].data = params[2].data.half()
+                del optimizer.state[params[2]]
+            for param in params:
+                param.grad = None if change == "no gradient" and param is params[0] else torch.ones_like(param)
+            optimizer.step()
+        torch.testing.assert_close(ours, theirs, atol=2e-3, rtol=2e-3)
+
+
 SHARING = {
     "listed twice": lambda flat: 2 * [flat.view(16, 16)],
     "one storage": lambda flat: [flat.view(16, 16), flat.view(16, 16)],

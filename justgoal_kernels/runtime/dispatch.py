@@ -31,8 +31,9 @@ from .routing import (
     waited,
 )
 from .selection import Choice, Runner
-from .storage import require_storage, storage_check, with_storage_check
+from .storage import require_storage, with_storage_check
 from .trace import stand_ins
+from .updates import Updater
 
 _jit_tracing = torch._C._is_tracing
 _graph_task_id = torch._C._current_graph_task_id
@@ -192,46 +193,6 @@ class Dispatcher:
             return self._fall_back(args, reason, strict)
         results = library.as_tuple(self.forward.overload(*args, strict))[: self.op.results]
         return [result for result in results if result is not None]  # the last may be optional
-
-
-class Updater:
-    """The entry point of an op that changes its inputs in place. It runs eagerly, and outside autograd."""
-
-    def __init__(self, op: Op) -> None:
-        self.op, self._runners = op, Memo()
-
-    def __call__(self, args: Any) -> None:
-        self.prepare(args)()
-
-    def prepare(self, args: Any) -> Callable[[], object]:
-        """Checks a call and returns it, so that a caller can refuse a series of calls before any changes a tensor."""
-        op, strict = self.op, state.strict
-        if state.observer:
-            state.observer(op, args)
-        tensors, scalars = op.forward.split(args)
-        known = self._runners.recent((strict, scalars), tensors)
-        if known is None and not modes_active():
-            try:
-                known = self._runners.get((strict, scalars), tensors, functools.partial(self._load, args, strict))
-            except Postponed as error:
-                postpone(op.name, error, strict)
-                return functools.partial(op.fallback, args)
-        if known is None:
-            validate(op, args)
-            refuse(op.name, unusual(tensors) or "a dispatch mode is active", strict)
-            return functools.partial(op.fallback, args)
-        check, runner = known
-        check(tensors)
-
-        def run() -> None:
-            runner(tensors, op.forward.numbers(args))
-            torch.autograd.graph.increment_version(args[0])
-
-        return run if runner else functools.partial(op.fallback, args)
-
-    def _load(self, args: Any, strict: bool) -> tuple[Callable[[Tensors], None], Runner | None]:
-        spec, runner = self.op.forward, load_forward(self.op, args, strict)
-        return storage_check(spec.tensor_names(args), spec.split(args)[0]), runner
 
 
 DISPATCHERS: dict[str, Dispatcher] = {}

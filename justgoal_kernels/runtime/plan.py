@@ -104,7 +104,10 @@ def dtype_name(dtype: torch.dtype) -> str:
 
 def picker(indices: Sequence[int]) -> Callable[[Sequence[Any]], tuple[Any, ...]]:
     """Takes these items of a sequence, as a tuple, several times faster than a comprehension."""
-    return operator.itemgetter(*indices) if len(indices) > 1 else lambda items: tuple(items[i] for i in indices)
+    if len(indices) == 1:
+        (index,) = indices
+        return lambda items: (items[index],)
+    return operator.itemgetter(*indices) if indices else lambda items: ()
 
 
 def aligned(tensor: torch.Tensor | None) -> torch.Tensor | None:

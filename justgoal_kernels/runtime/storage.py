@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from .memo import PLAIN
-from .plan import span
+from .plan import picker, span
 
 
 def _has_memory(tensor: Any) -> bool:
@@ -32,32 +32,46 @@ def require_storage(names: Iterable[str], tensors: Iterable[Any]) -> None:
                 )
 
 
-def storage_check(names: Sequence[str], like: Sequence[Any]) -> Callable[[Sequence[Any]], None]:
-    """`require_storage` at a third of the cost, for tensors of the same signature as these."""
+def with_storage_check(run: Callable[..., Any], names: Sequence[str], like: Sequence[Any]) -> Callable[..., Any]:
+    """`run(tensors)`, after `require_storage` at a third of its cost, for tensors of the same signature as `like`."""
     needs = [(index, t.itemsize, _extent(t)) for index, t in enumerate(like) if _has_memory(t) and t.numel()]
 
-    def check(tensors: Sequence[Any]) -> None:
+    def checked(tensors: Sequence[Any]) -> Any:
         for index, itemsize, extent in needs:
             tensor = tensors[index]
             if tensor.untyped_storage().nbytes() < tensor.storage_offset() * itemsize + extent:
                 require_storage(names, tensors)
-
-    return check
-
-
-def with_storage_check(run: Callable[..., Any], names: Sequence[str], like: Sequence[Any]) -> Callable[..., Any]:
-    check = storage_check(names, like)
-
-    def checked(tensors: Sequence[Any]) -> Any:
-        check(tensors)
         return run(tensors)
 
     return checked
 
 
+class ListCheck:
+    """The checks for one signature of an op on long lists. They run again only when the memory has changed."""
+
+    def __init__(self, names: Sequence[str], like: Sequence[Any]) -> None:
+        self._names, self._present = names, picker([index for index, t in enumerate(like) if t is not None])
+        self._passed: object = None
+        self._addresses: list[int] = []
+
+    def require_storage(self, tensors: Sequence[Any]) -> None:
+        present = self._present(tensors)
+        sizes = list(map(torch.UntypedStorage.nbytes, map(Tensor.untyped_storage, present)))
+        if (found := (sizes, list(map(Tensor.storage_offset, present)))) != self._passed:
+            require_storage(self._names, tensors)
+            self._passed = found
+
+    def overlap(self, tensors: Sequence[Tensor]) -> bool:
+        if (addresses := list(map(Tensor.data_ptr, tensors))) != self._addresses:
+            if len(disjoint_runs(tensors)) > 1:
+                return True
+            self._addresses = addresses
+        return False
+
+
 def disjoint_runs(tensors: Sequence[Tensor]) -> list[slice]:
     """Cuts a list into runs in which no two tensors overlap in memory, so that one launch can update a whole run."""
-    if not _has_memory(tensors[0]) or not all(type(tensor) in PLAIN for tensor in tensors):
+    if not all(map(_has_memory, tensors)):
         return [slice(0, len(tensors))]  # torch's ops update these one by one
     ranges = [(start := tensor.data_ptr(), start + _extent(tensor)) for tensor in tensors]
     if all(end <= start for (_, end), (start, _) in itertools.pairwise(sorted(ranges))):
