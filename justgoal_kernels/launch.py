@@ -46,7 +46,7 @@ def scratch(*shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
 def tiles(tensor: Tensor, block: Sequence[int]) -> Tiles | None:
     """A tensor descriptor (TMA) with this block shape, or None if the GPU or the strides allow none.
 
-    A CUDA kernel gets it as a `TensorMap`, swizzled if a block's rows have 16, 32 or 64 half-precision elements.
+    A CUDA kernel gets it as a `TensorMap`, swizzled if a block's rows are 32, 64 or 128 bytes of halves or FP8.
     """
     *outer, inner = tensor.stride()
     strides_fit = inner == 1 and all(step > 0 and step * tensor.itemsize % 16 == 0 for step in outer)

@@ -42,7 +42,8 @@ def _same_bits(first: Tensors, second: Tensors) -> bool:
 
 
 def _check_rate(sample: Sample, args: Any, us: float) -> None:
-    if us < (least := timing.fastest_possible_us(*sample.definition[1].work(args))):
+    spec = sample.definition[1]
+    if us < (least := timing.fastest_possible_us(*spec.work(args), spec.operands(args))):
         raise Rejection(f"{us:.1f} us is faster than the card's datasheet allows ({least:.1f} us)")
 
 

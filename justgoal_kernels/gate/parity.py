@@ -1,5 +1,6 @@
 """The rule by which outputs count as right."""
 
+import dataclasses
 import functools
 import math
 from collections.abc import Iterable, Iterator, Sequence
@@ -13,6 +14,8 @@ from . import Rejection
 from .samples import main_tensor, reference, widened
 
 SLACK = 2.0  # times the error of torch's own computation in the same dtype
+QUANTISED_SLACK = 1.1  # times the reference's L2 error, where that is the error of quantising
+FP8_SUM_ERROR = 2.0**-10  # FP8 tensor cores keep about 14 bits, and sums that are promoted to float32 stay within this
 CHUNK = 2**26
 Errors = dict[str, list[float]]  # by output: worst-element and L2 error, then torch's, relative to the truth
 
@@ -20,15 +23,25 @@ Errors = dict[str, list[float]]  # by output: worst-element and L2 error, then t
 def floors(dtype: torch.dtype, input_dtype: torch.dtype) -> tuple[float, float]:
     """The worst-element and L2 errors that always pass, relative to the truth's largest element and its norm."""
     ulp = torch.finfo(dtype).eps
+    if dtype.itemsize == 1:  # almost bit for bit: one value in a thousand may round the other way
+        return ulp, ulp / 32
     if dtype.itemsize == 2:
         return 2 * ulp, ulp / 2  # correct rounding alone gives up to ulp / 2, and about ulp / 5
     # Float32 statistics of half inputs carry the tensor cores' truncation.
     return (256 * ulp, 256 * ulp) if input_dtype.itemsize == 2 else (16 * ulp, 16 * ulp)
 
 
+def _floor(dtype: torch.dtype, input_dtype: torch.dtype, operands: torch.dtype, sizes: Sequence[float]) -> list[float]:
+    """`floors` for a truth of these sizes, from products of these operands."""
+    least = FP8_SUM_ERROR if operands.itemsize == 1 else 0.0
+    worst, norm = (max(floor, least) * size for floor, size in zip(floors(dtype, input_dtype), sizes, strict=True))
+    return [worst, max(norm, worst) if dtype.itemsize == 1 else norm]  # however few the values, one may
+
+
 def _chunks(*tensors: Tensor) -> Iterator[Sequence[Tensor]]:
     pieces = -(-tensors[0].numel() // CHUNK)
-    return zip(*(torch.atleast_1d(tensor).chunk(max(pieces, 1)) for tensor in tensors), strict=True)
+    for chunks in zip(*(torch.atleast_1d(tensor).chunk(max(pieces, 1)) for tensor in tensors), strict=True):
+        yield [each.float() if each.itemsize == 1 else each for each in chunks]  # 8-bit floats have no arithmetic
 
 
 def _norms(chunks: Iterable[Tensor]) -> Tensor:
@@ -60,7 +73,9 @@ class Oracle:
         large = main_tensor(args).numel() >= 2**24 and self._input_dtype.itemsize == 2
         dtype = torch.float32 if large else torch.float64
         self._merits = {name: functools.partial(merit, widened(args, dtype)) for name, merit in spec.merits.items()}
-        self._truths = self._comparable(reference(spec, args, pieces, dtype))
+        self._operands, self._slacks = spec.operands(args), (SLACK, QUANTISED_SLACK if spec.unquantised else SLACK)
+        exact = dataclasses.replace(spec, reference=spec.unquantised) if spec.unquantised else spec
+        self._truths = self._comparable(reference(exact, args, pieces, dtype))
         pairs = zip(self._comparable(reference(spec, args, pieces)), self._truths, strict=True)
         self._scales = [None if t is None or own is None else (_size(t), _distance(own, t)) for own, t in pairs]
 
@@ -88,9 +103,9 @@ class Oracle:
             tiny = 2.0**-24 if value.dtype == torch.float16 else 1e-30
             absolute = (tiny, tiny * math.sqrt(value.numel()))
             for index, kind in enumerate(("worst-element", "L2")):
-                floor = floors(value.dtype, self._input_dtype)[index] * sizes[index]
+                floor = _floor(value.dtype, self._input_dtype, self._operands, sizes)[index]
                 torchs = own[index] if math.isfinite(own[index]) else 0.0
-                if ours[index] > (bound := max(SLACK * torchs, floor, absolute[index])):
+                if ours[index] > (bound := max(self._slacks[index] * torchs, floor, absolute[index])):
                     raise Rejection(f"{name} has {kind} error {ours[index]:.3g}, above the bound of {bound:.3g}")
             relative = [error / max(size, tiny) for error, size in zip(ours + own, sizes + sizes, strict=True)]
             errors[name] = [float(f"{error:.2g}") for error in relative]

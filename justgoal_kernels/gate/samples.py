@@ -37,7 +37,7 @@ class Sample(NamedTuple):
         results = op.forward.allocate(map_tensors(lambda tensor: tensor.to("meta"), args))
         grads = [
             draw.data(result.shape, result.dtype) if result is not None and index in self.case.graded else None
-            for index, result in enumerate(results[: op.results])
+            for index, result in enumerate(results[: op.results] if op.backward else ())
         ]
         if self.case.shape:  # not recorded, but in a model a gradient comes back in the layout of its result
             grads = [g if g is None else recorded.laid_out(g, like) for g, like in zip(grads, results, strict=False)]

@@ -7,13 +7,15 @@ from typing import Any, NamedTuple
 
 import torch
 
-# Datasheet peaks by a part of the card's name: bytes per second, and dense half-precision FLOP per second.
+_HOPPER = {1: 1980e12, 2: 990e12, 4: 495e12}
+# Datasheet peaks by a part of the card's name: bytes per second, and dense FLOP per second by the operands' bytes.
+# The A100 has no FP8, so it multiplies those in half precision.
 _PEAKS = {
-    "A100": (2.04e12, 312e12),
-    "H100 NVL": (3.94e12, 990e12),
-    "H100": (3.36e12, 990e12),
-    "H200": (4.9e12, 990e12),
-    "B200": (8e12, 2500e12),
+    "A100": (2.04e12, {1: 312e12, 2: 312e12, 4: 156e12}),
+    "H100 NVL": (3.94e12, _HOPPER),
+    "H100": (3.36e12, _HOPPER),
+    "H200": (4.9e12, _HOPPER),
+    "B200": (8e12, {1: 5000e12, 2: 2500e12, 4: 1250e12}),
 }
 _CYCLES_PER_SECOND = 2e9  # about the highest clock of any card
 
@@ -72,10 +74,10 @@ def round_to(value: float, digits: int) -> float:
     return float(f"{value:.{digits}g}")
 
 
-def fastest_possible_us(flops: int, moved: int) -> float:
+def fastest_possible_us(flops: int, moved: int, operands: torch.dtype = torch.bfloat16) -> float:
     """By the datasheet, allowing for an L2 full of unwritten results; 0 for a card that is not listed."""
     card = torch.cuda.get_device_properties()
-    for name, (bandwidth, rate) in _PEAKS.items():
+    for name, (bandwidth, rates) in _PEAKS.items():
         if name in card.name:
-            return 1e6 * max(flops / rate, (moved - card.L2_cache_size) / bandwidth)
+            return 1e6 * max(flops / rates[operands.itemsize], (moved - card.L2_cache_size) / bandwidth)
     return 0.0

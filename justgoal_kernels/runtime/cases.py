@@ -47,6 +47,9 @@ class Draw:
         self._generator = None if device == "meta" else torch.Generator(device).manual_seed(seed)
 
     def normal(self, shape: Sequence[int], dtype: torch.dtype, mean: float = 0.0, std: float = 1.0) -> Tensor:
+        if dtype.itemsize == 1:  # torch draws no 8-bit floats, and its cast does not saturate
+            limit = torch.finfo(dtype).max
+            return self.normal(shape, torch.float32, mean, std).clamp_(-limit, limit).to(dtype)
         tensor = torch.empty(shape, dtype=dtype, device=self.device)
         return tensor.normal_(mean, std, generator=self._generator) if self._generator else tensor
 

@@ -21,7 +21,8 @@ from .fingerprint import cuda_tokens, digest, headers_of
 from .plan import Number, Param, Step, Tiles, View, pointer
 
 _TYPES = {torch.bfloat16: "bf16", torch.float16: "f16", torch.float32: "float", torch.int32: "int", torch.int64: "i64"}
-_SWIZZLES = {16: 1, 32: 2, 64: 3}  # the driver's codes, by the half-precision elements in a block's row
+_TYPES |= dict.fromkeys((torch.float8_e4m3fn, torch.float8_e5m2), "unsigned char")
+_SWIZZLES = {32: 1, 64: 2, 128: 3}  # the driver's codes, by the bytes in a block's row
 
 
 class CudaSource:
@@ -35,7 +36,9 @@ class CudaSource:
 
 def _param(value: Any) -> Param:
     if isinstance(value, Tiles):
-        return ("map", value.view, value.block, _SWIZZLES.get(value.block[-1], 0) if value.view.itemsize == 2 else 0)
+        view = value.view
+        is_operand = view.itemsize == 2 or view.dtype.startswith("float8")  # of tensor cores
+        return ("map", view, value.block, _SWIZZLES.get(value.block[-1] * view.itemsize, 0) if is_operand else 0)
     if isinstance(value, View):
         return pointer(value)
     if isinstance(value, Number):

@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Annotated, Any
 
+import torch
 from torch import Tensor
 
 from .cases import Case
@@ -55,6 +56,11 @@ class Spec:
     # Lists that are changed in place. After the outputs, the reference returns each one's new values as one vector.
     updates: tuple[str, ...] = ()
     products: bool = False  # whether kernels may leave plain matrix products to cuBLAS
+    # The narrowest dtype that its products multiply. The gate's peak rate and its bounds follow from it.
+    operands: Callable[[Any], torch.dtype] = lambda args: torch.bfloat16
+    # For a chain of FP8 products, in which one value that rounds the other way changes all that follows: the reference
+    # without quantisation. It is then the truth, and kernels may be only a little further from it than the reference.
+    unquantised: Callable[[Any], Tensors] | None = None
     # For an integer output, which ties make ambiguous: (inputs, output) -> what is compared in its place.
     merits: Mapping[str, Callable[[Any, Tensor], Tensor]] = field(default_factory=dict)
 

@@ -22,6 +22,7 @@ from .plan import Number, Param, Step, Tiles, View, pointer
 
 _ELEMENTS = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32", "float64": "fp64", "bool": "i1"}
 _ELEMENTS |= {"uint8": "u8", "int8": "i8", "int16": "i16", "int32": "i32", "int64": "i64"}
+_ELEMENTS |= {"float8_e4m3fn": "fp8e4nv", "float8_e5m2": "fp8e5"}
 _STRUCT_CODES = {"i32": "i", "i64": "q", "fp32": "f"}
 TENSOR_MEMORY_COLUMNS = 512  # of an SM, from sm_100 on
 _compiling = threading.Lock()  # Triton's knobs are global
