@@ -6,7 +6,7 @@ import functools
 import shlex
 import sys
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from justgoal_kernels.runtime.errors import UsageError
 from justgoal_kernels.runtime.files import PACKAGE, locked, read_text, write_atomically, writing
@@ -15,15 +15,22 @@ from . import progress, public, runs, workspace
 from .author import Author, Command
 from .budget import Budget, Limits
 from .judge import Judge
-from .loop import Loop
+from .loop import FINISHED, Loop
 from .model import Client, Model
 from .plan import Task
 from .sandbox import Sandbox
-from .submissions import Submissions
+from .submissions import Submissions, verdicts_in
 from .tools import Tools
 from .transcript import Transcript
 
 _MAX_LOG = 2**22
+_EXITED = "the command ended with exit code"
+
+
+class Outcome(NamedTuple):
+    verdicts: int
+    abandoned: str | None  # the ending, if the author refused, failed or never answered, and handed in nothing
+    unjudged: list[str]  # why submissions have no verdicts; resuming tries them again
 
 
 def _addendum(task: Task, author: Author, limits: Limits) -> str:
@@ -118,10 +125,10 @@ class Attempt:
             raise UsageError(
                 f"--command could not start ({cause}); a program outside the system's folders needs --mount"
             )
-        return f"reached {budget.reached()}" if code is None else f"the command ended with exit code {code}"
+        return f"reached {budget.reached()}" if code is None else f"{_EXITED} {code}"
 
-    def __call__(self) -> str | None:
-        """Does what is left of the goal. Returns why it ended, or None if the run's limits leave no room to begin."""
+    def __call__(self) -> Outcome | None:
+        """Does what is left of the goal. Returns None if the run's limits leave no room to begin."""
         if not (self.run / runs.NAME).exists():
             raise UsageError(f"a worker cannot see {self.run}; put --work on a file system that all nodes share")
         log = functools.partial(progress.show, self.task.name)
@@ -148,5 +155,8 @@ class Attempt:
                 finally:
                     budget.charge()
             log(transcript.ending, None)
-            submit()
-            return transcript.ending
+            unjudged = submissions.finish(space, self._origin(transcript))
+            verdicts = len(verdicts_in(self.folder))
+            answered = isinstance(driver, Command) or transcript.replies
+            orderly = answered and transcript.ending.startswith((FINISHED, "reached ", f"{_EXITED} 0"))
+            return Outcome(verdicts, None if orderly or verdicts else transcript.ending, unjudged)

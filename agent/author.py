@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +11,8 @@ from justgoal_kernels.runtime.files import read_text
 from justgoal_kernels.runtime.fingerprint import digest
 
 from .forecast.triage import Triage
-from .model import Model
+from .model import Model, checked
+from .tools import SCHEMAS
 
 
 @dataclass(frozen=True)
@@ -48,6 +49,12 @@ class Author:
     def identity(self) -> dict[str, Any]:
         """What must stay the same for a run to resume."""
         return {"model": self.model, "machinery": self.machinery}
+
+    def checked(self) -> "Author":
+        """Tries each server that it needs, so that a bad key, model or account shows before any work."""
+        if self.triage:
+            self.triage.check()
+        return replace(self, driver=checked(self.driver, SCHEMAS)) if isinstance(self.driver, Model) else self
 
 
 def read_notes(path: Path | None) -> str:

@@ -40,12 +40,14 @@ def _evaluate(options: argparse.Namespace) -> int:
     for verdict in verdicts:
         print(evaluate.describe(verdict))
     print(f"{len(verdicts)} verdicts were added to {path}")
-    return int(all(verdict["status"] == "rejected" for verdict in verdicts))
+    wanted = {"compile": "compiled", "screen": "screened", "admit": "passed"}[options.depth]
+    return int(not any(verdict["status"] == wanted for verdict in verdicts))
 
 
-def _promote(options: argparse.Namespace) -> None:
-    for line in promote.promote(options.tree, options.ledgers):
-        print(line)
+def _promote(options: argparse.Namespace) -> int:
+    promotion = promote.promote(options.tree, options.ledgers)
+    print("\n".join(promotion.lines))
+    return int(bool(promotion.skipped) and not promotion.promoted)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -77,6 +77,7 @@ def compare(
     """`authors` are the control and the variant. Both start from nothing, with no kernel to beat."""
     card, tree = site.card(scope), scope.tree
     ledger.append(tree / ledger.NAME, [])
+    authors = [site.executor.probe(each.checked) for each in authors]
     arch, by_arm = scope.arch_on(card), dict(zip(ARMS, authors, strict=True))
     identity = scope.identity | {"arch": arch, "gpu": card.name, "repeats": repeats, "limits": limits.goal}
     with runs.opened(site.work, "compare", identity | {arm: by_arm[arm].identity for arm in ARMS}, restart) as run:
@@ -90,9 +91,13 @@ def compare(
                     attempts.append(Attempt(task, run.folder, by_arm[arm], site.judge, limits, tree))
                     for spec in op.specs:
                         folders.setdefault((arm, goal.name, spec), []).append(attempts[-1].folder)
+        unjudged: list[str] = []
         with contextlib.closing(site.executor.map(attempts)) as results:
-            for done, _ in enumerate(results, 1):
+            for done, (_, outcome) in enumerate(results, 1):
                 print(f"{done} of {len(attempts)} attempts have ended", flush=True)
+                unjudged += outcome.unjudged
+        if unjudged:  # they would count as failures of their arm
+            raise UsageError(f"{len(unjudged)} submissions have no verdict: {unjudged[0]}")
 
         speeds: dict[str, dict[tuple[str, str], list[float | None]]] = {arm: {} for arm in ARMS}
         for (arm, name, spec), each in folders.items():

@@ -16,7 +16,7 @@ _GPU_TYPE = "accelerator_type:"
 
 class Executor(Protocol):
     def probe(self, job: Job) -> Any:
-        """Runs a job that looks at a GPU but does no work on it."""
+        """Runs a job where the others will run. It may look at a GPU, but does no work on it."""
 
     def map(self, jobs: Sequence[Job]) -> Results:
         """Starts the jobs in order, and yields each one's index and value as it ends."""

@@ -3,17 +3,16 @@
 import dataclasses
 import json
 import os
+import signal
 import stat
 import sys
 import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from justgoal_kernels.gate.candidate import Candidate
-from justgoal_kernels.gate.stages import require_gpu
-from justgoal_kernels.runtime.cuda_backend import find_tool
-from justgoal_kernels.runtime.errors import UsageError
+from justgoal_kernels.runtime.errors import UsageError, lacks_memory
 from justgoal_kernels.runtime.files import CSRC, PACKAGE, ROOT, write_atomically
 from justgoal_kernels.runtime.target import Target
 
@@ -25,6 +24,24 @@ MAX_FILES, MAX_BYTES = 200, 2**20
 
 class Unjudged(UsageError):
     """The gate gave no verdicts, for the reason given."""
+
+
+class GateFailed(Unjudged):
+    """It crashed or was killed, which says nothing about the candidates."""
+
+
+class GateTimedOut(GateFailed):
+    """It was given more than it could do in its time."""
+
+
+class Judgement(NamedTuple):
+    records: list[ledger.Record]  # the sources and the verdicts
+    skipped: list[str]  # why each of the other files is no candidate
+
+
+def is_accident(reason: str) -> bool:
+    """Whether a rejection may be the machine's fault: a worker was killed from outside, or the GPU was full."""
+    return reason.endswith(f"with exit code -{signal.SIGKILL:d}") or lacks_memory(reason)
 
 
 def _read_plain(path: Path, limit: int) -> bytes:
@@ -43,14 +60,20 @@ def _read_plain(path: Path, limit: int) -> bytes:
     raise Unjudged(f"{path.parent.name}/{path.name} must be a plain file of at most {limit} bytes, and no link")
 
 
-def snapshot(folder: Path) -> dict[str, bytes]:
-    """The files in a workspace's candidates/."""
+def snapshot(folder: Path) -> tuple[dict[str, bytes], list[str]]:
+    """The files in a workspace's candidates/, and why any were left out."""
     paths = sorted(path for pattern in ("*.py", "*.cu") for path in (folder / "candidates").glob(pattern))
     if not any(path.suffix == ".py" for path in paths):
         raise Unjudged("candidates/ holds no .py file")
     if len(paths) > MAX_FILES:
         raise Unjudged(f"candidates/ holds {len(paths)} files, and the limit is {MAX_FILES}")
-    return {path.name: _read_plain(path, MAX_BYTES) for path in paths}
+    files, skipped = {}, []
+    for path in paths:
+        try:
+            files[path.name] = _read_plain(path, MAX_BYTES)
+        except Unjudged as error:
+            skipped.append(str(error))
+    return files, skipped
 
 
 @dataclasses.dataclass(frozen=True)
@@ -61,10 +84,11 @@ class Judge:
         """This machine's GPU. Whatever would fail every candidate fails here, before any work is paid for."""
         if self.sandboxed:
             sandbox.require()
-        card = require_gpu()
-        if find_tool("compute-sanitizer") is None:
-            raise UsageError("the gate needs compute-sanitizer, which comes with the CUDA toolkit; set CUDA_HOME")
-        return card
+        with tempfile.TemporaryDirectory(prefix="jg-judge-") as name:
+            answer = self._ask({"job": "card"}, Path(name), Path(name), "gate")
+        if "error" in answer:
+            raise UsageError(f"in the sandbox, {answer['error']}" if self.sandboxed else answer["error"])
+        return Target(*answer["card"])
 
     def _command(self, folder: Path) -> list[str]:
         return [sys.executable, "-m", f"{__package__}.examine", str(folder)]
@@ -74,18 +98,18 @@ class Judge:
         box = sandbox.Sandbox(self.sandboxed, home, PACKAGE.parent, writable=[folder], readable=code)
         status, output = box.run(self._command(folder), folder, SECONDS, watch=progress.Echo(label))
         if status is None:
-            raise Unjudged(f"the gate was stopped after {SECONDS} s")
+            raise GateTimedOut(f"the gate was stopped after {SECONDS} s")
         if status != 0:
-            raise Unjudged(f"the gate crashed, with exit code {status}: {output.strip()[-1500:]}")
+            raise GateFailed(f"the gate crashed, with exit code {status}: {output.strip()[-1500:]}")
 
     def _ask(self, request: dict[str, Any], folder: Path, home: Path, label: str) -> Any:
         home.mkdir(parents=True, exist_ok=True)
         write_atomically(folder / "request.json", json.dumps(request).encode())
         self._start(folder, home, label)
-        answer = json.loads(_read_plain(folder / "answer.json", 2**28))
-        if "error" in answer:
-            raise Unjudged(answer["error"])
-        return answer
+        try:
+            return json.loads(_read_plain(folder / "answer.json", 2**28))
+        except ValueError as error:
+            raise GateFailed(f"the gate left no answer: {error}") from None
 
     def verify(self, kernels: Sequence[Candidate], home: Path, job: str = "verify") -> dict[str, Any]:
         """The `machine`, and `trials` with each kernel's `failure` and `findings`.
@@ -94,13 +118,21 @@ class Judge:
         """
         request = {"job": job, "kernels": list(map(dataclasses.asdict, kernels))}
         with tempfile.TemporaryDirectory(prefix="jg-judge-") as name:
-            return dict(self._ask(request, Path(name), home, kernels[0].op))
+            answer = self._ask(request, Path(name), home, kernels[0].op)
+            if any(trial["failure"] and is_accident(trial["failure"][1]) for trial in answer["trials"]):
+                answer = self._ask(request, Path(name), home, kernels[0].op)  # or any slower kernel could replace it
+            return dict(answer)
 
     def evaluate(
-        self, goal: workspace.Goal, files: Mapping[str, bytes], rivals: Mapping[str, Candidate], home: Path, label: str,
+        self,
+        goal: workspace.Goal,
+        files: Mapping[str, bytes],
+        rivals: Mapping[str, Candidate],
+        home: Path,
+        label: str,
         forecasts: Mapping[str, Any] | None = None,
-    ) -> list[ledger.Record]:  # fmt: skip
-        """The sources and the verdicts. `rivals` are the kernels to time beside them, by spec.
+    ) -> Judgement:
+        """`rivals` are the kernels to time beside the candidates, by spec.
 
         With `forecasts`, only the candidates that those choose are measured.
         """
@@ -109,4 +141,4 @@ class Judge:
             workspace.write_goal(folder := Path(name), goal)  # the model may have edited its own
             for file, data in files.items():
                 write_atomically(folder / "candidates" / file, data)
-            return list(self._ask(request | {"forecasts": forecasts}, folder, home, label)["records"])
+            return Judgement(**self._ask(request | {"forecasts": forecasts}, folder, home, label))

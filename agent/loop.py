@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from justgoal_kernels.runtime.errors import UsageError
 
 from .budget import Budget
-from .model import Client, ContextFull, Reply
+from .model import CannotContinue, Client
 from .tools import SCHEMAS, Tools
-from .transcript import Block, Transcript
+from .transcript import Transcript
 
 HAND_OVER_AT = 0.6  # of the context window; the rest is for one more result and one more reply
 ASK_FOR_NOTES = (
@@ -16,16 +16,9 @@ ASK_FOR_NOTES = (
     "is next. You will then start afresh with the brief, these notes and the workspace as it is."
 )
 REMINDER = "No submission has won yet. Go on if you can do better; otherwise say why you cannot."
+FINISHED = "the model finished"
 _CUT_SHORT = "Your reply reached its token limit and was cut short. Go on, in smaller steps."
 _INTERRUPTED = "The run was interrupted here, so this call may or may not have taken effect."
-
-
-def _sendable(reply: Reply) -> list[Block]:
-    """The API takes back neither empty text nor thinking that was cut off before its signature."""
-    blocks = [block for block in reply.content if block["type"] != "text" or block["text"].strip()]
-    if blocks and blocks[-1]["type"] == "thinking" and not blocks[-1].get("signature"):
-        blocks.pop()
-    return blocks
 
 
 @dataclass
@@ -50,11 +43,10 @@ class Loop:
             try:
                 if ending := self._turn():
                     return ending
-            except ContextFull as error:
-                if len(self.transcript.messages) > 1:
-                    self._start_afresh(self.transcript.notes)
-                else:
-                    raise UsageError(f"the brief alone does not fit the model's context window: {error}") from None
+            except CannotContinue as error:
+                if all(message["role"] == "user" for message in self.transcript.messages):
+                    raise UsageError(f"the server will not take even the brief: {error}") from None
+                self._start_afresh(self.transcript.notes, str(error))
         return f"reached {limit}"
 
     def _turn(self) -> str | None:
@@ -70,12 +62,12 @@ class Loop:
             details = reply.stop_details or {}
             reason = details.get("explanation") or text or "it gave no reason"
             transcript.ending = f"{reply.model} refused ({details.get('category') or 'no category'}): {reason}"
-        transcript.add("assistant", *_sendable(reply))  # saves the ending too, so that no resumed run asks again
+        transcript.add("assistant", *reply.content)  # saves the ending too, so that no resumed run asks again
 
         if transcript.ending:
             return transcript.ending
         if handing_over or reply.stop_reason == "model_context_window_exceeded":
-            self._start_afresh(text if handing_over and text else transcript.notes)
+            self._start_afresh(text if handing_over and text else transcript.notes, "the context window is full")
             return None
         if reply.stop_reason == "pause_turn":
             return None
@@ -88,7 +80,7 @@ class Loop:
         elif transcript.unanswered():
             self._run_calls()
         elif self.has_won() or transcript.said(REMINDER):
-            return "the model finished"
+            return FINISHED
         else:
             transcript.say(REMINDER)
         if sum(reply.usage.values()) > HAND_OVER_AT * self.client.model.context and len(transcript.messages) > 3:
@@ -106,8 +98,8 @@ class Loop:
         for call in self.transcript.unanswered():
             self.transcript.answer(call, reason, failed=True)
 
-    def _start_afresh(self, notes: str) -> None:
-        self.log("the context window is full; starting a new conversation in the same workspace")
+    def _start_afresh(self, notes: str, cause: str) -> None:
+        self.log(f"starting a new conversation in the same workspace: {cause}")
         transcript = self.transcript
         transcript.earlier.append(transcript.messages)
         transcript.messages, transcript.notes = [], notes

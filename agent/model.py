@@ -9,11 +9,12 @@ import socket
 import threading
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from justgoal_kernels.runtime.errors import UsageError
 
+from . import api
 from .budget import Budget
 from .transcript import Block, Message
 
@@ -23,13 +24,12 @@ WAITS = (1, 2, 4, 8, 16, 32, 60, 60, 60)  # seconds before each retry
 _IDLE_SECONDS = 300
 _URL = re.compile(r"https?://([\w.-]+|\[[\da-f:]+\])(:\d{1,5})?(/\S*)?", re.IGNORECASE)
 _USAGE = ("input_tokens", "cache_creation_input_tokens", "cache_read_input_tokens", "output_tokens")
-_PASSING_ERRORS = (None, "overloaded_error", "api_error", "rate_limit_error", "timeout_error")
-# No error code names this cause, and each server words it in its own way.
-_TOO_LONG = re.compile(r"context.?(size|length|window|limit)|prompt is too long", re.IGNORECASE)
+PROBE = "Reply with OK."
+PROBE_RETRIES = 2
 
 
-class ContextFull(Exception):
-    """The server says that the conversation does not fit its model."""
+class CannotContinue(Exception):
+    """The server will not take this conversation, though it may take a new one."""
 
 
 class _Broken(Exception):
@@ -51,6 +51,23 @@ class Model:
     effort: str
     context: int  # tokens
     key: str = field(repr=False)
+    thinking: str | None = None  # its type in a request, which `checked` settles
+
+    def connect(self, retries: int) -> Any:
+        import anthropic
+
+        return anthropic.Anthropic(api_key=self.key, base_url=self.base_url, max_retries=retries)
+
+    def request(self, messages: Sequence[Message], tools: Sequence[Block]) -> dict[str, Any]:
+        request: dict[str, Any] = {"model": self.name, "messages": api.sendable(messages)}
+        if tools:
+            request["tools"] = tools
+        request["cache_control"] = {"type": "ephemeral", "ttl": "1h"}  # one run of the gate can outlast five minutes
+        if self.thinking:
+            request["thinking"] = {"type": self.thinking}
+        if self.effort != "none":
+            request["output_config"] = {"effort": self.effort}
+        return request
 
 
 def configure(name: str, base_url: str | None, effort: str, context: int) -> Model:
@@ -70,6 +87,41 @@ def configure(name: str, base_url: str | None, effort: str, context: int) -> Mod
     return Model(name, base_url and base_url.rstrip("/").removesuffix("/v1"), effort, context, key or "none")
 
 
+def probe(model: Model, tools: Sequence[Block]) -> None:
+    """Sends a tiny request with the model's settings. Raises for a fault that will not pass, such as a bad key."""
+    import anthropic
+    import httpx2
+
+    request = model.request([{"role": "user", "content": [{"type": "text", "text": PROBE}]}], tools)
+    with model.connect(PROBE_RETRIES) as sdk:
+        try:
+            with sdk.messages.create(**request, stream=True, max_tokens=16, timeout=_IDLE_SECONDS) as stream:
+                list(stream)
+        except anthropic.APIStatusError as error:
+            if not api.will_pass(error):
+                raise api.refusal(error, model.name) from None
+        except (anthropic.APIError, httpx2.HTTPError, ValueError) as error:
+            raise UsageError(f"{sdk.base_url} gave no usable answer: {error.__cause__ or error}") from None
+
+
+def checked(model: Model, tools: Sequence[Block]) -> Model:
+    """The model, with settings that its server has accepted."""
+    if model.effort != "none":
+        probe(model := replace(model, thinking="adaptive"), tools)
+        return model
+    # Current models think unless they are told not to. They differ in the word for it, and some always think.
+    for thinking in ("disabled", "between_tools", "adaptive"):
+        try:
+            probe(model := replace(model, thinking=thinking), tools)
+        except api.InvalidRequest:
+            continue
+        if thinking == "adaptive":
+            raise UsageError(f"{model.name} cannot turn thinking off, so --effort none is not for it; use --effort low")
+        return model
+    probe(model := replace(model, thinking=None), tools)  # a server that knows nothing of thinking
+    return model
+
+
 def _usage(message: Any) -> dict[str, int]:
     return {name: getattr(message.usage, name, None) or 0 for name in _USAGE}
 
@@ -82,11 +134,9 @@ def _hang_up(response: Any) -> None:
 
 class Client:
     def __init__(self, model: Model, budget: Budget, log: Callable[[str], None]) -> None:
-        import anthropic
-
         self.model, self._budget, self._log = model, budget, log
         # The SDK retries only until a stream opens, and knows no deadline, so all retrying is done here.
-        self._sdk = anthropic.Anthropic(api_key=model.key, base_url=model.base_url, max_retries=0)
+        self._sdk = model.connect(retries=0)
 
     def close(self) -> None:
         self._sdk.close()
@@ -117,37 +167,37 @@ class Client:
             raise _Broken("the stream ended early")
         if message.stop_reason == "schema_enforcement_failed":
             raise _Broken("the reply did not match a tool's schema")
-        content = [block.model_dump(mode="json", exclude_none=True, exclude_unset=True) for block in message.content]
+        content = [block.model_dump(exclude_none=True, exclude_unset=True) for block in message.content]
         details = message.stop_details.to_dict() if message.stop_details else None
-        return Reply(content, message.stop_reason, details, str(message.model), _usage(message))
+        return Reply(*api.well_formed([content, message.stop_reason, details, str(message.model), _usage(message)]))
 
-    def _diagnose(self, error: Any) -> tuple[str, float]:
+    def _diagnose(self, error: Any, request: dict[str, Any]) -> tuple[str, float]:
         """The cause of an HTTP error and the seconds to wait, if another try can help."""
-        status, cause = error.status_code, " ".join(str(error.api_message or error.message).split())[:300]
-        if status == 413 or _TOO_LONG.search(cause):
-            raise ContextFull(cause)
-        # An error in mid-stream comes with the stream's own status, 200.
-        if not (error.type in _PASSING_ERRORS if status == 200 else status in (408, 409, 429) or status >= 500):
-            raise UsageError(f"{self._sdk.base_url} refused the request for {self.model.name} ({status}): {cause}")
+        cause = api.cause_of(error)
+        if api.is_too_long(error):
+            raise CannotContinue(f"it does not fit the context window: {cause}")
+        if not api.will_pass(error):
+            refusal = api.refusal(error, self.model.name)
+            if not isinstance(refusal, api.InvalidRequest):
+                raise refusal
+            probe(self.model, request.get("tools", []))  # if this passes, the fault is in the conversation
+            raise CannotContinue(str(refusal))
         wait = error.response.headers.get("retry-after", "")
-        return cause, float(wait) if wait.isdecimal() else 0
+        return cause, float(wait) if wait.replace(".", "", 1).isdecimal() else 0
 
     def ask(self, messages: Sequence[Message], tools: Sequence[Block], may_call: bool = True) -> Reply | None:
         """None if the budget ran out first."""
         import anthropic
         import httpx2
 
-        request: dict[str, Any] = {"model": self.model.name, "messages": messages, "tools": tools}
-        request["cache_control"] = {"type": "ephemeral", "ttl": "1h"}  # one run of the gate can outlast five minutes
+        request = self.model.request(messages, tools)
         if not may_call:
             request["tool_choice"] = {"type": "none"}
-        if self.model.effort != "none":
-            request |= {"thinking": {"type": "adaptive"}, "output_config": {"effort": self.model.effort}}
         for wait in (*WAITS, None):
             try:
                 return self._stream(request)
             except anthropic.APIStatusError as error:
-                cause, asked = self._diagnose(error)
+                cause, asked = self._diagnose(error, request)
             except (anthropic.APIError, httpx2.HTTPError, _Broken) as error:
                 cause, asked = str(error) if isinstance(error, _Broken) else str(error.__cause__ or error), 0
             if wait is not None and not self._budget.reached():

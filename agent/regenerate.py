@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from justgoal_kernels.gate.evidence import problems
@@ -15,7 +15,7 @@ from justgoal_kernels.runtime.tree import Kernel, read_sources
 from justgoal_kernels.runtime.workload import Call
 
 from . import ledger, plan, progress, promote, report, runs, specialise, submissions, survey, swap
-from .attempt import Attempt
+from .attempt import Attempt, Outcome
 from .author import Author
 from .budget import Limits
 from .executors import Executor
@@ -82,6 +82,13 @@ def _uncovered(tasks: Sequence[plan.Task]) -> list[str]:
     return [f"{t.name} has no working {spec} kernel" for t in tasks for spec, s in t.slots.items() if not s.rival]
 
 
+def _unreadable(scope: Scope, arch: str, standings: Mapping[Kernel, plan.Standing]) -> list[str]:
+    """The faults of files that have no standing, such as a kernel whose evidence cannot be read."""
+    ops = tuple(f"{op.name}/{arch}/" for op, _ in scope.chosen)
+    known = tuple(f"{k.path.relative_to(k.path.parents[2])}:" for k in standings if k.path.parents[2] == scope.tree)
+    return [line for line in problems(scope.tree) if line.startswith(ops) and not line.startswith(known)]
+
+
 def check(scope: Scope, site: Site) -> bool:
     """Whether every kernel passes with fresh evidence, and every class has one. It changes nothing."""
     if not scope.tree.is_dir():
@@ -89,7 +96,9 @@ def check(scope: Scope, site: Site) -> bool:
     card = site.card(scope)
     standings = _verify(scope, site, card, refresh=False)
     progress.emit(report.kernel_table([(kernel.label, each.state, each.reason) for kernel, each in standings.items()]))
-    for line in (gaps := _uncovered(plan.tasks(scope.tree, scope.arch_on(card), scope.chosen, standings))):
+    arch = scope.arch_on(card)
+    gaps = _unreadable(scope, arch, standings) + _uncovered(plan.tasks(scope.tree, arch, scope.chosen, standings))
+    for line in gaps:
         print(line)
     return not gaps and all(each.state == "ok" for each in standings.values())
 
@@ -126,15 +135,52 @@ def _unmended(scope: Scope, card: Target, run: runs.Run) -> list[str]:
             standings[kernel] = standing = plan.Standing(state, reason, {}, runs=False)
         if standing.state != "ok" and kernel.path.parents[2] == scope.tree:
             found.append(f"{kernel.label} is {standing.state}: {standing.reason}")
-    ops = tuple(f"{op.name}/{arch}/" for op, _ in scope.chosen)
-    known = tuple(f"{k.path.relative_to(k.path.parents[2])}:" for k in standings if k.path.parents[2] == scope.tree)
-    found += [line for line in problems(scope.tree) if line.startswith(ops) and not line.startswith(known)]
-    return found + _uncovered(plan.tasks(scope.tree, arch, scope.chosen, standings))
+    return (
+        found + _unreadable(scope, arch, standings) + _uncovered(plan.tasks(scope.tree, arch, scope.chosen, standings))
+    )
+
+
+def _promote(attempt: Attempt) -> list[str]:
+    """Returns why any of its winners was left out."""
+    if not (path := attempt.folder / submissions.NAME).exists():
+        return []
+    promotion = promote.promote(attempt.tree, [path])
+    for line in promotion.lines:
+        progress.show(attempt.task.name, line, None)
+    return promotion.skipped
+
+
+def _work(attempts: Sequence[Attempt], executor: Executor) -> tuple[list[str], bool]:
+    """Returns what went wrong, and whether nothing is left for a resumed run."""
+    outcomes: dict[int, Outcome | None] = {}
+    faults = []
+    try:
+        with contextlib.closing(executor.map(attempts)) as results:
+            for index, outcome in results:
+                outcomes[index] = outcome
+                faults += _promote(attempts[index])
+    except UsageError:  # after a spend cap, say, this run may never be resumed
+        for index, attempt in enumerate(attempts):
+            if index not in outcomes:
+                with contextlib.suppress(UsageError):
+                    _promote(attempt)
+        raise
+    begun = {attempts[index].task.name: outcome for index, outcome in outcomes.items() if outcome}
+    unjudged = [
+        f"{name} has candidates with no verdict: {why}" for name, each in begun.items() for why in each.unjudged
+    ]
+    faults += [*unjudged, *(f"{name} was given up: {each.abandoned}" for name, each in begun.items() if each.abandoned)]
+    if left := len(attempts) - len(begun):
+        faults.append(f"{left} goals were not begun, since the run reached a limit")
+    if not any(each.verdicts for each in begun.values()):
+        faults.append("no candidate was judged in the whole run")
+    return faults, not (left or unjudged)
 
 
 def regenerate(scope: Scope, site: Site, author: Author, limits: Limits, restart: bool) -> bool:
-    """Whether every goal was worked on, and the tree is now sound."""
+    """Whether every goal was worked on and judged, and the tree is now sound."""
     card, tree = site.card(scope), scope.tree
+    author = site.executor.probe(author.checked)
     ledger.append(tree / ledger.NAME, [])  # a tree that cannot be written should fail before the work
     with locked(tree / ledger.NAME):
         swap.recover(tree)
@@ -145,20 +191,12 @@ def regenerate(scope: Scope, site: Site, author: Author, limits: Limits, restart
         tasks = list(run.record["tasks"].values())
         progress.emit(report.plan_table(tasks))
         attempts = [Attempt(task, run.folder, author, site.judge, limits, tree) for task in tasks]
-        left = len(attempts)
-        with contextlib.closing(site.executor.map(attempts)) as results:
-            for index, ending in results:
-                left -= ending is not None
-                if (path := attempts[index].folder / submissions.NAME).exists():
-                    for line in promote.promote(tree, [path]):
-                        progress.show(tasks[index].name, line, None)
-        faults = _unmended(scope, card, run)
+        faults, finished = _work(attempts, site.executor)
+        faults += _unmended(scope, card, run)
         text = report.release(run, tasks, tree, author, faults)
-        write_atomically(run.folder / "report.md", text.encode())
+        write_atomically(run.folder / "report.md", text.encode(errors="backslashreplace"))
         progress.emit(f"\n{text}\nThis report is {run.folder / 'report.md'}")
         if scope.calls:
             print(f"Set JG_KERNEL_PATH={tree} to use the kernels that were promoted")
-        if left:
-            print(f"{left} goals were not begun, since the run reached a limit")
-        run.save(finished=not left)
-    return not (left or faults)
+        run.save(finished=finished)
+    return not faults

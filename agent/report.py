@@ -95,5 +95,5 @@ def release(run: Run, tasks: Sequence[Task], tree: Path, author: Author, faults:
         kernels = ((label, state, reason) for label, (state, reason, _) in run.record["kernels"].items())
         sections += ["## Kernels before the run", kernel_table(kernels)]
     if faults:
-        sections += ["## Still wrong", "\n".join(f"- {' '.join(fault.split())}" for fault in faults)]
+        sections += ["## Still wrong", "\n".join(f"- {one_line(fault)}" for fault in faults)]
     return "\n\n".join(sections) + "\n"

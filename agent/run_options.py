@@ -14,6 +14,7 @@ from . import author, compare, executors, model, plan, regenerate, specialise, w
 from .budget import Amount, Limits
 from .forecast import commands as forecast
 from .judge import Judge
+from .sandbox import bytecode_of
 
 TOP = 10  # goals of a workload
 
@@ -63,7 +64,7 @@ def _mounts(options: argparse.Namespace) -> tuple[Path, ...]:
     for path in mounts:
         if not path.exists():
             raise UsageError(f"--mount names {path}, which does not exist")
-        for secret in (PACKAGE, options.tree.resolve(), options.work.resolve()):
+        for secret in (PACKAGE, GENERATED, options.tree.resolve(), options.work.resolve(), *bytecode_of([PACKAGE])):
             if secret.is_relative_to(path.resolve()) or path.resolve().is_relative_to(secret):
                 raise UsageError(f"--mount {path} would show the model {secret}; name a narrower folder")
     return mounts
@@ -135,7 +136,12 @@ def _add_shared(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("the model").add_argument
     add("--model", help=f"default: {model.DEFAULT}")
     add("--base-url", metavar="URL", help="another server that speaks the Messages API")
-    add("--effort", choices=model.EFFORTS, default="high", help="none also turns thinking off; default: high")
+    add(
+        "--effort",
+        choices=model.EFFORTS,
+        default="high",
+        help="none turns thinking off, on a model that can; default: high",
+    )
     add("--context", type=positive, default=200_000, metavar="TOKENS", help="the model's window; default: 200,000")
 
     add = parser.add_argument_group("beyond the goal").add_argument

@@ -10,6 +10,7 @@ import signal
 import site
 import subprocess
 import sys
+import sysconfig
 import tempfile
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -24,7 +25,7 @@ MAX_OUTPUT = 16_000  # bytes
 _SYSTEM = ("/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/sys", "/opt/nvidia")
 _ETC = ("alternatives", "group", "ld.so.cache", "localtime", "nsswitch.conf", "passwd")
 _ETC_FOR_NETWORK = ("hosts", "resolv.conf", "ssl/certs", "pki/tls/certs", "pki/ca-trust")
-_VARIABLES = ("PATH", "LANG", "LD_LIBRARY_PATH", "LIBRARY_PATH", "PYTHONPYCACHEPREFIX")
+_VARIABLES = ("PATH", "LANG", "LD_LIBRARY_PATH", "LIBRARY_PATH")
 _CUDA_VARIABLES = ("CUDA_HOME", "CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER", "TRITON_LIBCUDA_PATH")
 
 
@@ -43,9 +44,20 @@ def _sites() -> list[Path]:
 def _installation() -> list[Path]:
     """The system's programs, this Python and CUDA."""
     names = [*_SYSTEM, *(f"/etc/{name}" for name in _ETC), sys.prefix, sys.base_prefix]
-    for variable in ("CUDA_HOME", "LD_LIBRARY_PATH", "PYTHONPYCACHEPREFIX"):
+    for variable in ("CUDA_HOME", "LD_LIBRARY_PATH"):
         names += filter(os.path.isabs, os.environ.get(variable, "").split(os.pathsep))
-    return [*map(Path, names), Path(sys.executable).resolve().parents[1], *_sites()]
+    libraries = [Path(sysconfig.get_path("stdlib")), *_sites()]
+    return [*map(Path, names), Path(sys.executable).resolve().parents[1], *_sites(), *bytecode_of(libraries)]
+
+
+def _bytecode_folder() -> Path | None:
+    return Path(prefix).absolute() if (prefix := os.environ.get("PYTHONPYCACHEPREFIX")) else None
+
+
+def bytecode_of(paths: Sequence[Path]) -> list[Path]:
+    """Where PYTHONPYCACHEPREFIX puts these folders' bytecode. It holds that of the held-out cases too."""
+    prefix = _bytecode_folder()
+    return [prefix.joinpath(*path.parts[1:]) for path in _both_names(paths)] if prefix else []
 
 
 def _both_names(paths: Sequence[Path]) -> list[Path]:
@@ -70,6 +82,8 @@ class Sandbox:
         kept = {name: os.environ[name] for name in (*_VARIABLES, *_CUDA_VARIABLES) if name in os.environ}
         path = [*self.programs, Path(sys.executable).parent, kept.get("PATH", os.defpath)]
         libraries = [self.library, *(folder for folder in _sites() if str(folder) not in site.getsitepackages())]
+        if prefix := _bytecode_folder():
+            kept["PYTHONPYCACHEPREFIX"] = str(prefix)
         return kept | {
             "PATH": os.pathsep.join(map(str, path)),
             "PYTHONPATH": os.pathsep.join(map(str, libraries)),
@@ -83,7 +97,7 @@ class Sandbox:
         shown = _both_names([*_installation(), *network])
         secrets = [ROOT, PACKAGE, GENERATED, *(each / PACKAGE.name for each in _sites()), *self.hidden]
         mounts = dict.fromkeys(shown, "--ro-bind")
-        for path, secret in itertools.product(shown, _both_names(secrets)):
+        for path, secret in itertools.product(shown, _both_names([*secrets, *bytecode_of(secrets)])):
             if secret.is_relative_to(path.resolve()):  # under every name that it has: /lib is also /usr/lib
                 mounts[path / secret.relative_to(path.resolve())] = "--tmpfs"
         mounts |= dict.fromkeys(_both_names(self.readable), "--ro-bind")

@@ -34,7 +34,8 @@ def take_directives(source: str) -> tuple[str, dict[str, Any]]:
         if name in nodes:
             try:
                 values[name] = ast.literal_eval(nodes[name].value or "")
-            except (ValueError, SyntaxError):
+                ast.literal_eval(repr(values[name]))  # the ledger keeps it so, which 1e999 does not survive
+            except (ValueError, TypeError, SyntaxError):
                 raise UsageError(f"line {nodes[name].lineno}: {name} must be a literal") from None
     return _rewrite(source, dict.fromkeys(values, "")), values
 
@@ -77,8 +78,8 @@ def parse_option(text: str) -> tuple[str, list[Any]]:
     name, _, values = text.partition("=")
     try:
         parsed = ast.literal_eval(f"[{values}]")
-    except (ValueError, SyntaxError):
+    except (ValueError, TypeError, SyntaxError):
         parsed = []
-    if not parsed or not name.strip().isidentifier():
+    if not parsed or not is_literal(repr(parsed)) or not name.strip().isidentifier():
         raise UsageError(f"--sweep takes NAME=VALUE,VALUE,... with Python literals, not {text!r}")
     return name.strip(), parsed

@@ -101,7 +101,7 @@ def _variants(path: Path, sweeps: Mapping[str, list[Any]], origin: dict[str, Any
     try:
         template, directives = sweep.take_directives(template)
         overrides = {name: values for name, values in sweeps.items() if name in sweep.constants_in(template)}
-    except SyntaxError:  # the gate rejects it, and the ledger keeps it
+    except (SyntaxError, RecursionError, MemoryError):  # the gate rejects it, and the ledger keeps it
         directives, overrides = {}, {}
     for constants in sweep.combinations(directives.get("SWEEP", {}), overrides):
         classes = _checked_classes(constants.pop("CLASSES", directives.get("CLASSES", goal.classes)), goal.classes)

@@ -38,6 +38,7 @@ _REMEMBERED = {
 }
 _definitions = functools.cache(candidate.definitions)
 DONE = reply(text("Done."))
+IDLE = 1  # the exit code of a run in which no candidate was judged
 
 
 def kernel(extra="", spec="forward"):

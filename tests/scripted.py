@@ -6,6 +6,8 @@ import threading
 import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+from justgoal_kernels.agent.model import PROBE
+
 KEY = "key-for-the-scripted-server"
 MODEL = "scripted-model-1"
 _ids = itertools.count()
@@ -45,9 +47,9 @@ def reply(*blocks, stop=None, details=None, tokens=100, model=MODEL):
     ]
 
 
-def error(kind, message="It went wrong."):
+def error(kind, message="It went wrong.", **details):
     """An event, or with a status before it in a tuple, a whole response."""
-    return {"type": "error", "error": {"type": kind, "message": message}}
+    return {"type": "error", "error": {"type": kind, "message": message, **({"details": details} if details else {})}}
 
 
 DROP, PINGS = "drop the connection", "send pings for a while, then nothing"
@@ -63,7 +65,13 @@ def _objection(messages):
             return "each tool_use needs its tool_result at the start of the next message"
         if any(block.get("text") == "" or block.get("signature") == "" for block in message["content"]):
             return "text and signatures may not be empty"
+        if message["content"] and message["content"][-1]["type"] in ("thinking", "redacted_thinking"):
+            return "The final block in an assistant message cannot be `thinking`."
     return None
+
+
+def _is_probe(request):
+    return request["messages"][0]["content"][0].get("text") == PROBE
 
 
 class _Handler(BaseHTTPRequestHandler):
@@ -81,14 +89,14 @@ class _Handler(BaseHTTPRequestHandler):
             return 401, error("authentication_error", "invalid key")
         if objection := _objection(request["messages"]):
             return 400, error("invalid_request_error", objection)
-        script = self.server.script
+        script = self.server.on_probe if _is_probe(request) else self.server.script
         if callable(script):
             return script(request)
         return script.pop(0) if script else (400, error("invalid_request_error", "the script has ended"))
 
     def do_POST(self):
         request = json.loads(self.rfile.read(int(self.headers["content-length"])))
-        self.server.requests.append(request)
+        (self.server.probes if _is_probe(request) else self.server.requests).append(request)
         answer, self.close_connection = self._answer(request), True
         status, body, *headers = answer if isinstance(answer, tuple) else (200, None)
         self.send_response(status)
@@ -113,11 +121,12 @@ class _Handler(BaseHTTPRequestHandler):
 
 
 class Server(ThreadingHTTPServer):
-    """`script` is a list of answers, or a function from a request to its answer."""
+    """`script` is a list of answers, or a function from a request to its answer. `on_probe` is that for probes."""
 
     def __init__(self):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.script, self.requests, self.url = [], [], f"http://127.0.0.1:{self.server_port}"
+        self.on_probe, self.probes = in_turn(reply(text("OK"))), []
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
 
     def handle_error(self, *_):

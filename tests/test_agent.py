@@ -192,9 +192,49 @@ def test_a_kernel_that_would_hide_another_must_have_beaten_that_very_one(verdict
     ],
 )
 def test_nothing_is_promoted_without_a_fresh_pass_for_that_very_source(verdict_file, tmp_path, changes, capsys):
-    assert main(["promote", verdict_file(**changes), "--tree", str(tmp_path / "tree")]) == 0
+    stale = "status" not in changes
+    assert main(["promote", verdict_file(**changes), "--tree", str(tmp_path / "tree")]) == stale
     assert holders(tmp_path / "tree") == {}
-    assert "nothing to promote" in capsys.readouterr().out
+    assert ("skipped" if stale else "nothing to promote") in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("ours", "torch", "gpu", "code", "replaces"),
+    [
+        (0.5, 1, None, 0, True),
+        (2, 1, None, 0, False),
+        (0.999, 1, None, 0, False),
+        (0.5, 0.5, None, 0, False),
+        (0.5, 1, "another", 1, False),
+    ],
+    ids=["faster", "slower", "within the noise", "on a faster card", "on another GPU"],
+)
+def test_of_two_winners_that_never_met_the_faster_stays(verdict_file, tmp_path, ours, torch, gpu, code, replaces):
+    tree, first = tmp_path / "tree", verdict_file("A = 1\n")
+    verdict = ledger.read(tmp_path / first)[-1]
+    times = {case: t | {"us": t["us"] * ours, "torch": t["torch"] * torch} for case, t in verdict["times"].items()}
+    second = verdict_file("A = 2\n", times=times, machine=verdict["machine"] | ({"gpu": gpu} if gpu else {}))
+    assert main(["promote", first, "--tree", str(tree)]) == 0
+    for files in ([second], []):  # the tree's own ledger must not undo it
+        assert main(["promote", *files, "--tree", str(tree)]) == code
+        assert [kernel.path.read_text()[-6:] for kernel in read_tree(tree, "rms_norm")] == [f"A = {1 + replaces}\n"]
+
+
+def test_the_trees_own_ledger_does_not_bring_back_an_older_kernel(verdict_file, tmp_path):
+    tree, times = tmp_path / "tree", ledger.read(tmp_path / verdict_file())[-1]["times"]
+    older = verdict_file("A = 1\n", times={case: each | {"us": each["us"] / 2} for case, each in times.items()})
+    ledger.append(tree / ledger.NAME, ledger.read(tmp_path / older))
+    assert (
+        main(["promote", verdict_file("A = 2\n"), "--tree", str(tree)]) == main(["promote", "--tree", str(tree)]) == 0
+    )
+    assert (tree / "rms_norm/sm90/forward.py").read_text().endswith("A = 2\n")
+
+
+def test_evaluate_fails_if_no_finalist_passes(folder, tmp_path, monkeypatch):
+    monkeypatch.setattr(evaluate, "Gate", PretendGate)
+    monkeypatch.setattr(evaluate, "require_gpu", lambda: CARD)
+    (folder / "candidates/forward.py").write_text(f"{SHIPPED.read_text()}WRONG = True\nSPEED = 1\n")
+    assert main(["evaluate", str(folder), "--sweep", "SPEED=1,2,3,4", "--tree", str(tmp_path / "tree")]) == 1
 
 
 def test_the_first_kernel_for_an_architecture_must_beat_the_portable_one(folder, tmp_path, monkeypatch):

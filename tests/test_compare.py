@@ -4,7 +4,7 @@ import math
 
 import pytest
 from justgoal_kernels.agent.compare import ratio_of
-from regeneration import DONE, bench_fixture, hands_in, needs_sdk  # noqa: F401
+from regeneration import DONE, IDLE, bench_fixture, hands_in, needs_sdk  # noqa: F401
 from scripted import MODEL, in_turn, reply, text
 
 pytestmark = pytest.mark.slow
@@ -47,14 +47,14 @@ def test_a_comparison_is_recorded_and_release_reports_follow_it(bench):
     assert bench.records("verdict") == [] and bench.holder() is None
 
     bench.server.script = in_turn(DONE)
-    assert bench.run(*variant) == 0
+    assert bench.run(*variant) == IDLE
     assert "The model is that of the last comparison" in bench.report() and "has won its last" in bench.report()
     bench.server.script = in_turn(reply(text("Done."), model="scripted-model-2"))
-    assert bench.run(*variant) == 0
+    assert bench.run(*variant) == IDLE
     assert f"The model has changed since the last comparison ({MODEL}, " in bench.report()
     assert "has not won a comparison with this model" in bench.report()
 
-    assert bench.run("--tool", tool, "--command", "occupancy", classes=["wide"]) == 0
+    assert bench.run("--tool", tool, "--command", "occupancy", classes=["wide"]) == IDLE
     assert (bench.goal("rms_norm-wide") / "command.log").read_text() == "75%\n"
 
 

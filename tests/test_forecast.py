@@ -233,6 +233,21 @@ def test_an_unusable_reply_is_a_deferral(bench, monkeypatch):
         hosted.forecast([GOOD])
 
 
+@needs_extra
+def test_a_hosted_forecaster_stops_at_a_lasting_fault_and_before_any_work(bench, tmp_path, capsys):
+    hosted = Forecaster.train(Recipe("hosted", base_url=bench.server.url), ROWS)
+    bench.server.script = [(400, scripted.error("invalid_request_error", "prompt is too long"))]
+    assert "too long" in hosted.forecast([GOOD])[0].deferral
+    for status in (400, 402, 429):
+        bench.server.script = [(status, scripted.error("api_error", "No credit"), ("x-should-retry", "false"))]
+        with pytest.raises(UsageError, match="No credit"):
+            hosted.forecast([GOOD])
+    hosted.save(tmp_path / "hosted")
+    bench.server.on_probe = [(404, scripted.error("not_found_error", "No such model"))]
+    assert bench.run("--command", "true", "--forecaster", tmp_path / "hosted") == 2
+    assert "No such model" in capsys.readouterr().err and not bench.work.exists()
+
+
 def test_the_best_the_deferred_and_a_random_share_are_chosen():
     draws = [triage.choose({n: n for n in range(43)}, ["new"], 3, random.Random(seed)) for seed in range(200)]
     assert all(sorted(each.values()) == ["best"] * 3 + ["deferred"] + ["random"] * 2 for each in draws)

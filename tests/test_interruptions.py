@@ -10,10 +10,11 @@ import threading
 
 import pytest
 from justgoal_kernels.agent import ledger, promote, submissions, swap
-from regeneration import DONE, bench_fixture, command_that_writes, kernel, needs_sdk, wait_for, write  # noqa: F401
+from regeneration import DONE, IDLE, bench_fixture, command_that_writes, kernel, needs_sdk, wait_for, write  # noqa: F401
 from scripted import call, in_turn, reply
 
 from justgoal_kernels.gate.evidence import problems
+from justgoal_kernels.runtime.tree import read_tree
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")]
 
@@ -81,6 +82,7 @@ def test_two_runs_at_once_leave_one_kernel_a_class_and_a_whole_ledger(bench, sta
     runs = [start(lambda n=n: bench.run("--model", n, classes=()), CUDA_VISIBLE_DEVICES=n) for n in "23"]
     assert list(map(code_of, runs)) == [0, 0]
     assert all(bench.holder(name) for name in ("narrow", "medium", "wide", "other"))
+    assert all("SPEED = 3" in kernel.path.read_text() for kernel in read_tree(bench.tree, "rms_norm"))
     assert (len(bench.records("source")), len(bench.records("verdict"))) == (2, 8)
     assert problems(bench.tree) == []
 
@@ -88,7 +90,7 @@ def test_two_runs_at_once_leave_one_kernel_a_class_and_a_whole_ledger(bench, sta
 def test_two_runs_take_turns_on_one_gpu(bench, start):
     command = f"mkdir {bench.folder}/busy && sleep 0.5 && rmdir {bench.folder}/busy && echo alone"
     runs = [start(lambda n=n: bench.run("--no-sandbox", "--command", command, "--model", n)) for n in "ab"]
-    assert list(map(code_of, runs)) == [0, 0]
+    assert list(map(code_of, runs)) == [IDLE, IDLE]
     assert [path.read_text() for path in bench.work.glob("*/goals/*/command.log")] == ["alone\n"] * 2
 
 
@@ -109,7 +111,7 @@ def test_a_promotion_killed_at_any_step_leaves_the_old_kernel_or_the_new(bench, 
                 os.kill(os.getpid(), signal.SIGKILL)
 
         sys.addaudithook(hook)
-        list(promote.promote(bench.tree, verdicts))
+        promote.promote(bench.tree, verdicts)
 
     seen = set()
     for step in itertools.count():
@@ -119,7 +121,7 @@ def test_a_promotion_killed_at_any_step_leaves_the_old_kernel_or_the_new(bench, 
             break
         seen.add(bench.holder() and bench.holder().hash)
         assert problems(bench.tree) == []
-        list(promote.promote(bench.tree, verdicts))
+        promote.promote(bench.tree, verdicts)
         assert bench.holder().hash == new
         assert sorted(os.listdir(bench.tree)) == [f".{ledger.NAME}.lock", ledger.NAME, "rms_norm"]
     assert seen == {old, new} | (set() if exchange else {None})

@@ -8,7 +8,7 @@ import torch
 from justgoal_kernels.agent import plan, run_options, submissions
 from justgoal_kernels.agent.cli import main
 from pretend import CARD, SandboxedJudge
-from regeneration import DONE, bench_fixture, command_that_writes, kernel, needs_sdk, write  # noqa: F401
+from regeneration import DONE, IDLE, bench_fixture, command_that_writes, kernel, needs_sdk, write  # noqa: F401
 from scripted import MODEL, call, reply
 from support import ROOT, python
 
@@ -131,10 +131,17 @@ def test_what_is_broken_stale_or_missing_is_found_and_regenerated(release, harm,
 def test_stale_evidence_is_refreshed_when_the_kernel_still_passes(release):
     amend(release.tree / f"{FORWARD}.py", gate=0)
     assert release.run("--check", arch="portable") == 1
-    assert release.run("--command", "true", arch="portable") == 0
+    assert release.run("--command", "true", arch="portable") == IDLE
     assert "evidence refreshed: it passed version 0" in release.report()
     assert {case["class"] for case in release.holder(arch="portable").evidence["times"].values()} > {"medium", "wide"}
-    assert problems(release.tree) == []
+    assert problems(release.tree) == [] and release.run("--check", arch="portable") == 0
+
+
+def test_check_fails_on_evidence_that_cannot_be_read(bench):
+    assert bench.run("--command", command_that_writes(kernel("SPEED = 2"))) == bench.run("--check") == 0
+    amend(bench.holder().path, hashes={})
+    with pytest.warns(UserWarning, match="hashes lacks source"):
+        assert bench.run("--check") == 1
 
 
 def test_the_plan_puts_faults_first_and_then_the_biggest_gap(release, capsys, monkeypatch):
@@ -158,19 +165,19 @@ def test_the_plan_puts_faults_first_and_then_the_biggest_gap(release, capsys, mo
 
 def test_an_op_with_no_backward(bench):
     line = ["regenerate", "adamw", "--tree", bench.tree, "--work", bench.work, "--no-sandbox", "--command", "true"]
-    assert main(list(map(str, line))) == ("has no working forward kernel" in bench.report())
+    assert main(list(map(str, line))) == IDLE
     assert "| adamw-" in bench.report() and "backward" not in bench.report()
 
 
 def test_a_terminal_that_knows_only_ascii_does_not_end_the_run(bench, monkeypatch):
     monkeypatch.setattr("sys.stdout", terminal := io.TextIOWrapper(io.BytesIO(), "ascii"))
-    assert bench.run("--command", "echo 3 µs", "--model", "modèle") == 0
+    assert bench.run("--command", "echo 3 µs", "--model", "modèle") == IDLE
     assert b"] 3 \\xb5s" in terminal.buffer.getvalue() and "modèle" in bench.report()
 
 
 def test_the_model_cannot_change_its_goal(bench):
     command = "sed -i s/medium/wide/ goal.json; " + command_that_writes(kernel("SPEED = 2\nCLASSES = ['wide']"))
-    assert bench.run("--command", command) == 0
+    assert bench.run("--command", command) == IDLE
     assert bench.records("verdict") == [] and files(bench.tree) == {}
 
 
@@ -209,13 +216,13 @@ def test_bad_input_gets_one_line_with_the_cause(bench, capsys, arguments, words)
 
 @pytest.mark.parametrize("name", ["run.json", "goals/*/transcript.json", "goals/*/spent.json"])
 def test_a_run_from_a_later_release_is_refused_and_restart_gets_past_it(bench, capsys, name):
-    assert bench.run("--command", "true") == 0
+    assert bench.run("--command", "true") == IDLE
     (run,), (path,) = bench.work.glob("*/run.json"), bench.work.glob(f"*/{name}")
     run.write_text(run.read_text().replace('"finished": true', '"finished": false'))
     path.write_text(later := path.read_text().replace('"format": 1', '"format": 2', 1))
     assert bench.run("--command", "true") == 2
     assert f"{path} has format 2" in capsys.readouterr().err
-    assert bench.run("--command", "true", "--restart") == 0
+    assert bench.run("--command", "true", "--restart") == IDLE
     assert path.read_text() == later
 
 

@@ -1,11 +1,14 @@
 """What model-written commands can and cannot reach. Every file and socket that they try is the test's own."""
 
 import ast
+import py_compile
+import shutil
 import sys
 
 import pytest
 from justgoal_kernels.agent import judge, public, run_options, sandbox
-from regeneration import DONE, bench_fixture, command_that_writes, kernel, needs_sandbox, needs_sdk  # noqa: F401
+from pretend import CARD, SandboxedJudge
+from regeneration import DONE, IDLE, bench_fixture, command_that_writes, kernel, needs_sandbox, needs_sdk  # noqa: F401
 from scripted import KEY, call, reply
 
 from justgoal_kernels.runtime.definition import OPS
@@ -40,7 +43,7 @@ def test_the_shell_has_its_workspace_and_little_else(bench):
     calls += [call("edit_file", path=str(private), old="private", new="changed")]
     calls += [call("shell", command=f"ln -s {private} candidates/forward.py"), call("submit")]
     bench.server.script = [reply(*calls), DONE, DONE]
-    assert bench.run() == 0
+    assert bench.run() == IDLE
     *results, edit, _, verdict = bench.server.results()
     assert results == list(commands.values())
     assert "No such file" in edit and private.read_text() == "private"
@@ -51,10 +54,10 @@ def test_the_shell_has_its_workspace_and_little_else(bench):
 def test_another_agent_gets_the_network_a_key_and_files_only_when_asked(bench):
     (theirs := bench.folder / "agent.txt").write_text("mounted\n")
     command = f"{connects(bench)}; echo ${{ANTHROPIC_API_KEY:-none}}; cat {theirs} 2> /dev/null"
-    assert bench.run("--command", command) == 0
+    assert bench.run("--command", command) == IDLE
     assert (bench.goal() / "command.log").read_text() == "refused\nnone\n"
     opened = ["--allow-network", "--pass-env", "ANTHROPIC_API_KEY", "--mount", theirs]
-    assert bench.run("--command", command, *opened, classes=["wide"]) == 0
+    assert bench.run("--command", command, *opened, classes=["wide"]) == IDLE
     assert (bench.goal("rms_norm-wide") / "command.log").read_text() == f"connected\n{KEY}\nmounted\n"
 
 
@@ -102,9 +105,55 @@ def test_a_gate_that_crashes_or_hangs_gives_no_verdict(bench, monkeypatch, capsy
 
     monkeypatch.setattr(run_options, "Judge", Faulty)
     monkeypatch.setattr(judge, "SECONDS", 0.5 if "stopped" in words else 60)
-    bench.run("--command", command_that_writes(kernel("SPEED = 2")))
+    command = "echo ran >> count; " + command_that_writes(kernel("SPEED = 2"))
+    assert bench.run("--command", command) == 1
     assert words in capsys.readouterr().out
-    assert bench.holder() is None
+    assert bench.holder() is None and not bench.read("../../run.json")["finished"]
+
+    monkeypatch.setattr(run_options, "Judge", Faulty.__base__)
+    assert bench.run("--command", command) == 0
+    assert bench.holder() and (bench.goal() / "workspace/count").read_text() == "ran\n"
+
+
+@needs_sandbox
+@pytest.mark.parametrize("inside_a_shown_folder", [False, True])
+def test_the_bytecode_of_held_out_cases_is_hidden(tmp_path, monkeypatch, inside_a_shown_folder):
+    monkeypatch.setenv("PYTHONPYCACHEPREFIX", str(prefix := tmp_path / "libs" / "bytecode"))
+    if inside_a_shown_folder:
+        monkeypatch.setenv("LD_LIBRARY_PATH", str(prefix.parent))
+    monkeypatch.setattr(sys, "pycache_prefix", str(prefix))
+    _, public_file = (py_compile.compile(str(source)) for source in (PACKAGE / "ops/glu.py", ast.__file__))
+    (home := tmp_path / "home").mkdir()
+    assert sandbox.Sandbox(True, home, home).run(["find", str(prefix), "-type", "f"], home, 60) == (
+        0,
+        f"{public_file}\n",
+    )
+
+
+@needs_sandbox
+def test_the_sanitizer_must_work_inside_the_sandbox(tmp_path, monkeypatch):
+    class OnlyTheGpuIsPretended(judge.Judge):
+        _command = SandboxedJudge._command
+
+    (tmp_path / "bin").mkdir()
+    (program := tmp_path / "bin/compute-sanitizer").write_text("#!/bin/sh\n")
+    program.chmod(0o755)
+    (programs := tmp_path / "programs").mkdir()
+    (programs / "bwrap").symlink_to(shutil.which("bwrap"))
+    monkeypatch.setenv("PATH", f"{program.parent}:{programs}")
+    monkeypatch.setenv("CUDA_HOME", str(programs))
+    with pytest.raises(UsageError, match="in the sandbox, the gate needs a working compute-sanitizer"):
+        OnlyTheGpuIsPretended(sandboxed=True).card()
+    monkeypatch.setenv("CUDA_HOME", str(tmp_path))
+    assert OnlyTheGpuIsPretended(sandboxed=True).card() == CARD
+
+
+@needs_sandbox
+def test_the_gpu_must_be_there_inside_the_sandbox(monkeypatch):
+    monkeypatch.setattr("justgoal_kernels.gate.stages.current_target", lambda: CARD)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    with pytest.raises(UsageError, match="in the sandbox, this needs an NVIDIA GPU"):
+        judge.Judge(sandboxed=True).card()
 
 
 def test_the_models_copy_of_the_library_has_no_held_out_case_and_no_kernel(tmp_path):

@@ -212,7 +212,9 @@ def test_the_workspace_path(recording, tmp_path, monkeypatch, capsys):
 
     monkeypatch.setattr(promote, "GENERATED", shipped := tmp_path / "shipped")
     shutil.copytree(GENERATED / "rms_norm", shipped / "rms_norm")
-    assert any("belongs in a tree of your own" in line for line in promote.promote(shipped, [tree / "ledger.jsonl"]))
+    assert any(
+        "belongs in a tree of your own" in line for line in promote.promote(shipped, [tree / "ledger.jsonl"]).skipped
+    )
 
 
 @pytest.mark.parametrize(

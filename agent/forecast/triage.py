@@ -19,7 +19,7 @@ from justgoal_kernels.runtime.files import GENERATED
 from justgoal_kernels.runtime.fingerprint import digest
 from justgoal_kernels.runtime.tree import read_sources, read_tree
 
-from .. import ledger
+from .. import ledger, model
 from . import data
 from .bins import Forecast
 from .forecaster import Forecaster, read_recipe
@@ -68,6 +68,12 @@ class Triage:
     @property
     def label(self) -> str:
         return f"forecaster {read_recipe(self.folder)[0].kind} {self.count}"
+
+    def check(self) -> None:
+        """Tries a hosted forecaster's server."""
+        recipe = read_recipe(self.folder)[0]
+        if recipe.kind == "hosted":
+            model.probe(model.configure(recipe.model or model.DEFAULT, recipe.base_url, "none", 0), [])
 
     def _incumbent(self, candidate: Candidate, setting: Setting) -> Entry | None:
         for tree in (self.tree, GENERATED):
