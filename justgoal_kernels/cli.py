@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from . import __version__
+from . import __version__, _compat
 from .runtime.cases import Case
 from .runtime.definition import OPS, Op, find_op
 from .runtime.errors import KernelError, UsageError
@@ -72,6 +72,11 @@ def _info(options: argparse.Namespace) -> None:
     card, tools = current_target(), toolchain()
     print(f"justgoal_kernels {__version__}, Python {platform.python_version()}, torch {torch.__version__}")
     print(f"Triton {_version('triton')}, cuda-bindings {_version('cuda-bindings')}")
+    for package, minors in _compat.CHECKED.items():
+        if not _compat.is_checked(package, _version(package)):
+            print(f"this release was checked with {package} {' and '.join(minors)}")
+    if card and (missing := [name for name, found in _compat.NAMES.items() if not found]):
+        print(f"slower paths stand in for these private names of torch: {', '.join(missing)}")
     print(f"GPU: {card.name} ({card.arch}, {card.sm_count} SMs)" if card else "GPU: none that the kernels support")
     print(f"CUDA compiler: NVRTC at first use{f', {tools[1]} for `jg precompile`' if tools else ''}")
     print(f"cache: {cache_dir()}\nkernel trees: {', '.join(map(str, trees()))}")

@@ -8,10 +8,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ._compat import SUPPORTS_AMP_SCALING, disable_dynamo, foreach_norm, modes_active
 from .integrations.dtensor.parameters import Layout, gathered, gradient_shards, layout_of, shards, whole_norm
 from .ops import adamw, muon
 from .ops.common import integer, one_of, positive
-from .runtime.memo import PLAIN, Memo, modes_active
+from .runtime.memo import PLAIN, Memo
 from .runtime.modes import state
 from .runtime.plan import picker
 from .runtime.routing import refuse, validate
@@ -84,7 +85,7 @@ def _norm(batches: Iterable[_Batch]) -> Tensor:
         counted.update(new)
         if grads := list(new.values()):
             require_storage(itertools.repeat("a gradient"), grads)
-            each = torch._foreach_norm(grads, 2, dtype=torch.promote_types(grads[0].dtype, torch.float32))
+            each = foreach_norm(grads, 2, dtype=torch.promote_types(grads[0].dtype, torch.float32))
             by_layout.setdefault(batch.layout, []).append(torch.stack(each))
     norms = [whole_norm(_joined(each), layout) if layout else _joined(each) for layout, each in by_layout.items()]
     return torch.linalg.vector_norm(_joined(norms)).float()
@@ -141,7 +142,7 @@ class AdamW(torch.optim.AdamW):
         self._check_groups()
         self.grad_norm: Tensor | None = None
         # GradScaler then sets `grad_scale` and `found_inf`, and does not synchronise.
-        self._step_supports_amp_scaling = not self.defaults["differentiable"]
+        setattr(self, SUPPORTS_AMP_SCALING, not self.defaults["differentiable"])
 
     def _set_default(self, name: str, value: Any) -> None:
         for options in (self.defaults, *self.param_groups):
@@ -157,7 +158,7 @@ class AdamW(torch.optim.AdamW):
         super().add_param_group(param_group)
 
     def __getstate__(self) -> dict[str, Any]:
-        names = ("grad_norm", "_step_supports_amp_scaling")
+        names = ("grad_norm", SUPPORTS_AMP_SCALING)
         return super().__getstate__() | {name: getattr(self, name) for name in names}
 
     def __setstate__(self, saved: dict[str, Any]) -> None:
@@ -220,7 +221,7 @@ class AdamW(torch.optim.AdamW):
         self.grad_norm = norms[0] if norms else None
         return divisors
 
-    @torch._disable_dynamo
+    @disable_dynamo
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         self._check_groups()
         if self.defaults["differentiable"]:
@@ -285,7 +286,7 @@ class Muon(torch.optim.Muon):
 
     _precision = torch.bfloat16  # of the iteration
 
-    @torch._disable_dynamo
+    @disable_dynamo
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         loss = _evaluated(closure)
         with torch.no_grad():

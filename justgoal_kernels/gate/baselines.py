@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._compat import dynamo_config
 from ..runtime.definition import Op
 from .samples import Sample
 from .timing import Contender
@@ -19,7 +20,7 @@ def torch_functions(op: Op) -> dict[str, Function]:
     """`torch` is where a call goes when it falls back; `compile` is torch.compile of the plain expression."""
     if op.expression is None:
         return {"torch": op.fallback}
-    torch._dynamo.config.recompile_limit = torch._dynamo.config.accumulated_recompile_limit  # one graph per case
+    dynamo_config.recompile_limit = dynamo_config.accumulated_recompile_limit  # one graph per case
     return {"torch": op.fallback, "compile": torch.compile(op.expression, dynamic=False, fullgraph=True)}
 
 

@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 import triton
-from torch.utils._python_dispatch import TorchDispatchMode
 
+from .._compat import TorchDispatchMode
 from ..runtime import cache
 from ..runtime.errors import KernelError
 from ..runtime.plan import Step, launches

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 import triton
 
+from .._compat import cuda_sleep
 from ..runtime.definition import Tensors
 from ..runtime.driver import Executable, driver_version
 from ..runtime.plan import Plan
@@ -124,7 +125,7 @@ def streams(plan: Plan, sample: Sample) -> None:
 
     torch.cuda.synchronize()
     with torch.cuda.stream(torch.cuda.Stream()):
-        torch.cuda._sleep(10**7)  # work on any other stream would now run early, and read the old data
+        cuda_sleep(10**7)  # work on any other stream would now run early, and read the old data
         fill(new)
         if not _same_bits(expected, executable(held)):
             raise Rejection("the results are wrong on a non-default stream")

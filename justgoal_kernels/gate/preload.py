@@ -1,8 +1,6 @@
 """Imported by the server that compile jobs fork from, so that no job pays for these seconds again."""
 
-import torch._dynamo  # noqa: F401  (a dispatch mode imports it at first use)
-from triton.runtime.cache import triton_key
-
+from .._compat import dynamo_config, triton_key  # noqa: F401  (a dispatch mode imports Dynamo at first use)
 from ..runtime import triton_backend  # noqa: F401
 from ..runtime.definition import OPS
 from . import compiling  # noqa: F401

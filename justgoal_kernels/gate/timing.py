@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from .._compat import cuda_sleep
+
 _HOPPER = {1: 1980e12, 2: 990e12, 4: 495e12}
 # Datasheet peaks by a part of the card's name: bytes per second, and dense FLOP per second by the operands' bytes.
 # The A100 has no FP8, so it multiplies those in half precision.
@@ -35,7 +37,7 @@ def _once(contender: Contender, flush: torch.Tensor, head_start: float) -> tuple
     """Device and host seconds. The GPU spins for `head_start` first, while the host queues the whole call."""
     start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
     state = contender.before()
-    torch.cuda._sleep(int(head_start * _CYCLES_PER_SECOND))
+    cuda_sleep(int(head_start * _CYCLES_PER_SECOND))
     began = time.perf_counter()
     flush.zero_()
     start.record()

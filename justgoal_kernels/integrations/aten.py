@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from .._compat import flash_sdp_enabled
 from ..ops.norms import shapes
 from ..runtime.dispatch import DISPATCHERS
 from ..runtime.memo import PLAIN
@@ -102,7 +103,7 @@ def _attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Tensor | str:
-    if not torch._C._get_flash_sdp_enabled():
+    if not flash_sdp_enabled():
         return "sdpa_kernel asks for another back end than flash attention"
     if not query.ndim == key.ndim == value.ndim == 4:
         return "kernels take [B, H, S, D] tensors"

@@ -1,15 +1,15 @@
 """`override`: sends torch's own calls to our kernels, through its dispatcher."""
 
-import sys
 import threading
+import warnings
 from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._config_module import _UNSET_SENTINEL
 
+from .._compat import CAN_OVERRIDE, destroy_library, hide_from_dynamo, invalidate_compiled
 from ..runtime.modes import disabled_ops
 from ..runtime.routing import refuse
 from ..runtime.target import INTERPRETING
@@ -36,10 +36,7 @@ def _kernel(name: str, original: Any) -> Callable[..., Tensor]:
         refuse(name, result, is_strict(args[0]))
         return output
 
-    # After a graph break, Dynamo would compile this frame too. `torch.compiler.disable` would cost time in every call.
-    frames: Any = torch._C._dynamo.eval_frame
-    skip = frames._FrameAction.SKIP
-    frames.set_code_exec_strategy(kernel.__code__, frames._FrameExecStrategy(skip, skip))
+    hide_from_dynamo(kernel.__code__)  # after a graph break, it would compile this frame too
     return kernel
 
 
@@ -56,24 +53,16 @@ def _tell_compiler() -> None:
     """Its graphs name only torch's ops, so none of its caches would notice the change."""
     from .. import __version__
 
-    for replacement in REPLACEMENTS.values():
-        getattr(torch.ops.aten, replacement.aten).default._dispatch_cache.clear()
-    # Assigning the tag would reach only this thread in newer torch, and would hide the user's own.
-    config: Any = torch.compiler.config
-    setting = config._config["cache_key_tag"]
-    setting.env_value_force = _UNSET_SENTINEL
-    if _libraries:
-        ops = " ".join(sorted(set(_libraries) - disabled_ops()))
-        setting.env_value_force = f"{config.cache_key_tag}[justgoal {__version__} {ops}]"
-    if dynamo := sys.modules.get("torch._dynamo"):
-        dynamo.reset_code_caches()
+    overloads = [getattr(torch.ops.aten, replacement.aten).default for replacement in REPLACEMENTS.values()]
+    ops = " ".join(sorted(set(_libraries) - disabled_ops())) if _libraries else None
+    invalidate_compiled(overloads, None if ops is None else f"justgoal {__version__} {ops}")
 
 
 def _reconcile() -> None:
     if changed := {name for name, count in _holders.items() if count} ^ set(_libraries):
         for name in changed:
             if name in _libraries:
-                _libraries.pop(name)._destroy()
+                destroy_library(_libraries.pop(name))
             else:
                 _libraries[name] = _install(name)
         _tell_compiler()
@@ -122,4 +111,7 @@ def override(*ops: str | Callable[..., Any]) -> Override:
     is removed or its `with` block ends. Calls that no kernel covers, or that torch runs faster, stay with torch.
     """
     disabled_ops()  # a wrong JG_DISABLE is reported before anything changes
-    return Override(tuple(dict.fromkeys(map(_name_of, ops))) or tuple(REPLACEMENTS))
+    names = tuple(dict.fromkeys(map(_name_of, ops))) or tuple(REPLACEMENTS)
+    if not CAN_OVERRIDE:
+        warnings.warn(f"torch {torch.__version__} lacks what overrides need, so its ops stay its own", stacklevel=2)
+    return Override(names if CAN_OVERRIDE else ())

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from .._compat import HAS_FUSED_ADAMW, foreach_add, foreach_div, foreach_sub, fused_adamw
 from ..runtime.cases import Case, Draw
 from ..runtime.definition import Op, Spec, Tensors, Varying
 from ..runtime.dispatch import register_update
@@ -93,19 +94,19 @@ def step_in_torch(a: Step, maxima: Sequence[Tensor] = ()) -> None:
 def _fallback(a: Step) -> Sequence[Tensor]:
     first = a.params[0]
     alike = all(t.dtype == first.dtype and t.is_contiguous() and is_real(t) for each in a[:4] for t in each)
-    if a.stochastic or not (alike and first.is_cuda and first.dtype in KERNEL_DTYPES):
+    if a.stochastic or not (HAS_FUSED_ADAMW and alike and first.is_cuda and first.dtype in KERNEL_DTYPES):
         step_in_torch(a)
         return ()
     # Given the scale, torch's fused kernel would overwrite the gradients.
-    grads = a.grads if a.grad_scale is None else torch._foreach_div(a.grads, a.grad_scale.reshape(()))
+    grads = a.grads if a.grad_scale is None else foreach_div(a.grads, a.grad_scale.reshape(()))
     skip = None if a.found_inf is None else (a.found_inf != 0).float().reshape(())
-    torch._foreach_add_(a.steps, 1)
+    foreach_add(a.steps, 1)
     numbers: dict[str, Any] = {"lr": a.lr if a.lr_tensor is None else a.lr_tensor, "eps": a.eps}
     numbers |= {"beta1": 1 - a.rate1, "beta2": 1 - a.rate2, "weight_decay": a.weight_decay}
     numbers |= {"amsgrad": False, "maximize": a.maximize, "found_inf": skip}
-    torch._fused_adamw_(a.params, list(grads), a.exp_avgs, a.exp_avg_sqs, [], a.steps, **numbers)
+    fused_adamw(a.params, list(grads), a.exp_avgs, a.exp_avg_sqs, [], a.steps, **numbers)
     if skip is not None:
-        torch._foreach_sub_(a.steps, [skip] * len(a.steps))
+        foreach_sub(a.steps, [skip] * len(a.steps))
     return ()
 
 

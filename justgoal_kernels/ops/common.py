@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._compat import any_autocast
 from ..runtime.storage import require_storage
 
 HALF = (torch.bfloat16, torch.float16)
@@ -110,7 +111,7 @@ def _cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
 
 def with_autocast(run: Callable[..., Any], tensors: tuple[Any, ...], scalars: tuple[Any, ...], operands: int) -> Any:
     """Runs a matrix op, whose first tensors are its `operands`, in the autocast dtype if there is one."""
-    if torch._C._is_any_autocast_enabled() and isinstance(tensors[0], Tensor):
+    if any_autocast() and isinstance(tensors[0], Tensor):
         device = tensors[0].device.type
         if device != "meta" and torch.is_autocast_enabled(device):
             dtype = torch.get_autocast_dtype(device)

@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
+from .._compat import bare_apply, functorch_active, modes_active
 from .definition import Op, Spec, Tensors
-from .memo import guard, modes_active
+from .memo import guard
 from .plan import picker
 
 Run = Callable[[Tensors, tuple[Any, ...], bool], Tensors]  # (tensors, scalars, strict) -> outputs
@@ -94,7 +95,7 @@ class Wiring:
         if all(grad is None for grad in grads):
             return [None] * len(self._forward.tensors)
         tensors, scalars = self._arguments(grads, saved, scalars, needs)
-        if torch.is_grad_enabled() and not torch._C._are_functorch_transforms_active():
+        if torch.is_grad_enabled() and not functorch_active():
             outputs = _Twice.apply(self._spec, self._run, scalars, strict, *tensors)
         else:
             outputs = self._run(tensors, scalars, strict)
@@ -140,6 +141,4 @@ class Direct(torch.autograd.Function):
         return None, *gradients
 
 
-# These skip Python wrappers that serve torch.func, which never reaches this path, and other spellings of backward.
-apply_direct = super(torch.autograd.Function, Direct).apply
-Direct._backward_cls.apply = Direct.backward  # type: ignore[attr-defined]
+apply_direct = bare_apply(Direct)  # torch.func never reaches this path

@@ -6,20 +6,18 @@ from typing import Any, Literal
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
-from torch.utils._python_dispatch import _disable_current_modes
 
+from .._compat import forward_ad_active, functorch_active, graph_task_id, jit_tracing, modes_active, without_modes
 from . import library, memo, selection
 from .autograd import Route, Wiring, apply_direct
 from .definition import OPS, Op, Spec, Tensors, first_tensor
 from .errors import Postponed
-from .memo import PLAIN, Memo, modes_active, put, signature
+from .memo import PLAIN, Memo, put, signature
 from .modes import state
 from .routing import (
     EMPTY,
     choose,
-    functorch_active,
     is_empty,
     load_forward,
     postpone,
@@ -35,8 +33,6 @@ from .storage import require_storage, with_storage_check
 from .trace import stand_ins
 from .updates import Updater
 
-_jit_tracing = torch._C._is_tracing
-_graph_task_id = torch._C._current_graph_task_id
 _grad_enabled = torch.is_grad_enabled
 _JIT = "torch.jit is tracing"
 
@@ -80,7 +76,7 @@ class SpecRunner:
         args = self._spec.inputs(*tensors, *scalars)
         runner: Runner | str = EMPTY
         if not is_empty(tensors):
-            with _disable_current_modes():
+            with without_modes():
                 runner = selection.load(self._op, self._spec, stand_ins(args), first_tensor(args).device, strict)
         if isinstance(runner, str):
             refuse(self._title, runner, strict)
@@ -115,7 +111,7 @@ class Dispatcher:
             strict = self._strictness(tensors[0], scalars, strict)
         if state.observer and not unwrapper(tensors):
             state.observer(self.op, self.op.forward.inputs(*tensors, *scalars))
-        route = None if forward_ad._current_level >= 0 else self._routes.recent((strict, scalars), tensors)
+        route = None if forward_ad_active() else self._routes.recent((strict, scalars), tensors)
         if route is None and (route := self._find_route(tensors, scalars, strict)) is None:
             return self._call_indirectly(self.op.forward.inputs(*tensors, *scalars), strict)
         if not route:
@@ -129,13 +125,13 @@ class Dispatcher:
         """Whether a kernel takes this call, for callers that have a fallback of their own. Raises as the call would."""
         if strict or self._ran_strictly:
             strict = self._strictness(tensors[0], scalars, strict)
-        route = None if forward_ad._current_level >= 0 else self._routes.recent((strict, scalars), tensors)
+        route = None if forward_ad_active() else self._routes.recent((strict, scalars), tensors)
         if route is None:
             route = self._find_route(tensors, scalars, strict)
         if route is not None:
             return bool(route)
         validate(self.op, args := self.op.forward.inputs(*tensors, *scalars))
-        kernel, reason = Choice(None, _JIT) if _jit_tracing() else choose(self.op, args, strict)
+        kernel, reason = Choice(None, _JIT) if jit_tracing() else choose(self.op, args, strict)
         if kernel is None:
             refuse(self.op.name, reason, strict)
         return kernel is not None
@@ -145,7 +141,7 @@ class Dispatcher:
         if type(first) not in PLAIN or first.is_nested:
             return strict
         key = (first.shape, scalars)
-        if _graph_task_id() >= 0:
+        if graph_task_id() >= 0:
             return strict or key in self._ran_strictly
         if not strict:
             self._ran_strictly.pop(key, None)
@@ -155,7 +151,7 @@ class Dispatcher:
 
     def _find_route(self, tensors: Tensors, scalars: tuple[Any, ...], strict: bool) -> Any:
         """None unless the call is on plain tensors, in plain eager mode."""
-        if modes_active() or transforming() or _jit_tracing():
+        if modes_active() or transforming() or jit_tracing():
             return None
 
         def make() -> Route | Literal[False]:
@@ -179,7 +175,7 @@ class Dispatcher:
         return self.op.fallback(args)
 
     def _call_indirectly(self, args: Any, strict: bool) -> Sequence[Tensor]:
-        if _jit_tracing():
+        if jit_tracing():
             return self._fall_back(args, _JIT, strict)
         return self._decide(args, strict)
 

@@ -15,14 +15,10 @@ import torch
 from cuda.bindings import driver as cu
 from torch import Tensor
 
+from .. import _compat
 from . import cache
 from .errors import KernelError
 from .plan import Param, Plan, Product, Step, View, aligned, launches, span, window
-
-# What Inductor's generated code uses: each is several times cheaper than its public form.
-_empty = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
-_current_device = torch._C._cuda_getDevice
-_current_stream = torch._C._cuda_getCurrentRawStream
 
 _launch = cu.cuLaunchKernelEx
 
@@ -159,6 +155,9 @@ class Executable:
 
         views = {index: View(*view) for index, view in enumerate(plan["buffers"], plan["inputs"]) if view}
         names: dict[str, Any] = globals() | {"self": self, "device": device, "lock": threading.Lock()}
+        names |= {
+            name: getattr(_compat, name) for name in ("current_device", "current_raw_stream", "empty_strided_cuda")
+        }
         names |= {"table": self._table, "pack": layout.pack_into}
         names |= {f"new{i}": (tuple(v.shape), tuple(v.stride), getattr(torch, v.dtype)) for i, v in views.items()}
         with torch.cuda.device(device):
@@ -181,7 +180,7 @@ class Executable:
         values = [f"p{index} + {offset}" if offset else f"p{index}" for index, offset in self._pointers]
         steps = [
             "if not _thread.has_context: _ensure_context(device)",
-            "stream = _current_stream(device)",
+            "stream = current_raw_stream(device)",
             "with lock:",
             f"    pack(table, 0, {', '.join(values + ['*numbers'] * bool(plan['numbers']))})",
             *(f"    point{index}(p{int(each.buffer)})" for index, each in enumerate(self._maps)),
@@ -197,9 +196,9 @@ class Executable:
             f"{''.join(f'b{index}, ' for index in range(first))}= tensors",
             *(f"b{int(i)} = b{int(i)}.clone(memory_format=torch.contiguous_format)" for i in plan["copies"]),
             *(f"p{index} = b{index}.data_ptr()" for index in used if index < first),
-            f"if ({addresses}) & 15 or _current_device() != device:",
+            f"if ({addresses}) & 15 or current_device() != device:",
             "    return self._retry(tensors, numbers)",
-            *(f"b{index} = _empty(*new{index})" for index in made),
+            *(f"b{index} = empty_strided_cuda(*new{index})" for index in made),
             *(f"p{index} = b{index}.data_ptr()" for index in used if index >= first),
             *steps,
             *(f"tensors[{int(i)}].copy_(b{int(i)})" for i in plan["copies"] if i in plan["updates"]),

@@ -6,14 +6,13 @@ from typing import Any
 
 import torch
 
+from .._compat import modes_active, tensor_guard
 from .plan import picker
 
 MAX_KEYS = 512  # each new sequence length is one, and its plan takes about 20 KB
 MAX_RECENT = 8
 
 PLAIN = (torch.Tensor, torch.nn.Parameter)
-_TensorGuards: Any = torch._C._dynamo.guards.TensorGuards
-modes_active = torch._C._len_torch_dispatch_stack
 _tables: list[OrderedDict[Any, Any]] = []
 
 
@@ -61,7 +60,7 @@ def guard(tensors: Sequence[Any]) -> tuple[Any, Any]:
     places = [index for index, tensor in enumerate(tensors) if tensor is not None]
     firsts = sorted({id(tensors[index]): index for index in reversed(places)}.values())
     present = picker(firsts)
-    check = _TensorGuards(*present(tensors), dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+    check = tensor_guard(present(tensors))
     if len(firsts) == len(places):
         return check, present
     # One guard refuses to see a tensor twice, so the repeats get another.

@@ -6,11 +6,16 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._subclasses.fake_tensor import FakeTensor
-from torch._subclasses.functional_tensor import FunctionalTensor
-from torch.autograd import forward_ad
-from torch.utils._python_dispatch import _disable_current_modes
 
+from .._compat import (
+    LACKING_FOR_KERNELS,
+    FakeTensor,
+    FunctionalTensor,
+    forward_ad_active,
+    functorch_active,
+    has_storage,
+    without_modes,
+)
 from . import selection
 from .definition import Op, Tensors, first_tensor
 from .errors import FallbackError, Postponed
@@ -23,7 +28,6 @@ from .trace import stand_ins
 
 EMPTY = "an input is empty, so there is no kernel to run"
 _TRACEABLE = (*PLAIN, FakeTensor, FunctionalTensor)
-functorch_active = torch._C._are_functorch_transforms_active
 
 # Runs an op on the plain tensors inside a subclass: (dispatcher, valid inputs) -> results, or None for torch.
 Unwrapper = Callable[[Any, Any], Sequence[Tensor] | None]
@@ -41,7 +45,7 @@ def waited(tensors: Sequence[Any]) -> Tensors:
 
 def transforming() -> bool:
     """Whether torch.func or forward-mode AD is at work. Those need plain torch ops."""
-    return functorch_active() or forward_ad._current_level >= 0
+    return functorch_active() or forward_ad_active()
 
 
 def unusual(tensors: Tensors) -> str | None:
@@ -50,7 +54,7 @@ def unusual(tensors: Tensors) -> str | None:
             continue
         if type(tensor) not in _TRACEABLE:
             return f"kernels do not take a {type(tensor).__name__}"
-        if tensor.is_nested or tensor.layout != torch.strided or not torch._C._has_storage(tensor):
+        if tensor.is_nested or tensor.layout != torch.strided or not has_storage(tensor):
             return "kernels do not take nested, sparse or batched tensors"
     return None
 
@@ -90,12 +94,16 @@ def choose(op: Op, args: Any, strict: bool, device: torch.device | None = None) 
     tensors = op.forward.split(args)[0]
     if op.name in disabled_ops():
         return Choice(None, "JG_DISABLE is set")
+    if LACKING_FOR_KERNELS:
+        lack = f"torch {torch.__version__} has no {', '.join(LACKING_FOR_KERNELS)}"
+        warnings.warn(f"every call goes to torch, since {lack}", stacklevel=1)
+        return Choice(None, lack)
     if reason := "torch.func or forward-mode AD is at work" if transforming() else unusual(tensors):
         return Choice(None, reason)
     if reason := EMPTY if is_empty(tensors) else _unserved_gradient(op, tensors):
         return Choice(None, reason)
     device = device or tensors[0].device
-    with _disable_current_modes():
+    with without_modes():
         meta = stand_ins(args)
         choice = selection.choose(op, op.forward, meta, device, strict)
         if choice.kernel and not strict and (target := target_of(device)):

@@ -7,12 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._compat import has_storage
 from .memo import PLAIN
 from .plan import picker, span
 
 
 def _has_memory(tensor: Any) -> bool:
-    return type(tensor) in PLAIN and torch._C._has_storage(tensor) and not (tensor.is_nested or tensor.is_meta)
+    return type(tensor) in PLAIN and has_storage(tensor) and not (tensor.is_nested or tensor.is_meta)
 
 
 def _extent(tensor: Tensor) -> int:

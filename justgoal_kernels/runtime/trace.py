@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._compat import is_zero_tensor, size_hint
 from . import cache
 from .definition import Op, Spec, dense, map_tensors
 from .errors import KernelError
@@ -31,15 +32,14 @@ def current() -> "Trace":
 
 
 def _example_size(size: Any) -> int:
-    """A symbolic size's value in the call that is being compiled, read without adding a guard."""
     if isinstance(size, int):
         return size
-    return 1024 if size.node.hint is None else int(size.node.hint)
+    return 1024 if (hint := size_hint(size)) is None else int(hint)
 
 
 def stand_in(tensor: Tensor) -> Tensor:
     """A meta tensor of the same layout. If the memory does not hold the values, an offset of 1 asks for a copy."""
-    usable = not (tensor.is_neg() or tensor._is_zerotensor())
+    usable = not (tensor.is_neg() or is_zero_tensor(tensor))
     shape, stride = [_example_size(n) for n in tensor.shape], [_example_size(n) for n in tensor.stride()]
     meta = torch.empty_strided(shape, stride, dtype=tensor.dtype, device="meta")
     return meta if usable else meta.as_strided(shape, stride, 1)
@@ -58,7 +58,7 @@ class Trace:
         self.copies: list[int] = []
         self._op, self._spec = op, spec
         self._buffers: list[Any] = []
-        self._indices: dict[int, int] = {}  # of the buffers, by storage
+        self._indices: dict[torch.UntypedStorage, int] = {}  # of the buffers, by storage
         self._names = spec.tensor_names(args)
         self.values = args._asdict() | {name: Number(index) for index, name in enumerate(spec.varying)}
         for name in spec.tensors:
@@ -73,7 +73,7 @@ class Trace:
 
     def _add(self, tensor: Tensor | None) -> None:
         if tensor is not None:
-            self._indices[tensor.untyped_storage()._cdata] = len(self._buffers)
+            self._indices[tensor.untyped_storage()] = len(self._buffers)
         self._buffers.append(tensor)
 
     def _bind(self, name: str, tensor: Tensor | None) -> Tensor | None:
@@ -129,7 +129,7 @@ class Trace:
             self.steps.append(Product(views[0], views[1], views[2], accumulate))
 
     def view(self, tensor: Tensor) -> View:
-        if (index := self._indices.get(tensor.untyped_storage()._cdata)) is None:
+        if (index := self._indices.get(tensor.untyped_storage())) is None:
             raise KernelError("a kernel argument was made by torch; pass inputs, outputs, scratch() or views of them")
         return View(index, int(tensor.storage_offset()), tuple(tensor.shape), tensor.stride(), dtype_name(tensor.dtype))
 

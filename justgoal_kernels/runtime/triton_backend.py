@@ -13,9 +13,8 @@ from dataclasses import dataclass
 from typing import Any
 
 import triton
-from triton.backends.compiler import GPUTarget
-from triton.compiler import ASTSource
 
+from .._compat import ASTSource, GPUTarget
 from .cache import Binary, key_of
 from .errors import KernelError
 from .plan import Number, Param, Step, Tiles, View, pointer

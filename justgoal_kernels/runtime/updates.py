@@ -6,9 +6,10 @@ from typing import Any
 
 import torch
 
+from .._compat import modes_active
 from .definition import Op, Tensors
 from .errors import Postponed
-from .memo import Memo, modes_active
+from .memo import Memo
 from .modes import state
 from .routing import load_forward, postpone, refuse, unusual, validate
 from .selection import Runner

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..._compat import assert_async
 from ...ops.common import compute_dtype
 from ...ops.losses.head import over_tokens
 from ...ops.losses.softmax import MEAN, NONE, SUM, capped, token_weights
@@ -77,7 +78,7 @@ def _over_vocabulary(split: Split, a: Any, classes: int) -> tuple[Tensor, Tensor
     start, soft = split.offset(_CLASSES), a.target.is_floating_point()
     if not soft:
         valid = (a.target == a.ignore_index) | ((a.target >= 0) & (a.target < classes))
-        torch._assert_async(valid.all(), "a label in target is neither a class nor ignore_index")
+        assert_async(valid.all(), "a label in target is neither a class nor ignore_index")
     if hasattr(a, "linear_weight"):
         terms = torch.stack(over_tokens(lambda logits, target: _terms(logits, target, a, start, classes), a))
     else:

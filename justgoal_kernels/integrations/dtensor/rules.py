@@ -4,9 +4,9 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor
-from torch.distributed._functional_collectives import AsyncCollectiveTensor
 from torch.distributed.tensor import DTensor, Partial, Replicate
 
+from ..._compat import async_collective_tensor
 from ...runtime.definition import map_tensors
 from ...runtime.dispatch import Dispatcher
 from . import losses
@@ -98,7 +98,7 @@ def _whole(tensor: Tensor) -> Tensor:
 def run(dispatcher: Dispatcher, args: Any) -> Sequence[Tensor] | None:
     """None leaves the call to torch."""
     op = dispatcher.op
-    if not any(isinstance(each, (DTensor, AsyncCollectiveTensor)) for each in args):  # a namesake
+    if not any(isinstance(each, (DTensor, async_collective_tensor())) for each in args):  # a namesake
         return None
     if not isinstance(args[0], DTensor):
         return dispatcher(*op.forward.split(map_tensors(_whole, args)))

@@ -6,8 +6,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributed._functional_collectives import AsyncCollectiveTensor
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
+
+from ..._compat import async_collective_tensor
 
 Axes = Mapping[Hashable, int]  # the axes along which an op may be divided, each with its place in one tensor
 
@@ -26,7 +27,7 @@ class _Wait(torch.autograd.Function):
 
 def arrived(value: Any) -> Any:
     """The result of a collective that may be under way, as a plain tensor."""
-    return _Wait.apply(value) if isinstance(value, AsyncCollectiveTensor) else value
+    return _Wait.apply(value) if isinstance(value, async_collective_tensor()) else value
 
 
 def _untracked(tensor: Tensor) -> Tensor:

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.nn._reduction import legacy_get_string
 
+from ..._compat import legacy_reduction
 from ...runtime.cases import Case, Draw
 from ...runtime.definition import Op, Spec, Tensors
 from ...runtime.dispatch import register
@@ -37,7 +37,7 @@ def cross_entropy(
     require_tensor("input", input)
     require_tensor("target", target)
     if size_average is not None or reduce is not None:
-        reduction = legacy_get_string(size_average, reduce)
+        reduction = legacy_reduction(size_average, reduce)
     if input.ndim > 2:
         input, target = input.movedim(1, -1), target.movedim(1, -1) if target.ndim == input.ndim else target
     elif input.ndim == 1 and target.shape == (1,) and not target.is_floating_point():

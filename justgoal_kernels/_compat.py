@@ -1,0 +1,270 @@
+"""Every private name of torch and Triton that the package uses, each with what stands in if a release drops it.
+
+Where a name is there, it is exported as it is, so that it costs nothing. A missing one costs speed, never the import:
+a public form takes its place, or an answer that turns its fast path off.
+"""
+
+import contextlib
+import functools
+import pkgutil
+import sys
+from collections.abc import Callable, Sequence
+from types import CodeType, SimpleNamespace
+from typing import Any
+
+import torch
+from packaging.specifiers import SpecifierSet
+from torch import Tensor
+from torch.autograd import forward_ad
+
+CHECKED = {"torch": ("2.11", "2.14"), "triton": ("3.6", "3.8")}  # the tests run on these minor versions
+
+NAMES: dict[str, bool] = {}  # whether each was found, as "module:attribute"
+
+
+def is_checked(package: str, version: str) -> bool:
+    return any(SpecifierSet(f"=={minor}.*").contains(version, prereleases=True) for minor in CHECKED[package])
+
+
+def _find(name: str, otherwise: Any = None) -> Any:
+    try:
+        found, NAMES[name] = pkgutil.resolve_name(name), True
+    except (ImportError, AttributeError):
+        found, NAMES[name] = otherwise, False
+    return found
+
+
+def _require(name: str) -> Any:
+    """For a name that is looked up when it is needed, and has no stand-in. A kernel then gives way to torch."""
+    if (found := _find(name)) is None:
+        package = name.partition(":")[0].partition(".")[0]
+        raise ImportError(f"{package} has no {name}; this release was checked with {' and '.join(CHECKED[package])}")
+    return found
+
+
+# What dispatch must know of a call before it may give raw addresses to a kernel. Without one, all calls go to torch.
+
+NEEDED_FOR_KERNELS: list[str] = []
+
+
+def _for_kernels(name: str, otherwise: Any) -> Any:
+    NEEDED_FOR_KERNELS.append(name)
+    return _find(name, otherwise)
+
+
+class _Absent:
+    """Stands for a class. Nothing is an instance of it."""
+
+
+modes_active = _for_kernels("torch:_C._len_torch_dispatch_stack", lambda: 0)
+without_modes = _for_kernels("torch.utils._python_dispatch:_disable_current_modes", contextlib.nullcontext)
+functorch_active = _for_kernels("torch:_C._are_functorch_transforms_active", lambda: False)
+graph_task_id = _for_kernels("torch:_C._current_graph_task_id", lambda: -1)  # -1 outside a backward pass
+is_zero_tensor = _for_kernels("torch:Tensor._is_zerotensor", lambda tensor: False)
+_forward_ad: Any = forward_ad
+if _for_kernels("torch.autograd.forward_ad:_current_level", None) is None:
+    _forward_ad = SimpleNamespace(_current_level=-1)
+LACKING_FOR_KERNELS = [name for name in NEEDED_FOR_KERNELS if not NAMES[name]]
+
+
+def forward_ad_active() -> bool:
+    return _forward_ad._current_level >= 0
+
+
+# Without these, what a compiler traces goes to torch.
+
+FakeTensor = _find("torch._subclasses.fake_tensor:FakeTensor", _Absent)
+FunctionalTensor = _find("torch._subclasses.functional_tensor:FunctionalTensor", _Absent)
+
+
+def size_hint(size: torch.SymInt) -> int | None:
+    """A symbolic size's value in the call that is being compiled, read without adding a guard."""
+    return getattr(getattr(size, "node", None), "hint", None)
+
+
+# Cheaper forms of public functions.
+
+
+def _storage_is_readable(tensor: Tensor) -> bool:
+    try:
+        tensor.untyped_storage()
+    except RuntimeError:
+        return False
+    return True
+
+
+def _reduction(size_average: bool | None, reduce: bool | None) -> str:
+    return "none" if reduce is False else "sum" if size_average is False else "mean"
+
+
+def _assert_now(condition: Tensor, message: str) -> None:
+    if not condition:
+        raise RuntimeError(message)
+
+
+def _each_norm(tensors: Sequence[Tensor], order: int, dtype: torch.dtype) -> list[Tensor]:
+    return [torch.linalg.vector_norm(tensor, order, dtype=dtype) for tensor in tensors]
+
+
+def _map_only(kind: type, function: Callable[[Any], Any], tree: Any) -> Any:
+    if isinstance(tree, dict):
+        return {key: _map_only(kind, function, item) for key, item in tree.items()}
+    if type(tree) in (list, tuple):
+        return type(tree)(_map_only(kind, function, item) for item in tree)
+    return function(tree) if isinstance(tree, kind) else tree
+
+
+empty_strided_cuda = _find(
+    "torch:_C._dynamo.guards._empty_strided_cuda",
+    lambda shape, stride, dtype: torch.empty_strided(shape, stride, dtype=dtype, device="cuda"),
+)
+current_device = _find("torch:_C._cuda_getDevice", torch.cuda.current_device)
+current_raw_stream = _find(
+    "torch:_C._cuda_getCurrentRawStream", lambda device: torch.cuda.current_stream(device).cuda_stream
+)
+any_autocast = _find(
+    "torch:_C._is_any_autocast_enabled", lambda: any(map(torch.is_autocast_enabled, ("cuda", "cpu", "xpu", "mps")))
+)
+jit_tracing = _find("torch:_C._is_tracing", torch.jit.is_tracing)
+has_storage = _find("torch:_C._has_storage", _storage_is_readable)
+flash_sdp_enabled = _find("torch:_C._get_flash_sdp_enabled", torch.backends.cuda.flash_sdp_enabled)
+disable_dynamo = _find("torch:_disable_dynamo", torch.compiler.disable)  # the public one imports Dynamo at once
+legacy_reduction = _find("torch.nn._reduction:legacy_get_string", _reduction)
+assert_async = _find("torch:_assert_async", _assert_now)
+foreach_norm = _find("torch:_foreach_norm", _each_norm)
+tree_map_only = _find("torch.utils._pytree:tree_map_only", _map_only)
+
+
+# Fast paths that are simply left out.
+
+_TensorGuards = _find("torch:_C._dynamo.guards.TensorGuards")
+_FUSED_ADAMW = [_find(f"torch:{name}") for name in ("_fused_adamw_", "_foreach_add_", "_foreach_sub_", "_foreach_div")]
+fused_adamw, foreach_add, foreach_sub, foreach_div = _FUSED_ADAMW
+HAS_FUSED_ADAMW = all(_FUSED_ADAMW)
+# With this attribute, GradScaler leaves unscaling to an optimizer. Under another name it would do that itself.
+SUPPORTS_AMP_SCALING = "_step_supports_amp_scaling"
+
+
+def tensor_guard(tensors: Sequence[Tensor]) -> Callable[..., bool]:
+    """torch.compile's check that tensors are like these, or else one that never holds."""
+    if _TensorGuards is None:
+        return lambda *others: False
+    return _TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+
+
+_HAS_NODE_CLASS = _find("torch.autograd.function:Function._backward_cls") is not None
+
+
+def node_class(function: Any) -> type:
+    """The type of the `grad_fn` that an autograd.Function gives."""
+    return function._backward_cls if _HAS_NODE_CLASS else _Absent
+
+
+def bare_apply(function: Any) -> Callable[..., Any]:
+    """`function.apply`, without the wrappers that serve torch.func and other spellings of backward."""
+    if not _HAS_NODE_CLASS:
+        return function.apply
+    function._backward_cls.apply = function.backward
+    return super(torch.autograd.Function, function).apply
+
+
+@functools.cache
+def async_collective_tensor() -> Any:
+    """Looked up late, since importing it is slow."""
+    return _find("torch.distributed._functional_collectives:AsyncCollectiveTensor", _Absent)
+
+
+# For overrides of torch's ops, which are left out unless compilers can be told of them.
+
+_frames = [
+    _find(f"torch:_C._dynamo.eval_frame.{name}")
+    for name in ("set_code_exec_strategy", "_FrameExecStrategy", "_FrameAction.SKIP")
+]
+_settings = _find("torch.compiler.config:_config")
+_UNSET = _find("torch.utils._config_module:_UNSET_SENTINEL")
+destroy_library = _find("torch.library:Library._destroy")
+_HAS_DISPATCH_CACHE = _find("torch:ops.aten.rms_norm.default._dispatch_cache") is not None
+CAN_OVERRIDE = _HAS_DISPATCH_CACHE and all(each is not None for each in (*_frames, _settings, _UNSET, destroy_library))
+
+
+def hide_from_dynamo(code: CodeType) -> None:
+    """As `torch.compiler.disable`, but at no cost in each call."""
+    set_strategy, strategy, skip = _frames
+    set_strategy(code, strategy(skip, skip))
+
+
+def invalidate_compiled(overloads: Sequence[Any], tag: str | None) -> None:
+    """Drops what compilers know of these ops, and adds `tag` to the keys of their caches on disk."""
+    for overload in overloads:
+        overload._dispatch_cache.clear()
+    # Assigning the tag would reach only this thread in newer torch, and would hide the user's own.
+    setting = _settings["cache_key_tag"]
+    setting.env_value_force = _UNSET
+    if tag:
+        setting.env_value_force = f"{torch.compiler.config.cache_key_tag}[{tag}]"
+    if dynamo := sys.modules.get("torch._dynamo"):
+        getattr(dynamo, "reset_code_caches", torch.compiler.reset)()
+
+
+# For the patch. Where it cannot be told, the answer is that there are hooks or modes, which leaves a model's own code.
+
+_UNKNOWN = {"unknown": None}
+saved_tensors_hooks = _find("torch:_C._autograd._top_saved_tensors_default_hooks", lambda ignore_is_tracing: _UNKNOWN)
+function_modes = _find("torch.overrides:_get_current_function_mode_stack", lambda: [_UNKNOWN])
+DeviceContext = _find("torch.utils._device:DeviceContext", _Absent)
+_global_hooks = _find("torch.nn.modules.module:_global_forward_hooks", _UNKNOWN)
+_global_pre_hooks = _find("torch.nn.modules.module:_global_forward_pre_hooks", _UNKNOWN)
+_exclude = _find("torch:_C._SetExcludeDispatchKeyGuard")
+_keys = _find("torch:_C.DispatchKey")
+CAN_RESTORE_AUTOGRAD = _exclude is not None and _keys is not None
+
+
+def has_hooks(module: Any) -> bool:
+    """Whether calling the module runs a hook of its own, or a global forward hook."""
+    try:
+        own = module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks
+    except AttributeError:
+        return True
+    return bool(own or _global_hooks or _global_pre_hooks)
+
+
+def has_gradient_hooks(tensor: Tensor) -> bool:
+    return bool(getattr(tensor, "_backward_hooks", True))
+
+
+def version_of(tensor: Tensor) -> int | None:
+    """The count of changes in place, or None if it cannot be read."""
+    return getattr(tensor, "_version", None)
+
+
+def saves_through_hooks(node: Any) -> bool:
+    """Whether a node's first saved tensor went through a pack hook."""
+    try:
+        return bool(node._raw_saved_tensors[0].unpack_hook)
+    except AttributeError:
+        return True
+
+
+@contextlib.contextmanager
+def autograd_restored() -> Any:
+    """Inside a library op, which runs below autograd, lets it record again. It needs `CAN_RESTORE_AUTOGRAD`."""
+    with _exclude(_keys.AutogradFunctionality, False), _exclude(_keys.ADInplaceOrView, False):
+        yield
+
+
+# For compiling and for the gate. Importing the package must not load Triton or Dynamo, so these are found on first use.
+
+_LATE = {
+    "ASTSource": "triton.compiler:ASTSource",
+    "GPUTarget": "triton.backends.compiler:GPUTarget",
+    "triton_key": "triton.runtime.cache:triton_key",
+    "TorchDispatchMode": "torch.utils._python_dispatch:TorchDispatchMode",
+    "dynamo_config": "torch._dynamo:config",
+    "cuda_sleep": "torch.cuda:_sleep",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _LATE:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return _require(_LATE[name])
