@@ -66,7 +66,7 @@ def test_every_tensor_of_every_op_at_each_entry_point(op, direction, settings, m
     tensors, scalars = spec.split(Sample(op, direction, case, 0).inputs("meta"))
     tensors = tuple(t if t is None else torch.empty(t.shape, dtype=t.dtype, device=DEVICE) for t in tensors)
     settings()
-    monkeypatch.setattr(selection, "load", lambda *_: lambda tensors: launches.append(op) or (None,) * 3)
+    monkeypatch.setattr(selection, "load", lambda *_: lambda *_: launches.append(op) or (None,) * 3)
     entries = [lambda: getattr(dispatcher, direction)(tensors, scalars, True)]
     if direction == "forward":
         entries.append(lambda: dispatcher(tensors, scalars))

@@ -38,14 +38,15 @@ def samples(op: Op, kernel: Kernel, shape_class: str, target: Target) -> list[Sa
 
 
 def _results(runner: Runner, spec: Spec, args: Any) -> Tensors:
-    """The outputs, then each updated list as one vector. The inputs stay as they are."""
-
-    def copy(tensor: Tensor) -> Tensor:
-        return tensor.new_empty_strided(tensor.shape, tensor.stride()).copy_(tensor)
-
-    updated = {name: list(map(copy, getattr(args, name))) for name in spec.updates}
-    outputs = runner(spec.split(args._replace(**updated))[0], spec.numbers(args))
-    return [*outputs, *(torch.cat([each.flatten() for each in tensors]) for tensors in updated.values())]
+    """The outputs, then each updated input as one vector. The inputs themselves stay as they are."""
+    tensors = list(spec.split(args)[0])
+    copies: dict[str, list[Tensor]] = {name: [] for name in spec.updates}
+    for index, (name, tensor) in enumerate(zip(spec.tensor_names(args), tensors, strict=True)):
+        if name in spec.updates:
+            tensors[index] = tensor.new_empty_strided(tensor.shape, tensor.stride()).copy_(tensor)
+            copies[name].append(tensors[index])
+    outputs = runner(tensors, spec.numbers(args))
+    return [*outputs, *(torch.cat([tensor.flatten() for tensor in each]) for each in copies.values())]
 
 
 def spot_check(op: Op, kernel: Kernel, shape_class: str, device: torch.device, target: Target) -> str | None:

@@ -54,12 +54,13 @@ class Wiring:
         forward, backward = op.specs.values()
         incoming = [f"grad_{name}" for name in forward.outputs[: op.results]]
         assert list(backward.tensors[: op.results]) == incoming, "a backward's inputs start with the gradients"
+        assert not forward.updates, "an op that updates its inputs has no backward"
         self.results, self._forward, self._spec, self._run = op.results, forward, backward, run
         self.saved = picker(
             [(forward.tensors + forward.outputs).index(name) for name in backward.tensors[op.results :]]
         )
-        known = [*forward.scalars, *(f"need_{name}" for name in forward.tensors)]
-        self.scalars = picker([known.index(name) for name in backward.scalars])
+        known = [*forward.scalars, *forward.varying, *(f"need_{name}" for name in forward.tensors)]
+        self.scalars = picker([known.index(name) for name in (*backward.scalars, *backward.varying)])
         produced = {name: index for index, name in enumerate(backward.outputs)}
         self.by_input = own = picker([produced.get(f"grad_{name}", -1) for name in forward.tensors])
         if op.twins:
@@ -83,7 +84,7 @@ class Wiring:
 
     def inputs(self, args: Any, outputs: Tensors, grads: Tensors, needs: Sequence[bool] | None = None) -> Any:
         """The backward's inputs after a forward call. By default every floating input needs its gradient."""
-        tensors, scalars = self._forward.split(args)
+        tensors, scalars = self._forward.split(args)[0], self._forward.options(args)
         needs = needs or [tensor is not None and tensor.is_floating_point() for tensor in tensors]
         tensors_after, scalars_after = self._arguments(grads, self.saved((*tensors, *outputs)), scalars, needs)
         return self._spec.inputs(*tensors_after, *scalars_after)
@@ -107,7 +108,7 @@ class Route:
 
     __slots__ = ("backward", "forward", "loaded", "scalars", "strict", "wiring")
 
-    def __init__(self, forward: Any, wiring: Wiring, loaded: Any, scalars: tuple[Any, ...], strict: bool) -> None:
+    def __init__(self, forward: Any, wiring: Any, loaded: Any, scalars: tuple[Any, ...], strict: bool) -> None:
         self.forward, self.wiring, self.loaded, self.scalars, self.strict = forward, wiring, loaded, scalars, strict
         self.backward: dict[Any, Any] = {}  # a guard and a runner, by the gradients that are wanted and given
 

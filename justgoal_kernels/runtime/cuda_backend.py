@@ -42,7 +42,7 @@ def _param(value: Any) -> Param:
     if isinstance(value, View):
         return pointer(value)
     if isinstance(value, Number):
-        return ("number", value.index)
+        return value.param
     if isinstance(value, float):
         return ("f", value)
     if value is None or isinstance(value, int):

@@ -17,6 +17,7 @@ from .records import Rule
 Tensors = Sequence[Tensor | None]
 Layout = Callable[[Tensor], Tensor | None]
 Varying = Annotated[float, "varying"]  # a number that may change with every call, so plans do not depend on it
+VaryingInt = Annotated[int, "varying"]  # GPU functions get it in 64 bits
 
 
 def dense(tensor: Tensor) -> Tensor | None:
@@ -53,7 +54,7 @@ class Spec:
     allocate: Callable[[Any], Tensors]  # empty outputs, None where not wanted; runs on real, fake and meta tensors
     reference: Callable[[Any], Tensors]  # differentiable torch code that rounds where torch's own kernel would
     work: Callable[[Any], tuple[int, int]]  # the fewest FLOPs and bytes
-    # Lists that are changed in place. After the outputs, the reference returns each one's new values as one vector.
+    # Inputs that are changed in place. After the outputs, the reference returns each one's new values as one vector.
     updates: tuple[str, ...] = ()
     products: bool = False  # whether kernels may leave plain matrix products to cuBLAS
     # The narrowest dtype that its products multiply. The gate's peak rate and its bounds follow from it.
@@ -85,12 +86,16 @@ class Spec:
 
     @functools.cached_property
     def varying(self) -> tuple[str, ...]:
-        return self._fields(Varying)
+        return self._fields(Varying, VaryingInt)
 
     def split(self, args: Sequence[Any]) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
         """The tensors, with the lists spread out, and the scalars."""
         lists, tensors = len(self.lists), len(self.tensors)
         return (*itertools.chain(*args[:lists]), *args[lists:tensors]), tuple(args[tensors:][: len(self.scalars)])
+
+    def options(self, args: Sequence[Any]) -> tuple[Any, ...]:
+        """The scalars, then the varying numbers."""
+        return tuple(args[len(self.tensors) :])
 
     def numbers(self, args: Sequence[Any]) -> tuple[float, ...]:
         return tuple(args[len(args) - len(self.varying) :])
@@ -112,10 +117,12 @@ class Op:
     name: str
     functions: Mapping[str, Callable[..., Any]]  # the public functions that run it, by name
     forward: Spec
-    backward: Spec | None  # None for an op that updates its inputs, such as an optimizer's step
+    backward: Spec | None  # None for a forward-only op, as one that updates inputs must be
     results: int
-    check: Callable[[Any], None]  # raises on invalid input, naming the argument
-    fallback: Callable[[Any], Sequence[Tensor]]  # torch's best way to the results, for any valid input
+    check: Callable[
+        [Any], None
+    ]  # raises on invalid input, naming the argument; varying numbers are checked in each call
+    fallback: Callable[[Any], Sequence[Tensor]]  # torch's best way to the results and updates, for any valid input
     classes: Mapping[str, str]  # shape classes, each with a description
     classify: Callable[[Any], str]  # a key of `classes`, or else the reason why the call is in none
     example: Callable[..., Any]  # (Draw, **Case.params) -> the forward's inputs

@@ -13,8 +13,9 @@ from . import library, memo, selection
 from .autograd import Route, Wiring, apply_direct
 from .definition import OPS, Op, Spec, Tensors, first_tensor
 from .errors import Postponed
-from .memo import PLAIN, Memo, put, signature
+from .memo import PLAIN, put, signature
 from .modes import state
+from .plan import picker
 from .routing import (
     EMPTY,
     choose,
@@ -32,17 +33,31 @@ from .selection import Choice, Runner
 from .storage import require_storage, with_storage_check
 from .trace import stand_ins
 from .updates import Updater
+from .varying import memo_for, with_numbers
 
 _grad_enabled = torch.is_grad_enabled
 _JIT = "torch.jit is tracing"
 
 
+def _guarded(runner: Runner, spec: Spec, names: Sequence[str], like: Tensors) -> Runner:
+    """The runner, which first checks storage, and afterwards tells autograd of the inputs that it has changed."""
+    checked = with_storage_check(runner, names, like)
+    updated = picker([spec.tensors.index(name) for name in spec.updates])
+
+    def updating(tensors: Tensors, numbers: Sequence[float] = ()) -> Any:
+        outputs = checked(tensors, numbers)
+        torch.autograd.graph.increment_version(updated(tensors))
+        return outputs
+
+    return updating if spec.updates else checked
+
+
 class SpecRunner:
-    """Runs one spec: with a kernel if there is one, or else with the reference."""
+    """Runs one spec: with a kernel, or else with the reference. `scalars` end in any varying numbers."""
 
     def __init__(self, op: Op, spec: Spec) -> None:
         self._op, self._spec, self._title = op, spec, f"the {spec.name} of {op.name}"
-        self._runners = Memo()
+        self._runners = memo_for(spec, lambda runner, _, scalars: with_numbers(spec, runner, scalars))
         self._names = [f"{name}, in {self._title}" for name in spec.tensors]
         self.overload = library.define_spec(op, spec, self._run_plain)
 
@@ -66,10 +81,11 @@ class SpecRunner:
     def _run_plain(self, tensors: Tensors, scalars: tuple[Any, ...], strict: bool) -> Tensors:
         load, options = functools.partial(self._load, tensors, scalars, strict), (strict, scalars)
         try:
-            runner = self._runners.recent(options, tensors) or self._runners.get(options, tensors, load) or load()
+            runner = self._runners.recent(options, tensors) or self._runners.get(options, tensors, load)
+            runner = runner or with_numbers(self._spec, load(), scalars)
         except Postponed as error:
             postpone(self._title, error, strict)
-            runner = with_storage_check(functools.partial(self._run_reference, scalars), self._names, tensors)
+            runner = with_numbers(self._spec, self._reference_runner(tensors, scalars), scalars)
         return runner(tensors)
 
     def _load(self, tensors: Tensors, scalars: tuple[Any, ...], strict: bool) -> Runner:
@@ -80,12 +96,21 @@ class SpecRunner:
                 runner = selection.load(self._op, self._spec, stand_ins(args), first_tensor(args).device, strict)
         if isinstance(runner, str):
             refuse(self._title, runner, strict)
-            runner = functools.partial(self._run_reference, scalars)
-        return with_storage_check(runner, self._names, tensors)
+            return self._reference_runner(tensors, scalars)
+        return _guarded(runner, self._spec, self._names, tensors)
 
-    def _run_reference(self, scalars: tuple[Any, ...], tensors: Tensors) -> tuple[Tensor | None, ...]:
-        args = self._spec.inputs(*tensors, *scalars)
-        pairs = zip(self._spec.allocate(args), self._spec.reference(args), strict=True)
+    def _reference_runner(self, like: Tensors, scalars: tuple[Any, ...]) -> Runner:
+        run = functools.partial(self._run_reference, scalars[: len(self._spec.scalars)])
+        return with_storage_check(run, self._names, like)
+
+    def _run_reference(
+        self, scalars: tuple[Any, ...], tensors: Tensors, numbers: Sequence[float]
+    ) -> tuple[Tensor | None, ...]:
+        args = self._spec.inputs(*tensors, *scalars, *numbers)
+        values, count = self._spec.reference(args), len(self._spec.outputs)
+        for name, value in zip(self._spec.updates, values[count:], strict=True):
+            getattr(args, name).copy_(value.view(getattr(args, name).shape))  # type: ignore[union-attr]
+        pairs = zip(self._spec.allocate(args), values[:count], strict=True)
         return tuple(None if output is None or value is None else output.copy_(value) for output, value in pairs)
 
 
@@ -94,11 +119,13 @@ class Dispatcher:
 
     def __init__(self, op: Op) -> None:
         self.op = op
-        self.forward, self.backward = (SpecRunner(op, spec) for spec in op.specs.values())
-        self.wiring = Wiring(op, self.backward.__call__)
-        library.define_autograd(op, self.forward.overload, self.wiring)
+        self.forward = SpecRunner(op, op.forward)
+        if op.backward:
+            self.backward = SpecRunner(op, op.backward)
+            self.wiring = Wiring(op, self.backward.__call__)
+            library.define_autograd(op, self.forward.overload, self.wiring)
         self._composite = library.define_composite(op, self._decide)
-        self._routes = Memo()
+        self._routes = memo_for(op.forward, self._with_numbers)
         self._ran_strictly = memo.table()
 
     def __call__(self, tensors: tuple[Any, ...], scalars: tuple[Any, ...]) -> Sequence[Any]:
@@ -116,7 +143,10 @@ class Dispatcher:
             return self._call_indirectly(self.op.forward.inputs(*tensors, *scalars), strict)
         if not route:
             require_storage(self.op.forward.tensors, tensors)
-            return self.op.fallback(self.op.forward.inputs(*tensors, *scalars))
+            args = self.op.forward.inputs(*tensors, *scalars)
+            if self.op.forward.varying:
+                self.op.check(args)
+            return self.op.fallback(args)
         if _grad_enabled():
             return apply_direct(route, *tensors)
         return route.forward(tensors)[: self.op.results]
@@ -156,7 +186,7 @@ class Dispatcher:
 
         def make() -> Route | Literal[False]:
             if route := self._route(tensors, scalars, strict):
-                route.forward = with_storage_check(route.forward, self.op.forward.tensors, tensors)
+                route.forward = _guarded(route.forward, self.op.forward, self.op.forward.tensors, tensors)
             return route
 
         try:
@@ -168,7 +198,15 @@ class Dispatcher:
     def _route(self, tensors: Tensors, scalars: tuple[Any, ...], strict: bool) -> Route | Literal[False]:
         """False stands for torch."""
         runner = load_forward(self.op, self.op.forward.inputs(*tensors, *scalars), strict)
-        return Route(runner, self.wiring, self.backward.loaded, scalars, strict) if runner else False
+        return self._route_of(runner, scalars, strict) if runner else False
+
+    def _route_of(self, runner: Runner, scalars: tuple[Any, ...], strict: bool) -> Route:
+        return Route(runner, self.wiring, self.backward.loaded, scalars, strict)
+
+    def _with_numbers(self, route: Route, tensors: Tensors, scalars: tuple[Any, ...]) -> Route:
+        """A route for this call alone. A kernel may index with a varying number, so each must be checked."""
+        self.op.check(self.op.forward.inputs(*tensors, *scalars))
+        return self._route_of(with_numbers(self.op.forward, route.forward, scalars), scalars, route.strict)
 
     def _fall_back(self, args: Any, reason: str, strict: bool) -> Sequence[Tensor]:
         refuse(self.op.name, reason, strict)
@@ -191,6 +229,25 @@ class Dispatcher:
         return [result for result in results if result is not None]  # the last may be optional
 
 
+class ForwardOnlyDispatcher(Dispatcher):
+    """The entry point of an op with no backward. A gradient is refused on every route, so none is silently lost."""
+
+    def __call__(self, tensors: tuple[Any, ...], scalars: tuple[Any, ...]) -> Sequence[Any]:
+        if not torch.is_grad_enabled():
+            return super().__call__(tensors, scalars)
+        for name, tensor in zip(self.op.forward.tensors, tensors, strict=True):
+            if isinstance(tensor, Tensor) and tensor.requires_grad:
+                raise RuntimeError(
+                    f"{self.op.name} has no backward, but {name} requires a gradient; "
+                    "call it under torch.no_grad(), or detach that tensor"
+                )
+        with torch.no_grad():
+            return super().__call__(tensors, scalars)
+
+    def _route_of(self, runner: Runner, scalars: tuple[Any, ...], strict: bool) -> Route:
+        return Route(runner, None, None, scalars, strict)
+
+
 DISPATCHERS: dict[str, Dispatcher] = {}
 
 
@@ -203,12 +260,12 @@ def reload() -> None:
 def register(
     op: Op, kind: type[Dispatcher] = Dispatcher
 ) -> Callable[[tuple[Any, ...], tuple[Any, ...]], Sequence[Any]]:
-    """Returns what the op's public function calls with the forward's tensors and scalars."""
-    OPS[op.name], DISPATCHERS[op.name] = op, kind(op)
+    """Returns what the op's public function calls with the forward's tensors, and its scalars and varying numbers."""
+    OPS[op.name], DISPATCHERS[op.name] = op, (kind if op.backward else ForwardOnlyDispatcher)(op)
     return DISPATCHERS[op.name].__call__
 
 
 def register_update(op: Op) -> Updater:
-    """For an op with no backward. Returns what its public function calls with the forward's inputs."""
+    """For an op on lists of tensors. Returns what its public function calls with the forward's inputs."""
     OPS[op.name] = op
     return Updater(op)

@@ -146,7 +146,9 @@ class Executable:
         params = [param for step in launches(plan) for param in step["params"]]
         pointers = sorted({(int(param[1]), int(param[2])) for param in params if param[0] == "pointer"})
         self._pointers = {pointer: index for index, pointer in enumerate(pointers)}
-        layout = struct.Struct(f"{len(pointers)}Q{int(plan['numbers'])}f")
+        integers = {int(param[1]) for param in params if param[0] == "integer"}
+        numbers = ["q" if index in integers else "f4x" for index in range(int(plan["numbers"]))]  # eight bytes each
+        layout = struct.Struct(f"{len(pointers)}Q{''.join(numbers)}")
         self._table = ctypes.create_string_buffer(layout.size + 8)
         self._maps: list[_TensorMap] = []
         self._configs: list[Any] = []
@@ -229,8 +231,8 @@ class Executable:
     def _address(self, param: Param) -> int:
         if param[0] == "pointer":
             return ctypes.addressof(self._table) + 8 * self._pointers[param[1], param[2]]
-        if param[0] == "number":
-            return ctypes.addressof(self._table) + 8 * len(self._pointers) + 4 * int(param[1])
+        if param[0] in ("number", "integer"):
+            return ctypes.addressof(self._table) + 8 * (len(self._pointers) + int(param[1]))
         if param[0] == "map":
             self._maps.append(_TensorMap(View(*param[1]), *param[2:]))
             return self._maps[-1].address

@@ -11,14 +11,17 @@ import torch
 from torch import Tensor
 
 from .autograd import Run, Wiring
-from .definition import Op, Spec
+from .definition import Op, Spec, Varying, VaryingInt
 
 _library = torch.library.Library("justgoal", "FRAGMENT")
 _SCHEMA_TYPES = {Tensor: "Tensor", Tensor | None: "Tensor?", int: "SymInt", float: "float", bool: "bool"}
+_SCHEMA_TYPES |= {Varying: "float", VaryingInt: "SymInt"}
 
 
 def _define(name: str, spec: Spec, returns: str) -> Any:
-    arguments = ", ".join(f"{_SCHEMA_TYPES[kind]} {field}" for field, kind in spec.types.items())
+    types = {field: _SCHEMA_TYPES[kind] for field, kind in spec.types.items()}
+    types |= {field: f"Tensor(a{index}!)" for index, field in enumerate(spec.updates)}
+    arguments = ", ".join(f"{kind} {field}" for field, kind in types.items())
     tags = (torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides)
     _library.define(f"{name}({arguments}, bool strict) -> {returns}", tags=tags)
     return getattr(torch.ops.justgoal, name).default
@@ -36,7 +39,10 @@ def _as_returned(outputs: Sequence[Any]) -> Any:
 def define_spec(op: Op, spec: Spec, run: Run) -> Any:
     name = f"{op.name}_{spec.name}"
     overload = _define(name, spec, "(" + ", ".join(f"Tensor {output}" for output in spec.outputs) + ")")
-    _library.impl(name, lambda *args: _as_returned(run(*spec.split(args[:-1]), args[-1])), "CompositeExplicitAutograd")
+    count = len(spec.tensors)
+    _library.impl(
+        name, lambda *args: _as_returned(run(args[:count], args[count:-1], args[-1])), "CompositeExplicitAutograd"
+    )
     torch.library.register_fake(
         overload, lambda *args: _as_returned(spec.allocate(spec.inputs(*args[:-1]))), lib=_library
     )
@@ -46,7 +52,7 @@ def define_spec(op: Op, spec: Spec, run: Run) -> Any:
 def define_autograd(op: Op, forward: Any, wiring: Wiring) -> None:
     def setup_context(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
         output = as_tuple(output)
-        tensors, ctx.scalars = op.forward.split(inputs[:-1])
+        tensors, ctx.scalars = op.forward.split(inputs[:-1])[0], op.forward.options(inputs[:-1])
         ctx.strict = inputs[-1]
         ctx.needs = [tensor is not None and tensor.requires_grad for tensor in tensors]
         ctx.save_for_backward(*wiring.saved((*tensors, *output)))

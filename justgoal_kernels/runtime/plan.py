@@ -39,10 +39,15 @@ class Number:
     """Stands for one of a spec's `Varying` numbers."""
 
     index: int
+    integer: bool = False
+
+    @property
+    def param(self) -> "Param":
+        return ("integer" if self.integer else "number", self.index)
 
 
-# One kernel parameter: ("pointer", buffer, bytes), ("map", view, box, swizzle), ("number", index), or a `struct` code
-# and a value.
+# One kernel parameter: ("pointer", buffer, bytes), ("map", view, box, swizzle), ("number", index) for a varying float,
+# ("integer", index) for a varying integer, or a `struct` code and a value.
 Param = Sequence[Any]
 
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from typing_extensions import NotRequired, TypedDict
 
-from .definition import OPS, Op, Spec
+from .definition import OPS, Op, Spec, VaryingInt
 from .errors import UsageError
 from .fingerprint import digest
 from .plan import dtype_name
@@ -83,7 +83,7 @@ def _stored_inputs(op: Op) -> Any:
 
 def _value(spec: Spec, name: str, value: Any) -> Any:
     if name in spec.varying:
-        return 0.0
+        return 0 if spec.types[name] == VaryingInt else 0.0
     if name in spec.lists:
         return [_tensor(f"{name}[{index}]", each) for index, each in enumerate(value)]
     if name in spec.tensors:

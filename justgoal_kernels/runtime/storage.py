@@ -34,15 +34,15 @@ def require_storage(names: Iterable[str], tensors: Iterable[Any]) -> None:
 
 
 def with_storage_check(run: Callable[..., Any], names: Sequence[str], like: Sequence[Any]) -> Callable[..., Any]:
-    """`run(tensors)`, after `require_storage` at a third of its cost, for tensors of the same signature as `like`."""
+    """`run`, after `require_storage` at a third of its cost, for tensors of the same signature as `like`."""
     needs = [(index, t.itemsize, _extent(t)) for index, t in enumerate(like) if _has_memory(t) and t.numel()]
 
-    def checked(tensors: Sequence[Any]) -> Any:
+    def checked(tensors: Sequence[Any], numbers: Sequence[float] = ()) -> Any:
         for index, itemsize, extent in needs:
             tensor = tensors[index]
             if tensor.untyped_storage().nbytes() < tensor.storage_offset() * itemsize + extent:
                 require_storage(names, tensors)
-        return run(tensors)
+        return run(tensors, numbers)
 
     return checked
 

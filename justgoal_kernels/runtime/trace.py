@@ -16,7 +16,7 @@ from torch import Tensor
 
 from .._compat import is_zero_tensor, size_hint
 from . import cache
-from .definition import Op, Spec, dense, map_tensors
+from .definition import Op, Spec, VaryingInt, dense, map_tensors
 from .errors import KernelError
 from .plan import Number, Plan, Product, Program, View, dtype_name
 from .target import Target
@@ -60,7 +60,9 @@ class Trace:
         self._buffers: list[Any] = []
         self._indices: dict[torch.UntypedStorage, int] = {}  # of the buffers, by storage
         self._names = spec.tensor_names(args)
-        self.values = args._asdict() | {name: Number(index) for index, name in enumerate(spec.varying)}
+        self.values = args._asdict() | {
+            name: Number(index, spec.types[name] == VaryingInt) for index, name in enumerate(spec.varying)
+        }
         for name in spec.tensors:
             value = self.values[name]
             self.values[name] = [self._bind(name, t) for t in value] if name in spec.lists else self._bind(name, value)

@@ -36,6 +36,8 @@ def _type_of(value: Any, declared: str = "") -> Any:
         return f"tensordesc<{_ELEMENTS[value.view.dtype]}{list(value.block)}>"
     if isinstance(value, tuple):
         return tuple(_type_of(item) for item in value)
+    if isinstance(value, Number) and value.integer:
+        return "i64"
     if isinstance(value, float | Number) or declared == "fp32":
         return "fp32"
     return "i32" if -(2**31) <= value < 2**31 and declared != "i64" else "i64"
@@ -58,7 +60,7 @@ def _declared_sizes(ptx: str, name: str) -> list[int]:
 
 
 def _size_of(param: Param) -> int:
-    return {"pointer": 8, "number": 4, "map": 128}.get(param[0]) or struct.calcsize(param[0])
+    return {"pointer": 8, "number": 4, "integer": 8, "map": 128}.get(param[0]) or struct.calcsize(param[0])
 
 
 def _require_launchable(meta: Any) -> None:
@@ -102,7 +104,7 @@ class TritonProgram:
                 continue
             elif isinstance(value, View) and value.offset * value.itemsize % 16 == 0:
                 aligned[path] = [["tt.divisibility", 16]]
-            elif kind in ("i32", "i64") and value % 8 == 0:
+            elif kind in ("i32", "i64") and not isinstance(value, Number) and value % 8 == 0:
                 aligned[path] = [["tt.divisibility", 8]]
         return constants, aligned
 
@@ -143,7 +145,7 @@ class TritonProgram:
             if isinstance(value, View):
                 params.append(pointer(value))
             elif isinstance(value, Number):
-                params.append(("number", value.index))
+                params.append(value.param)
             elif isinstance(value, Tiles):
                 params.append(("map", value.view, *next(maps)))
                 params += [("i", size) for size in value.view.shape] + [("q", step) for step in value.view.stride]

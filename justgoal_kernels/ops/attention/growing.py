@@ -29,7 +29,7 @@ class GrowingExecutable(Executable):
         values = struct.pack(f"{len(self._linear)}q", *(start + slope * length for _, _, start, slope in self._linear))
         integers, filling, run = self._integers, self._filling, self.run
 
-        def runner(tensors: Tensors) -> Any:
+        def runner(tensors: Tensors, numbers: Any = ()) -> Any:
             with filling:
                 integers.raw = values
                 return run(tensors)
