@@ -9,10 +9,11 @@ import statistics
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from justgoal_kernels.console import log, table
 from justgoal_kernels.runtime.errors import UsageError
 from justgoal_kernels.runtime.files import write_atomically
 
-from . import budget, ledger, progress, report, runs
+from . import budget, ledger, report, runs
 from .attempt import Attempt
 from .author import Author
 from .plan import Slot, Task
@@ -64,8 +65,8 @@ def _text(record: ledger.Record, speeds: Speeds, arms: Sequence[Sequence[str]]) 
     sections = [
         f"# The goal alone against {', '.join(record['variant'])}",
         f"{record['gpu']}, {', '.join(record['answered'])}, {record['date']}. Each repeat's speed over torch's:",
-        report.table(("Goal", "Spec", "Control", "Variant"), rows),
-        report.table(("Arm", "Spent", "Endings"), arms),
+        table(("Goal", "Spec", "Control", "Variant"), rows),
+        table(("Arm", "Spent", "Endings"), arms),
         f"Variant / control: {record['ratio']:.3f}x, 95% interval {low:.3f} to {high:.3f}. {finding}",
     ]
     return "\n\n".join(sections) + "\n"
@@ -94,7 +95,7 @@ def compare(
         unjudged: list[str] = []
         with contextlib.closing(site.executor.map(attempts)) as results:
             for done, (_, outcome) in enumerate(results, 1):
-                print(f"{done} of {len(attempts)} attempts have ended", flush=True)
+                log.info("%d of %d attempts have ended", done, len(attempts))
                 unjudged += outcome.unjudged
         if unjudged:  # they would count as failures of their arm
             raise UsageError(f"{len(unjudged)} submissions have no verdict: {unjudged[0]}")
@@ -122,4 +123,4 @@ def compare(
         write_atomically(run.folder / "report.md", (text := _text(record, speeds, arms)).encode())
         ledger.append(tree / ledger.NAME, [record])
         run.save(finished=True)
-        progress.emit(f"\n{text}\nThis report is {run.folder / 'report.md'}")
+        print(f"\n{text}\nThis report is {run.folder / 'report.md'}")

@@ -114,7 +114,7 @@ def evaluate(
     trials = [Trial(variant.candidate) for variant in variants]
     machine, finished = None, False
     try:
-        with contextlib.closing(Gate(card, jobs, timeout, log=lambda line: print(line, flush=True))) as gate:
+        with contextlib.closing(Gate(card, jobs, timeout)) as gate:
             gate.static(trials)
             gate.compile(trials, ("timed",))
             machine = gate.machine()

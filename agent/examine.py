@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from justgoal_kernels.console import showing_progress
 from justgoal_kernels.gate.candidate import Candidate
 from justgoal_kernels.gate.stages import Gate, Trial, require_gpu
 from justgoal_kernels.runtime.cuda_backend import find_tool
@@ -19,7 +20,7 @@ from .forecast.triage import follow
 
 def _verify(request: dict[str, Any], folder: Path) -> dict[str, Any]:
     trials = [Trial(Candidate(**each)) for each in request["kernels"]]
-    with contextlib.closing(Gate(require_gpu(), log=lambda line: print(line, flush=True))) as gate:
+    with contextlib.closing(Gate(require_gpu())) as gate:
         (gate.measure if request["job"] == "time" else gate.admit)(trials)
         machine = gate.machine()
     return {"machine": machine, "trials": [{"failure": each.failure, "findings": each.findings} for each in trials]}
@@ -61,4 +62,5 @@ def main(folder: Path) -> None:
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]))
+    with showing_progress("%(message)s"):  # the judge logs each line again, with the time
+        main(Path(sys.argv[1]))

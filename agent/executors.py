@@ -5,6 +5,7 @@ import os
 from collections.abc import Callable, Generator, Sequence
 from typing import Any, Protocol
 
+from justgoal_kernels.console import log, showing_progress
 from justgoal_kernels.runtime.errors import UsageError
 from justgoal_kernels.runtime.files import cache_dir, locked
 
@@ -29,7 +30,7 @@ class Local:
     def map(self, jobs: Sequence[Job]) -> Results:
         gpu = os.environ.get("CUDA_VISIBLE_DEVICES", "").partition(",")[0].replace("/", "-") or "0"
         path = cache_dir() / "locks" / f"gpu-{os.uname().nodename}-{gpu}"
-        waiting = functools.partial(print, f"waiting for GPU {gpu}, which another run is using", flush=True)
+        waiting = functools.partial(log.info, "waiting for GPU %s, which another run is using", gpu)
         for index, job in enumerate(jobs):
             with locked(path, busy=waiting):
                 value = job()
@@ -37,7 +38,8 @@ class Local:
 
 
 def _call(job: Job) -> Any:
-    return job()
+    with showing_progress():  # Ray sends a worker's standard error to the driver
+        return job()
 
 
 class Ray:

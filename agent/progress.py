@@ -1,24 +1,13 @@
-"""Live progress: one line for each step, under the name of its goal."""
+"""A goal's progress in the log: one line for each step, under the goal's name."""
 
-import sys
+from justgoal_kernels.console import log, one_line
 
 WIDTH = 200
 
 
-def emit(text: str) -> None:
-    """A character that the terminal's encoding lacks must not end a run."""
-    encoding = sys.stdout.encoding or "utf-8"
-    print(text.encode(encoding, "backslashreplace").decode(encoding), flush=True)
-
-
-def one_line(text: str) -> str:
-    """Models write some of this text, so nothing in it may drive the terminal."""
-    return "".join(filter(str.isprintable, " ".join(text.split())))
-
-
 def show(label: str, text: str, width: int | None = WIDTH) -> None:
     line = one_line(text)
-    emit(f"[{label}] {line if width is None or len(line) <= width else line[: width - 3] + '...'}")
+    log.info("[%s] %s", label, line if width is None or len(line) <= width else line[: width - 3] + "...")
 
 
 class Echo:

@@ -62,11 +62,11 @@ def dry_run(scope: Scope) -> None:
     if scope.calls:
         goals = specialise.estimated(scope.calls, scope.tree, arch, card_arch)
         print(f"The plan for {arch}, from FLOP and byte counts. A run times the {len(goals)} shapes first.\n")
-        progress.emit(report.plan_table(specialise.tasks(goals, scope.top)))
+        print(report.plan_table(specialise.tasks(goals, scope.top)))
         return
     standings = survey.on_record(scope.tree, arch, card_arch, scope.chosen)
     print(f"The plan for {arch}, from the evidence on record. A run verifies the kernels first.\n")
-    progress.emit(report.plan_table(plan.tasks(scope.tree, arch, scope.chosen, standings)))
+    print(report.plan_table(plan.tasks(scope.tree, arch, scope.chosen, standings)))
 
 
 def _verify(scope: Scope, site: Site, card: Target, refresh: bool) -> dict[Kernel, plan.Standing]:
@@ -95,7 +95,7 @@ def check(scope: Scope, site: Site) -> bool:
         raise UsageError(f"--tree names {scope.tree}, which is not a folder")
     card = site.card(scope)
     standings = _verify(scope, site, card, refresh=False)
-    progress.emit(report.kernel_table([(kernel.label, each.state, each.reason) for kernel, each in standings.items()]))
+    print(report.kernel_table([(kernel.label, each.state, each.reason) for kernel, each in standings.items()]))
     arch = scope.arch_on(card)
     gaps = _unreadable(scope, arch, standings) + _uncovered(plan.tasks(scope.tree, arch, scope.chosen, standings))
     for line in gaps:
@@ -189,13 +189,13 @@ def regenerate(scope: Scope, site: Site, author: Author, limits: Limits, restart
         if "tasks" not in run.record:
             (_plan_workload if scope.calls else _make_plan)(scope, site, card, run)
         tasks = list(run.record["tasks"].values())
-        progress.emit(report.plan_table(tasks))
+        print(report.plan_table(tasks), flush=True)
         attempts = [Attempt(task, run.folder, author, site.judge, limits, tree) for task in tasks]
         faults, finished = _work(attempts, site.executor)
         faults += _unmended(scope, card, run)
         text = report.release(run, tasks, tree, author, faults)
         write_atomically(run.folder / "report.md", text.encode(errors="backslashreplace"))
-        progress.emit(f"\n{text}\nThis report is {run.folder / 'report.md'}")
+        print(f"\n{text}\nThis report is {run.folder / 'report.md'}")
         if scope.calls:
             print(f"Set JG_KERNEL_PATH={tree} to use the kernels that were promoted")
         run.save(finished=finished)

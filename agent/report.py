@@ -1,28 +1,18 @@
-"""Plans and reports, as Markdown that also reads well in a terminal."""
+"""Plans and reports, as Markdown."""
 
 import datetime
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
+from justgoal_kernels.console import one_line, table
 from justgoal_kernels.runtime.tree import read_tree
 
 from . import budget, ledger
 from .author import Author
 from .plan import Task
-from .progress import one_line
 from .runs import Run
 from .submissions import verdicts_in
 from .transcript import Transcript
-
-
-def table(head: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
-    def clean(text: str) -> str:
-        return one_line(text).replace("|", "\\|")[:400]
-
-    cells = [list(map(clean, row)) for row in [head, ["---"] * len(head), *rows]]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    widths[-1] = 0  # the last column may be long
-    return "\n".join(f"| {' | '.join(map(str.ljust, row, widths))} |" for row in cells)
 
 
 def plan_table(tasks: Sequence[Task]) -> str:

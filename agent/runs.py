@@ -11,6 +11,7 @@ import triton
 from typing_extensions import NotRequired, TypedDict
 
 from justgoal_kernels import __version__
+from justgoal_kernels.console import log
 from justgoal_kernels.gate import VERSION
 from justgoal_kernels.runtime import records
 from justgoal_kernels.runtime.errors import UsageError
@@ -62,13 +63,13 @@ def opened(work: Path, kind: str, identity: Mapping[str, Any], restart: bool) ->
     with locked(work / stem, busy=refuse):
         last = newest()
         if last and not restart and not (run := Run(work / f"{stem}-{last}")).record["finished"]:
-            print(f"resuming {run.folder}", flush=True)
+            log.info("resuming %s", run.folder)
         else:
             run = Run(work / f"{stem}-{last + 1}")
-            print(f"working in {run.folder}", flush=True)
+            log.info("working in %s", run.folder)
         run.save(identity=identity, versions=versions())  # also on resuming: a kill may have left an empty folder
         try:
             yield run
         finally:
             if not run.record["finished"]:
-                print("the run is unfinished; the same command resumes it", flush=True)
+                log.warning("the run is unfinished; the same command resumes it")

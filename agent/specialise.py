@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from justgoal_kernels.console import log
 from justgoal_kernels.gate import recorded
 from justgoal_kernels.gate.candidate import Candidate
 from justgoal_kernels.gate.samples import Sample
@@ -64,7 +65,7 @@ def read_calls(path: Path, ops: Sequence[Op]) -> list[Call]:
         if OPS[call.shape["op"]] not in ops:
             continue
         if reason := recorded.obstacle(call.shape):
-            print(f"left out {call.count} calls of {call.shape['op']}: {reason}")
+            log.warning("left out %d calls of %s: %s", call.count, call.shape["op"], reason)
         else:
             calls.append(call)
     if not calls:
@@ -105,7 +106,7 @@ def measured(goals: Sequence[Ranked], judge: Judge, executor: Executor, home: Pa
     for number, answer in executor.map(jobs):
         for (index, spec, rival), trial in zip(groups[number], answer["trials"], strict=True):
             if trial["failure"]:
-                print(f"{rival.name} fails on {goals[index].task.name}: {': '.join(trial['failure'])}")
+                log.warning("%s fails on %s: %s", rival.name, goals[index].task.name, ": ".join(trial["failure"]))
                 slots[index][spec] = Slot(slots[index][spec].holder)
             else:
                 slots[index][spec] = dataclasses.replace(slots[index][spec], times=trial["findings"]["times"])

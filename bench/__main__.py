@@ -10,13 +10,14 @@ from pathlib import Path
 from typing import Any, TypedDict
 
 from justgoal_kernels.cli import chosen_ops, positive, run_command
+from justgoal_kernels.console import log
 from justgoal_kernels.gate import Rejection
 from justgoal_kernels.gate.processes import Child, cpu_count
 from justgoal_kernels.gate.samples import Sample
 from justgoal_kernels.gate.stages import require_gpu
 from justgoal_kernels.runtime import records
 from justgoal_kernels.runtime.errors import UsageError
-from justgoal_kernels.runtime.files import write_record
+from justgoal_kernels.runtime.files import write_atomically, write_record
 
 from . import report, rows
 from .peers import CONTESTS
@@ -33,7 +34,7 @@ def _row(child: Child, sample: Sample, function: Any, *args: Any) -> dict[str, A
         row = {"results": {}, "failed": {"jg": str(error)}}
     times = [f"{name} {result['us']:g}" for name, result in row["results"].items()]
     times += [f"{name} failed ({why})" for name, why in row["failed"].items()]
-    print(f"{sample.op} {sample.case.name}: {', '.join(times)}", file=sys.stderr, flush=True)
+    log.info("%s %s: %s", sample.op, sample.case.name, ", ".join(times))
     return {"op": sample.op, "case": sample.case.name, **row}
 
 
@@ -111,7 +112,7 @@ def _main(options: argparse.Namespace) -> int:
         write_record(path, _updated(earlier, run) if earlier else run)
     run = _read(path)
     print(tables := report.markdown(run))
-    path.with_suffix(".md").write_text(tables, encoding="utf-8")
+    write_atomically(path.with_suffix(".md"), tables.encode())
     report.plot(run, path.with_suffix(".png"))
     return int(any("jg" in row["failed"] for row in report.every_row(run)))
 

@@ -10,10 +10,10 @@ import torch
 
 import justgoal_kernels as jg
 from justgoal_kernels.cli import positive, run_command
+from justgoal_kernels.console import log, table
 from justgoal_kernels.gate.timing import rotated
 
 from . import training_steps
-from .report import table
 from .training import machine_of
 from .training_steps import Row
 
@@ -47,7 +47,7 @@ def _run(options: argparse.Namespace) -> None:
         eager, ours = _measure(row, "cuda" if machine["gpu"] else "cpu", options.tokens, options.rounds)
         training_steps.release()
         body.append([row.title, f"{eager:.1f}", f"{ours:.1f}", f"{eager / ours:.2f}x"])
-        print(", ".join(body[-1]), file=sys.stderr, flush=True)
+        log.info(", ".join(body[-1]))
     print(table(["ms per token", "eager", "jg", "jg against eager"], body))
 
 

@@ -18,9 +18,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import justgoal_kernels as jg
 from justgoal_kernels.cli import positive, run_command
+from justgoal_kernels.console import table
 from justgoal_kernels.gate.stages import require_gpu
-
-from .report import table
 
 HEADS, KEY_HEADS, DIM = 32, 8, 128
 CACHES = 4  # that the layers take in turn, so that long ones do not stay in L2

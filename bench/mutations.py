@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from pathlib import Path
 
+from justgoal_kernels import console
 from justgoal_kernels.cli import chosen_ops, positive, run_command
 from justgoal_kernels.gate.candidate import Candidate
 from justgoal_kernels.gate.processes import cpu_count
@@ -67,12 +68,13 @@ def _mutate(options: argparse.Namespace, target: Target, log: Log) -> bool:
         stack.callback(pool.shutdown, cancel_futures=True)
         stack.callback(setattr, lab, "deadline", 0)
         pending = {pool.submit(lab.examine, mutant): index for index, mutant in enumerate(chosen) if index not in done}
+        bar = stack.enter_context(console.progress_bar("mutants", len(chosen), "mutant", len(results)))
         for future in as_completed(pending):
             index = pending[future]
             results.append(result := {"index": index, **chosen[index].record, **future.result()})
             log.write({"type": "mutant", **result})
-            if len(results) % 25 == 0:
-                print(f"{len(results)} of {len(chosen)}: {summary(results)['outcomes']}", flush=True)
+            bar.set_postfix(summary(results)["outcomes"], refresh=False)
+            bar.update()
     log.write({"type": "summary", **(total := summary(results))})
     for each in sorted(results, key=lambda each: (each["outcome"], -each.get("change", 0))):
         if each["outcome"] in ("survived", "error"):
@@ -94,7 +96,7 @@ def _fresh_seeds(options: argparse.Namespace, card: Target, log: Log) -> bool:
         workers = options.workers if runs else options.jobs
         for result in mutations_seeds.results(candidates, seeds, size == "large", card, workers, runs):
             log.write({"type": "seed", "size": size, "kernels": len(candidates), **result})
-            print(f"seed {result['seed']}: {result['cases']} {size} cases passed", flush=True)
+            console.log.info("seed %d: %d %s cases passed", result["seed"], result["cases"], size)
     rejected = [(each["seed"], *pair) for each in log.of_type("seed") for pair in each["rejected"].items()]
     for seed, name, reason in rejected:
         print(f"seed {seed} rejects {name}: {reason}")

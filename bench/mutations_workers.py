@@ -8,6 +8,7 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
+from justgoal_kernels.console import log
 from justgoal_kernels.gate import Rejection
 from justgoal_kernels.gate.candidate import Candidate
 from justgoal_kernels.gate.processes import Child
@@ -87,7 +88,7 @@ def on_the_gpu(count: int) -> Pool:
     try:
         free = first.call(free_bytes, timeout=CASE_SECONDS)
     except Rejection as rejection:
-        print(f"a forked worker cannot use the GPU ({rejection}), so crashes will cost more", flush=True)
+        log.warning("a forked worker cannot use the GPU (%s), so crashes will cost more", rejection)
         first, fresh = Child(gpu=True), True
         free = first.call(free_bytes, timeout=CASE_SECONDS)
     heavy = max(min((count + 2) // 3, free // WORKER_BYTES), 1)

@@ -19,13 +19,13 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import justgoal_kernels as jg
 from justgoal_kernels.cli import positive, run_command
+from justgoal_kernels.console import progress_bar, table
 from justgoal_kernels.demo import data
 from justgoal_kernels.runtime import cache
 from justgoal_kernels.runtime.errors import UsageError
 from justgoal_kernels.runtime.files import write_record
 
 from . import training_steps
-from .report import table
 from .training import machine_of
 from .training_steps import ROWS, Row
 
@@ -73,16 +73,16 @@ def train(row: Row, contender: str, device: str, steps: int) -> list[dict[str, A
         return fetch(key, build)
 
     windows, losses = [], []
-    with mock.patch.object(cache, "fetch", counted):
+    with mock.patch.object(cache, "fetch", counted), progress_bar(contender, steps, "step") as bar:
         for inputs in batches(row, steps, device):
             loss = model(**inputs).loss
             loss.backward()
             for act in (optimizer.step, schedule.step, optimizer.zero_grad):
                 act()
             losses.append(loss.item())
+            bar.update()
             if len(losses) == steps // WINDOWS:
                 windows.append({"loss": statistics.fmean(losses), "binaries": len(binaries), **_memory(device)})
-                print(f"{contender}: {len(windows) * len(losses)} steps", file=sys.stderr, flush=True)
                 losses.clear()
     return windows
 

@@ -5,7 +5,6 @@ import contextlib
 import os
 import statistics
 import sys
-import time
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from importlib import metadata, util
@@ -15,15 +14,15 @@ from typing import Any, TypedDict
 import torch
 
 from justgoal_kernels.cli import positive, run_command
+from justgoal_kernels.console import log, table
 from justgoal_kernels.gate import Rejection
 from justgoal_kernels.gate.processes import Child, cpu_count
 from justgoal_kernels.gate.stages import require_gpu
 from justgoal_kernels.runtime import records
 from justgoal_kernels.runtime.errors import UsageError
-from justgoal_kernels.runtime.files import write_record
+from justgoal_kernels.runtime.files import write_atomically, write_record
 
 from . import training_steps
-from .report import table
 from .sharing import in_turn
 from .training_steps import CONTENDERS, GIB, ROWS
 
@@ -84,15 +83,12 @@ def _earlier(path: Path, machine: Mapping[str, Any], rows: Mapping[str, training
 
 
 def _run(options: argparse.Namespace, path: Path) -> None:
-    start, rows = time.monotonic(), {name: ROWS[name] for name in options.rows}
+    rows = {name: ROWS[name] for name in options.rows}
     rows = {name: training_steps.tiny(row) for name, row in rows.items()} if options.tiny else rows
     # Liger changes transformers for the whole process. Compiling is slow, so there each row has a process.
     homes = {(name, c): (c, name if "compile" in c else "") for name in rows for c in options.contenders}
     distinct = sorted(set(homes.values()), key=lambda home: (home[0] != "compile", CONTENDERS.index(home[0]), home))
     os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", str(max(1, cpu_count() // len(distinct))))
-
-    def say(text: str) -> None:
-        print(f"{time.monotonic() - start:4.0f} s  {text}", file=sys.stderr, flush=True)
 
     with _children(distinct) as children:
         machine = machine_of(options.tiny)
@@ -104,7 +100,7 @@ def _run(options: argparse.Namespace, path: Path) -> None:
         def prepare(home: tuple[str, str]) -> None:
             for name, contender in (cell for cell in homes if homes[cell] == home):
                 failure = _call(children[home], in_turn, training_steps.prepare, rows[name], contender, device)
-                say(f"{name} {contender}: {failure or 'compiled'}")
+                log.info("%s %s: %s", name, contender, failure or "compiled")
 
         with ThreadPoolExecutor(options.jobs or max(1, min(cpu_count(), room))) as pool:
             list(pool.map(prepare, distinct))
@@ -123,12 +119,12 @@ def _run(options: argparse.Namespace, path: Path) -> None:
             else:
                 row["results"][contender] = result
             write_record(path, run)
-            say(f"{name} {contender}: {_cell(row, contender)}")
+            log.info("%s %s: %s", name, contender, _cell(row, contender))
     for name, contender in homes if options.cold else ():
         if result := run["rows"][name]["results"].get(contender):
             with _children([name]) as alone:
                 seconds = _call(alone[name], training_steps.first_step, rows[name], contender, device)
-            say(f"{name} {contender}, first step: {seconds}")
+            log.info("%s %s, first step: %s", name, contender, seconds)
             if not isinstance(seconds, Rejection):
                 result["first_step_s"] = seconds
                 write_record(path, run)
@@ -182,7 +178,7 @@ def _main(options: argparse.Namespace) -> int:
             return 0
     run = _read(path)
     print(text := markdown(run))
-    path.with_suffix(".md").write_text(text, encoding="utf-8")
+    write_atomically(path.with_suffix(".md"), text.encode())
     return int(any(name.startswith("jg") for row in run["rows"].values() for name in row["failed"]))
 
 

@@ -15,6 +15,7 @@ from typing import Any
 import torch
 
 from . import __version__, _compat
+from .console import log, showing_progress
 from .runtime.cases import Case
 from .runtime.definition import OPS, Op, find_op
 from .runtime.errors import KernelError, UsageError
@@ -39,7 +40,8 @@ def run_command(parser: argparse.ArgumentParser, argv: Sequence[str] | None) -> 
     """Runs the chosen subcommand. What the user can mend becomes one line and exit code 2."""
     options = parser.parse_args(argv)
     try:
-        code = int(options.run(options) or 0)
+        with showing_progress():
+            code = int(options.run(options) or 0)
         print(end="", flush=True)
         return code
     except (UsageError, KernelError, OSError) as error:
@@ -138,7 +140,7 @@ def _precompile(options: argparse.Namespace) -> None:
         raise UsageError("--shape needs exactly one op, as in: jg precompile rms_norm --shape width=5120")
     work = [(ops[0], _custom_case(ops[0], text)) for text in options.shape]
     work = work or [(op, case) for op in ops for case in op.cases if case.kind != "parity"]
-    print(f"compiling {len(work)} cases for {', '.join(target.arch for target in targets)}", flush=True)
+    log.info("compiling %d cases for %s", len(work), ", ".join(target.arch for target in targets))
     print(f"{precompile(work, targets, options.jobs)} binaries are in {cache_dir()}")
 
 

@@ -134,7 +134,7 @@ def test_the_report_shows_a_failed_peer_as_failed(tmp_path):
     row["failed"]["quack"] = "ImportError: no quack"
     (tmp_path / "run.json").write_text(json.dumps(run))
     output = python("-m", "bench", "--report-only", "--out", tmp_path / "run").stdout
-    assert "| failed |" in output
+    assert "| failed |" in " ".join(output.split())
     assert "quack failed on rms_norm 16384x4096: ImportError: no quack" in output
     assert (tmp_path / "run.png").read_bytes().startswith(b"\x89PNG")
 

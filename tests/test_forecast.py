@@ -337,6 +337,7 @@ def test_a_report_never_trains_on_what_it_judges(tmp_path, monkeypatch, capsys):
     data.write(tmp_path / "set.gz", made_up(each=80))
     assert run("forecast", "report", tmp_path / "set.gz", "--kind", "local", "--out", tmp_path) == 0
     text = (tmp_path / "report.md").read_text()
+    text = " ".join(text.split())
     assert "| Held out by op | random order | trees | local | blend |" in text
     assert text.count("| Top 25% within 5%, 6 hard pools | 0.42 (0.42 to 0.42) | 1.00 (1.00 to 1.00) |") == 2
     assert (tmp_path / "report.png").read_bytes().startswith(b"\x89PNG")
@@ -354,7 +355,7 @@ def test_a_collection_compiles_with_no_gpu_and_resumes(tmp_path, monkeypatch, ca
     )
     command = ["forecast", "collect", "--tree", tmp_path, "--plans", tmp_path / "plans", "--candidates", 3, "--jobs", 1]
     assert run(*command, "--compile-only") == 0
-    assert capsys.readouterr().out.endswith("1 candidates are measured, and 2 ready\n")
+    assert capsys.readouterr().err.endswith("1 candidates are measured, and 2 ready\n")
 
     answers = [50.0, KeyboardInterrupt(), 60.0]
 

@@ -6,7 +6,20 @@ import pytest
 from support import ROOT
 
 # Each part may import those before it. The demo also uses the package as its users do.
-ORDER = ["runtime", "launch", "triton_lib", "ops", "nn", "gate", "integrations", "optim", "demo", "cli", "agent"]
+ORDER = [
+    "console",
+    "runtime",
+    "launch",
+    "triton_lib",
+    "ops",
+    "nn",
+    "gate",
+    "integrations",
+    "optim",
+    "demo",
+    "cli",
+    "agent",
+]
 
 
 def imported_parts(path, package):
@@ -22,4 +35,4 @@ def test_a_part_imports_only_those_below_it(part):
     home = ROOT if part == "agent" else ROOT / "justgoal_kernels"
     paths = [*home.glob(f"{part}.py"), *home.glob(f"{part}/**/*.py")]
     found = {n for p in paths for n in imported_parts(p, ["justgoal_kernels", *p.relative_to(home).parent.parts])}
-    assert found and not found & set(ORDER[ORDER.index(part) + 1 :])
+    assert (found or part == "console") and not found & set(ORDER[ORDER.index(part) + 1 :])

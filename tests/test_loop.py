@@ -174,7 +174,7 @@ def test_passing_faults_are_retried_and_no_broken_reply_is_acted_on(bench, capsy
     assert (bench.goal() / "workspace/count").read_text() == "ran\n"
     assert all(request == bench.server.requests[0] for request in bench.server.requests)
     assert bench.read("spent.json")["tokens"] == 3 * 101 + 3 * 110
-    assert "trying again in 1 s" in capsys.readouterr().out
+    assert "trying again in 1 s" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
@@ -195,7 +195,7 @@ def test_passing_faults_are_retried_and_no_broken_reply_is_acted_on(bench, capsy
 def test_a_lasting_fault_stops_the_run_with_its_cause_and_it_resumes(bench, capsys, answers, words):
     bench.server.script = [*answers, DONE, DONE]
     assert bench.run() == 2
-    (line,) = capsys.readouterr().err.splitlines()
+    *_, line = capsys.readouterr().err.splitlines()
     assert words in line
     assert bench.run() == IDLE
     assert ending(bench) == "the model finished"
@@ -206,7 +206,7 @@ def test_a_refusal_is_shown_and_recorded_and_never_asked_again(bench, capsys):
     bench.server.script = [reply(TOUCH, stop="refusal", details=details), DONE, DONE]
     assert bench.run(classes=("narrow", "medium")) == IDLE
     shown = f"{MODEL} refused (frontier_llm): Not this[2J one."
-    assert f"[rms_norm-narrow] {shown}" in capsys.readouterr().out
+    assert f"[rms_norm-narrow] {shown}" in capsys.readouterr().err
     assert shown in bench.report()
     assert bench.read("transcript.json", "rms_norm-narrow")["replies"][0]["stop_details"] == details
     assert not (bench.goal("rms_norm-narrow") / "workspace/count").exists()

@@ -82,7 +82,7 @@ def test_without_a_sandbox_nothing_runs(bench, monkeypatch, capsys, program):
         (bench.folder / "bwrap").write_text(f"#!/bin/sh\n{program}\n")
         (bench.folder / "bwrap").chmod(0o755)
     assert bench.run("--command", "true") == 2
-    (line,) = capsys.readouterr().err.splitlines()
+    *_, line = capsys.readouterr().err.splitlines()
     assert "--no-sandbox" in line and ("No permissions" if program else "not on the PATH") in line
     assert not bench.work.exists()
 

@@ -80,7 +80,7 @@ def test_files_that_are_no_candidates_cost_the_others_nothing(bench, capsys):
     strays = {"helper": "A = 1", "forward_a": "SWEEP = 1", "forward_b": "A = 1\nSWEEP = {'A': [1e999]}"}
     commands = [command_that_writes(source, name) for name, source in strays.items()]
     assert bench.run("--command", "; ".join([*commands, "ln -s forward.py candidates/forward_c.py", FAST])) == 0
-    output = capsys.readouterr().out
+    output = capsys.readouterr().err
     assert speed(bench) == "3" and all(f"candidates/{name}.py" in output for name in [*strays, "forward_c"])
 
 

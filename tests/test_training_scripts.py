@@ -68,8 +68,9 @@ def test_the_table_has_ratios_their_mean_and_failures():
     rows = {"a": row("A", 10.0), "b": row("B", 40.0), "short": row("Short", 90.0, batch=1)}
     rows["b"]["results"]["jg"]["first_step_s"] = 8.0
     table = training.markdown({"machine": {"gpu": "H100", "torch": "2", "transformers": "5"}, "rows": rows})
-    assert "| B | failed | **40.0** | **10.0** (3.0, 1.0) |  | 4.00x |" in table
-    assert "| --- |\n| B |  |  | 8.0 |\n\n" in table
+    table = re.sub(" +", " ", table)
+    assert "| B | failed | **40.0** | **10.0** (3.0, 1.0) | | 4.00x |" in table
+    assert "| --- |\n| B | | | 8.0 |\n\n" in table
     assert re.search(r"geometric mean of the 2 dense rows.* 2\.00x \|", table) and "liger failed on A: missing" in table
 
 
@@ -108,4 +109,4 @@ def test_the_decoding_benchmark_has_the_two_models_take_turns(monkeypatch, capsy
     monkeypatch.setattr(transformers.GenerationMixin, "generate", spy)
     assert decoding.main(["--tiny", "--rows", "gpt2", "--tokens", "3", "--rounds", "1"]) == 0
     assert patched == [False, True, True, False]
-    assert re.search(r"\| GPT-2 \(tiny\) \| [\d.]+ \| [\d.]+ \| [\d.]+x \|", capsys.readouterr().out)
+    assert re.search(r"\| GPT-2 \(tiny\) \| [\d.]+ +\| [\d.]+ +\| [\d.]+x \|", capsys.readouterr().out)

@@ -165,7 +165,7 @@ def test_from_a_recording_to_kernels_for_its_shapes_alone(bench, recording, sett
     writes = " && ".join(command_that_writes(kernel("SPEED = 2.0", spec), spec) for spec in ("forward", "backward"))
     line = f"regenerate --workload {recording} --out {bench.tree} --work {bench.work} --top 1 --no-sandbox"
     assert main([*shlex.split(line), "--command", writes]) == 0
-    assert "left out 1 calls of rms_norm: no kernel takes torch.float64" in capsys.readouterr().out
+    assert "left out 1 calls of rms_norm: no kernel takes torch.float64" in capsys.readouterr().err
     # The pretend gate gives every shape 100 us a direction: 800 of 1,100.
     assert "72.7% of the time (measured), in 4 calls: input=bfloat16[2, 4096, 1024]" in bench.report()
     assert "| 100.0 | 50.0 | 2.00x | promoted sm90/forward_shape_" in bench.report()

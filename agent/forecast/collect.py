@@ -7,6 +7,7 @@ checks and times. Both steps go on from where they were stopped.
 import contextlib
 import itertools
 import json
+import logging
 import math
 import random
 import time
@@ -14,6 +15,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
+from justgoal_kernels.console import log
 from justgoal_kernels.gate import VERSION
 from justgoal_kernels.gate.samples import cases_of
 from justgoal_kernels.gate.stages import Gate, Trial, require_gpu
@@ -46,6 +48,8 @@ COMPILED, SCREENED = 64, 192  # candidates between saves
 
 class _OneCase(Gate):
     """A candidate's name ends with the only case that it runs."""
+
+    log_level = logging.DEBUG
 
     def _cases(self, trial: Trial, kind: str) -> list[tuple[Case, str]]:
         return [pair for pair in super()._cases(trial, kind) if trial.candidate.name.endswith(f" @ {pair[0].name}")]
@@ -153,12 +157,12 @@ class Collection:
         queue = proposals(self._records, target.arch)
         while True:
             done, ready = self._prepared(target)
-            print(f"{len(self.measured)} candidates are measured, and {len(ready)} ready", flush=True)
+            log.info("%d candidates are measured, and %d ready", len(self.measured), len(ready))
             missing = min(max(count - len(self.measured) - len(ready), 0), COMPILED)
             if not (batch := list(itertools.islice((v for v in queue if self._key(v) not in done), missing))):
                 return ready
             trials = list(map(self._trial, batch))
-            compile_for(target, _OneCase(None, self._jobs, log=lambda _: None), trials)
+            compile_for(target, _OneCase(None, self._jobs), trials)
             outcomes = [
                 _outcome(verdict, trial, "compiled") | {"plans": trial.plans, "target": target[:3]}
                 for verdict, trial in zip(batch, trials, strict=True)
@@ -167,7 +171,7 @@ class Collection:
 
     def measure(self, count: int, seconds: float) -> None:
         began, card = time.monotonic(), require_gpu()
-        with contextlib.closing(_OneCase(card, timeout=10, log=lambda _: None)) as gate:
+        with contextlib.closing(_OneCase(card, timeout=10)) as gate:
             ready = self.compile(count, card)
             # By case, to compute each truth once. CUDA goes last: a wild constant can crash it, which costs seconds.
             ready.sort(key=lambda v: (v["arch"] != "portable", v["op"], v["spec"], *v["plans"]))

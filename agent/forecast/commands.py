@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from justgoal_kernels.cli import positive
+from justgoal_kernels.console import log
 from justgoal_kernels.gate.stages import Gate, Trial, alive
 from justgoal_kernels.runtime.errors import UsageError
 from justgoal_kernels.runtime.files import GENERATED, make_folder
@@ -42,7 +43,7 @@ def _recipes(options: argparse.Namespace, kinds: list[str]) -> list[Recipe]:
 def _train(options: argparse.Namespace) -> None:
     (recipe,), rows = _recipes(options, [options.kind]), _rows(options)
     make_folder(options.out)  # a wrong folder should fail before the work
-    print(f"training on {data.census(rows)}", flush=True)
+    log.info("training on %s", data.census(rows))
     (forecaster := Forecaster.train(recipe, rows)).save(options.out)
     print(f"The forecaster is in {options.out}." + " It has too little data, and will defer." * (not forecaster.gpus))
 

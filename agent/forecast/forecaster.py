@@ -10,6 +10,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple, Protocol, TypedDict
 
+from justgoal_kernels.console import log
 from justgoal_kernels.runtime import records
 from justgoal_kernels.runtime.errors import UsageError
 from justgoal_kernels.runtime.files import locked, write_record
@@ -158,7 +159,7 @@ class Forecaster:
                 for each in self.models.values():
                     each.load(folder, self.rows)
                 return self
-        print(f"refitting the forecaster on {data.census(rows)}", flush=True)
+        log.info("refitting the forecaster on %s", data.census(rows))
         (self := cls.train(recipe, rows)).save(folder)
         return self
 

@@ -12,6 +12,7 @@ import torch.nn.functional as F
 import transformers
 from torch import Tensor
 
+from justgoal_kernels.console import progress_bar
 from justgoal_kernels.runtime.errors import UsageError
 from justgoal_kernels.runtime.files import write_atomically
 
@@ -67,13 +68,15 @@ class Local:
         drawn = itertools.cycle(examples(rows, count // len(rows) + 2, seed=len(rows)))
         weights = [each for each in (*self._model.parameters(), *self._head.parameters()) if each.requires_grad]
         optimizer = torch.optim.AdamW(weights, RATE)
-        for step in range(self._steps):
-            optimizer.param_groups[0]["lr"] = RATE * min(10 * (step + 1) / self._steps, 1 - step / self._steps)
-            questions, labels = zip(*itertools.islice(drawn, BATCH), strict=True)
-            score(self._logits(questions), torch.tensor(labels, device=self._device)).backward()
-            torch.nn.utils.clip_grad_norm_(weights, 1.0)
-            optimizer.step()
-            optimizer.zero_grad()
+        with progress_bar("fine-tuning", self._steps, "step") as bar:
+            for step in range(self._steps):
+                optimizer.param_groups[0]["lr"] = RATE * min(10 * (step + 1) / self._steps, 1 - step / self._steps)
+                questions, labels = zip(*itertools.islice(drawn, BATCH), strict=True)
+                score(self._logits(questions), torch.tensor(labels, device=self._device)).backward()
+                torch.nn.utils.clip_grad_norm_(weights, 1.0)
+                optimizer.step()
+                optimizer.zero_grad()
+                bar.update()
 
     @torch.no_grad()
     def predict(self, questions: Sequence[Question]) -> list[Forecast]:

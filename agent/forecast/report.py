@@ -12,6 +12,7 @@ from pathlib import Path
 import numpy as np
 from matplotlib.figure import Figure
 
+from justgoal_kernels.console import log, table
 from justgoal_kernels.runtime.errors import UsageError
 from justgoal_kernels.runtime.files import write_atomically
 
@@ -83,7 +84,7 @@ def cross_validate(
         base = Forecast.of(np.bincount([each.label for each in data.examples(seen, 4)], minlength=len(BINS)).tolist())
         answers = {"random order": [base._replace(deferral=None)] * len(questions)}
         for recipe in recipes:
-            print(f"by {split}, fold {number}: {recipe.kind}", flush=True)
+            log.info("by %s, fold %d: %s", split, number, recipe.kind)
             outcome, began = outcomes[recipe.kind], _clock(recipe)
             forecaster = Forecaster.train(recipe, seen)
             trained = _clock(recipe)
@@ -133,11 +134,10 @@ def _column(outcome: Outcome, count: int) -> dict[str, object]:
     }
 
 
-def table(split: str, outcomes: Mapping[str, Outcome], count: int) -> str:
+def _split_table(split: str, outcomes: Mapping[str, Outcome], count: int) -> str:
     columns = [_column(outcome, count) for outcome in outcomes.values()]
-    lines = [[f"Held out by {split}", *outcomes], ["---"] * (1 + len(columns))]
-    lines += [[title, *(str(column[title] or "") for column in columns)] for title in columns[0]]
-    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+    rows = [[title, *(str(column[title] or "") for column in columns)] for title in columns[0]]
+    return table([f"Held out by {split}", *outcomes], rows)
 
 
 def plot(results: Mapping[str, Mapping[str, Outcome]]) -> bytes:
@@ -169,7 +169,7 @@ def report(rows: Sequence[Measurement], recipes: Sequence[Recipe], count: int, f
         f"The local model is {r.model}: {r.context} tokens, {r.steps} steps." for r in recipes if r.kind == "local"
     ]
     head = [f"From `jg-agent forecast report`, in {count} folds of {data.census(rows)}.", *local]
-    tables = [table(split, outcomes, count) for split, outcomes in results.items()]
+    tables = [_split_table(split, outcomes, count) for split, outcomes in results.items()]
     text = "\n\n".join(["# Forecasts on held-out kernels", "\n".join(head), *tables, "![Curves](report.png)\n"])
     write_atomically(folder / "report.md", text.encode())
     write_atomically(folder / "report.png", plot(results))

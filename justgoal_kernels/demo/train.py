@@ -2,7 +2,6 @@
 
 import math
 import statistics
-import sys
 import time
 from collections.abc import Sequence
 from pathlib import Path
@@ -11,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..console import progress_bar, table
 from ..runtime.explain import explain_inputs
 from ..runtime.files import write_record
 from ..runtime.modes import observed
@@ -19,13 +19,6 @@ from . import data
 from .model import JG, TORCH, Model, Ops, Size
 
 WARM_UP = 3  # steps that are left out of the speed, since kernels compile or load in them
-
-
-def _progress(name: str, step: int, steps: int, loss: float) -> None:
-    if sys.stderr.isatty() or step % max(steps // 4, 1) == 0:
-        bar = ("#" * (30 * step // steps)).ljust(30, ".")
-        end = "\r" if sys.stderr.isatty() and step < steps else "\n"
-        print(f"{name:5} [{bar}] {step}/{steps}  loss {loss:.3f}", end=end, file=sys.stderr, flush=True)
 
 
 def _step(model: Model, optimizer: torch.optim.Optimizer, batch: Sequence[Tensor], dtype: torch.dtype) -> Tensor:
@@ -51,12 +44,14 @@ def _train(name: str, ops: Ops, size: Size, batches: list[Tensor], dtype: torch.
         torch.cuda.reset_peak_memory_stats()
     losses: list[float] = []
     ends = [time.perf_counter()]
-    for batch in zip(*batches, strict=True):
-        loss = _step(model, optimizer, batch, dtype)
-        schedule.step()
-        losses.append(loss.item())
-        ends.append(time.perf_counter())
-        _progress(name, len(losses), steps, losses[-1])
+    with progress_bar(name, steps, "step") as bar:
+        for batch in zip(*batches, strict=True):
+            loss = _step(model, optimizer, batch, dtype)
+            schedule.step()
+            losses.append(loss.item())
+            ends.append(time.perf_counter())
+            bar.set_postfix(loss=losses[-1], refresh=False)
+            bar.update()
     skipped = min(WARM_UP, steps - 1)
     return {
         "losses": [round(loss, 4) for loss in losses],
@@ -80,10 +75,11 @@ def _kernels(size: Size, batches: list[Tensor], dtype: torch.dtype) -> list[str]
 def _report(result: dict[str, Any]) -> str:
     theirs, ours = result["torch"], result["jg"]
     steps = len(ours["losses"])
-    lines = [f"\n{'loss at step':18}{'torch':>10}{'jg':>10}"]
+    rows = []
     for step in sorted({1, steps, *range(max(steps // 10, 1), steps, max(steps // 10, 1))}):
         loss = ours["losses"][step - 1]
-        lines.append(f"{step:12}{theirs['losses'][step - 1]:16.4f}{loss:10.4f}  {'#' * round(6 * min(loss, 8))}")
+        bar = "#" * round(6 * min(loss, 8))
+        rows.append([f"loss at step {step}", f"{theirs['losses'][step - 1]:.4f}", f"{loss:.4f}", bar])
     gap = abs(ours["final_loss"] / theirs["final_loss"] - 1)
     speed = ours["tokens_per_second"] / theirs["tokens_per_second"]
     for title, key, form, remark in (
@@ -93,8 +89,8 @@ def _report(result: dict[str, Any]) -> str:
         ("peak memory, GiB", "peak_gib", ".2f", ""),
     ):
         if ours[key] is not None:
-            lines.append(f"{title:18}{theirs[key]:10{form}}{ours[key]:10{form}}  {remark}".rstrip())
-    return "\n".join([*lines, "", *result["kernels"]])
+            rows.append([title, format(theirs[key], form), format(ours[key], form), remark])
+    return "\n".join(["", table(["", "torch", "jg", ""], rows), "", *result["kernels"]])
 
 
 def demo(steps: int | None = None, json_path: str | None = None) -> None:

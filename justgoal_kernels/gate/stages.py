@@ -1,16 +1,17 @@
 """Takes candidates through the stages, many at a time. A rejected one drops out, and the rest go on."""
 
 import contextlib
+import logging
 import random
 import secrets
 import tempfile
-import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from ..console import log
 from ..runtime.cases import Case
 from ..runtime.errors import UsageError, lacks_memory
 from ..runtime.plan import Plan
@@ -60,12 +61,11 @@ def require_gpu() -> Target:
 class Gate:
     """`card` is the GPU to run on, or None to compile only. `timeout` bounds each piece of GPU work, in seconds."""
 
-    def __init__(
-        self, card: Target | None, jobs: int | None = None, timeout: float = 60, log: Callable[[str], None] = print
-    ) -> None:
-        self.card, self._jobs, self._timeout, self._log = card, jobs or cpu_count(), timeout, log
+    log_level = logging.INFO  # of each stage's start
+
+    def __init__(self, card: Target | None, jobs: int | None = None, timeout: float = 60) -> None:
+        self.card, self._jobs, self._timeout = card, jobs or cpu_count(), timeout
         self.seed = secrets.randbelow(2**31)
-        self._began = time.monotonic()
         self._folder = tempfile.TemporaryDirectory(prefix="jg-gate-")
         self._worker = Child(gpu=True) if card else None
 
@@ -76,7 +76,7 @@ class Gate:
 
     def _announce(self, stage: str, trials: Sequence[Trial]) -> list[Trial]:
         if remaining := alive(trials):
-            self._log(f"[{time.monotonic() - self._began:5.0f} s] {stage}: {len(remaining)} kernels")
+            log.log(self.log_level, "%s: %d kernels", stage, len(remaining))
         return remaining
 
     def _on_gpu(self, function: str, *args: Any, extra_seconds: float = 0, worker: Child | None = None) -> Any:
