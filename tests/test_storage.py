@@ -31,13 +31,21 @@ def refused(tensor, name, keep=0):
 @pytest.mark.parametrize("keep", [0, 0.5])
 @pytest.mark.parametrize("view", [lambda t: t, lambda t: t[64:], lambda t: t[::2]], ids=["whole", "offset", "strided"])
 def test_a_weight_at_the_first_call_and_at_a_remembered_one(device, view, keep):
-    weight = view(leaf(128, device=device).detach())
+    weight = torch.nn.Parameter(view(leaf(128, device=device).detach()), requires_grad=False)
     x = leaf(3, len(weight), device=device)
     for _ in range(2):
         for mode in (torch.enable_grad, torch.no_grad):
             with mode(), refused(weight, "weight", keep):
                 jg.rms_norm(x, None, weight, 1e-6)
         assert_near(jg.rms_norm(x, None, weight, 1e-6), naive_rms_norm(x.double(), weight.double()))
+
+
+@pytest.mark.parametrize("keep", [0, 0.5])
+def test_an_activation_at_a_remembered_call(device, keep):
+    x = leaf(4, 64, device=device).detach()[1:]
+    assert_near(jg.rms_norm(x, eps=1e-6), naive_rms_norm(x.double()))
+    with refused(x, "input", keep):
+        jg.rms_norm(x, eps=1e-6)
 
 
 @pytest.mark.kernels

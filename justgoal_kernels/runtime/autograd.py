@@ -62,16 +62,22 @@ class Wiring:
         known = [*forward.scalars, *forward.varying, *(f"need_{name}" for name in forward.tensors)]
         self.scalars = picker([known.index(name) for name in (*backward.scalars, *backward.varying)])
         produced = {name: index for index, name in enumerate(backward.outputs)}
-        self.by_input = own = picker([produced.get(f"grad_{name}", -1) for name in forward.tensors])
-        if op.twins:
-            twin = picker([produced.get(f"grad_{op.twins.get(name)}", -1) for name in forward.tensors])
-            self.by_input = lambda gs: tuple([b if a is None else a for a, b in zip(own(gs), twin(gs), strict=True)])
+        self._own = picker([produced.get(f"grad_{name}", -1) for name in forward.tensors])
+        self._twins = [(forward.tensors.index(name), produced[f"grad_{twin}"]) for name, twin in op.twins.items()]
+        self.by_input = self._by_input_with_twins if op.twins else self._own
         # A gradient that the backward cannot do without is zeros when its result goes unused.
         self._required = [
             (index, backward.tensors.index(name.removeprefix("grad_")))
             for index, name in enumerate(incoming)
             if op.results > 1 and backward.types[name] is Tensor
         ]
+
+    def _by_input_with_twins(self, outputs: Sequence[Any]) -> Sequence[Any]:
+        gradients = list(self._own(outputs))
+        for place, twin in self._twins:
+            if gradients[place] is None:
+                gradients[place] = outputs[twin]
+        return gradients
 
     def _arguments(
         self, grads: Tensors, saved: Tensors, scalars: Sequence[Any], needs: Sequence[bool]

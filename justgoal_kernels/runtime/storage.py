@@ -11,6 +11,8 @@ from .._compat import has_storage
 from .memo import PLAIN
 from .plan import picker, span
 
+MAX_ADDRESSES = 512  # of one input of one plan. A model's layers come back to the same ones in every step.
+
 
 def _has_memory(tensor: Any) -> bool:
     return type(tensor) in PLAIN and has_storage(tensor) and not (tensor.is_nested or tensor.is_meta)
@@ -33,15 +35,32 @@ def require_storage(names: Iterable[str], tensors: Iterable[Any]) -> None:
                 )
 
 
+def _is_parameter(tensor: Tensor) -> bool:
+    return isinstance(tensor, torch.nn.Parameter) or (tensor.is_leaf and tensor.requires_grad)
+
+
 def with_storage_check(run: Callable[..., Any], names: Sequence[str], like: Sequence[Any]) -> Callable[..., Any]:
-    """`run`, after `require_storage` at a third of its cost, for tensors of the same signature as `like`."""
-    needs = [(index, t.itemsize, _extent(t)) for index, t in enumerate(like) if _has_memory(t) and t.numel()]
+    """`run`, after `require_storage`, for tensors of the same signature as `like`.
+
+    A parameter's storage is looked at in every call. Making the Python object of an activation's costs about a
+    microsecond, so there an address that has passed is trusted. Freed storage has no address, so it never passes.
+    """
+    present = [(index, t) for index, t in enumerate(like) if _has_memory(t) and t.numel()]
+    parameters = [(index, t.itemsize, _extent(t)) for index, t in present if _is_parameter(t)]
+    others: list[tuple[int, set[int]]] = [(index, set()) for index, t in present if not _is_parameter(t)]
 
     def checked(tensors: Sequence[Any], numbers: Sequence[float] = ()) -> Any:
-        for index, itemsize, extent in needs:
+        for index, itemsize, extent in parameters:
             tensor = tensors[index]
             if tensor.untyped_storage().nbytes() < tensor.storage_offset() * itemsize + extent:
                 require_storage(names, tensors)
+        for index, passed in others:
+            if (address := tensors[index].data_ptr()) not in passed:
+                require_storage([names[index]], [tensors[index]])
+                if len(passed) == MAX_ADDRESSES:
+                    passed.clear()
+                if address:
+                    passed.add(address)
         return run(tensors, numbers)
 
     return checked
