@@ -13,7 +13,7 @@ from types import CodeType, SimpleNamespace
 from typing import Any
 
 import torch
-from packaging.specifiers import SpecifierSet
+from packaging.version import InvalidVersion, Version
 from torch import Tensor
 from torch.autograd import forward_ad
 
@@ -22,8 +22,15 @@ CHECKED = {"torch": ("2.11", "2.14"), "triton": ("3.6", "3.8")}  # the tests run
 NAMES: dict[str, bool] = {}  # whether each was found, as "module:attribute"
 
 
+def same_minor(first: str | None, second: str) -> bool:
+    try:
+        return Version(first or "").release[:2] == Version(second).release[:2]
+    except InvalidVersion:
+        return False
+
+
 def is_checked(package: str, version: str) -> bool:
-    return any(SpecifierSet(f"=={minor}.*").contains(version, prereleases=True) for minor in CHECKED[package])
+    return any(same_minor(minor, version) for minor in CHECKED[package])
 
 
 def _find(name: str, otherwise: Any = None) -> Any:

@@ -12,12 +12,13 @@ import torch
 from torch import Tensor
 from typing_extensions import NotRequired, TypedDict
 
+from .._compat import same_minor
 from . import records, self_check
 from .definition import Op, Spec
 from .errors import FallbackError, Postponed, UsageError, lacks_memory
 from .files import cache_dir
 from .shapes import signature
-from .target import INTERPRETER, Target, is_capturing, missing_compilers, same_minor, target_of, triton_version
+from .target import INTERPRETER, Target, is_capturing, missing_compilers, target_of, triton_version
 from .trace import Trace
 from .tree import Kernel, Timing, installed
 

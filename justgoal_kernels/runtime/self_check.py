@@ -14,11 +14,12 @@ from pathlib import Path
 import torch
 from typing_extensions import TypedDict
 
+from .._compat import same_minor
 from . import cache, records
 from .definition import Op
 from .errors import Postponed, UsageError
 from .files import cache_dir, write_record
-from .target import Target, is_capturing, same_minor, triton_version
+from .target import Target, is_capturing, triton_version
 from .tree import Kernel
 
 FORMAT = 1

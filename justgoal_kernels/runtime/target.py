@@ -6,7 +6,6 @@ import os
 from typing import Any, NamedTuple
 
 import torch
-from packaging.version import InvalidVersion, Version
 
 from .errors import UsageError
 
@@ -92,10 +91,3 @@ def triton_version() -> str:
     import triton
 
     return str(triton.__version__)
-
-
-def same_minor(first: str | None, second: str) -> bool:
-    try:
-        return Version(first or "").release[:2] == Version(second).release[:2]
-    except InvalidVersion:
-        return False
