@@ -14,7 +14,7 @@ from justgoal_kernels import _compat
 PACKAGE = ROOT / "justgoal_kernels"
 PUBLIC_IN_TRITON = ("triton.language", "triton.tools.tensor_descriptor")
 NAMED_TUPLE = {"_make", "_replace", "_asdict", "_fields", "_field_defaults"}
-NOT_YET_MOVED = ("integrations/patch/", "ops/attention/", "ops/recurrent/", "ops/grouped")
+NOT_YET_MOVED = ("integrations/patch/",)
 
 
 def private_names(source):

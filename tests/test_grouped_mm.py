@@ -5,7 +5,7 @@ import functools
 import pytest
 import torch
 import torch.nn.functional as F
-from support import DEVICE, Route, assert_near, assert_same_function, leaf, naive_grouped_mm, strictly
+from support import Route, assert_near, assert_same_function, leaf, naive_grouped_mm, strictly
 
 import justgoal_kernels as jg
 from justgoal_kernels.ops import grouped_fallback
@@ -120,14 +120,6 @@ def test_the_fallback_adds_up_a_large_group_in_float32():
     a, b = torch.ones(1024, 3).half(), torch.ones(512, 3, 3).half().requires_grad_()
     jg.grouped_mm(a * 3, b, offs=torch.full((512,), 1024)).sum().backward()
     assert (b.grad[0] == 3072).all()
-
-
-@pytest.mark.kernels
-@each_form
-def test_kernels_clamp_ends_that_leave_the_tensor(form):
-    a, b = operands(form, leaf, 9, 4)
-    result = strictly(jg.grouped_mm)(a, b, offs=torch.tensor([-5, 2, 10**9, 2**40], device=DEVICE))
-    assert_near(result, naive_grouped_mm(a.double(), b.double(), torch.tensor([0, 2, 9, 9], device=DEVICE)))
 
 
 @pytest.mark.parametrize(

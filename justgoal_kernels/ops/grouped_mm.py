@@ -11,6 +11,7 @@ from torch import Tensor
 from ..runtime.cases import Case, Draw
 from ..runtime.definition import Op, Spec, Tensors
 from ..runtime.dispatch import register
+from ..runtime.offsets import Offsets, assert_offsets
 from . import grouped_fallback
 from .common import (
     compute_dtype,
@@ -64,7 +65,7 @@ class Forward(NamedTuple):
 
     [R, K] x [G, K, N] -> [R, N], with a bias [G, N]; [G, M, K] x [K, R] -> [M, R], with a bias [G, M]; and
     [M, R] x [R, N] -> [G, M, N]. In each operand either the rows or the columns are contiguous. Fills output, which
-    is contiguous, and float32 if `wide`. What lies past the last end may hold anything. Any offs must be safe to run.
+    is contiguous, and float32 if `wide`. What lies past the last end may hold anything.
     """
 
     mat_a: Tensor
@@ -127,13 +128,15 @@ def _ragged(a: Forward | Backward) -> int:
     return a.mat_a.shape[0] if a.mat_b.ndim == 3 else a.mat_b.shape[a.mat_a.ndim - 2]
 
 
+def _offsets(a: Forward) -> list[Offsets]:
+    return [] if a.offs is None else [Offsets("offs", _ragged(a), "the length of the ragged axis", ends_only=True)]
+
+
 def _fallback(a: Forward) -> Sequence[Tensor]:
     left, right = (t.to(compute_dtype(t)) if a.wide else t for t in (a.mat_a, a.mat_b))
     if a.offs is None:
         return (left @ right,)
-    steps = F.pad(F.pad(a.offs, (1, 0)), (0, 1)).diff()
-    fits = (steps[:-1] >= 0).all() & (steps[-1] + _ragged(a) >= 0)
-    torch._assert_async(fits, "offs must rise from 0 to at most the length of the axis that it divides")
+    assert_offsets(a, _offsets(a))
     result = grouped_fallback.product(left, right, a.offs)
     if a.bias is not None:
         rows = grouped_fallback.spread(a.bias, a.offs, _ragged(a))
@@ -257,7 +260,7 @@ _run = register(
     Op(
         name="grouped_mm",
         functions={"grouped_mm": grouped_mm},
-        forward=Spec("forward", Forward, ("output",), _allocate_forward, _forward, _work),
+        forward=Spec("forward", Forward, ("output",), _allocate_forward, _forward, _work, offsets=_offsets),
         backward=Spec(
             "backward", Backward, ("grad_mat_a", "grad_mat_b", "grad_bias"), _allocate_backward, _backward, _work
         ),

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from .cases import Case
 from .errors import UsageError
+from .offsets import Offsets
 from .records import Rule
 
 Tensors = Sequence[Tensor | None]
@@ -64,6 +65,7 @@ class Spec:
     unquantised: Callable[[Any], Tensors] | None = None
     # For an integer output, which ties make ambiguous: (inputs, output) -> what is compared in its place.
     merits: Mapping[str, Callable[[Any, Tensor], Tensor]] = field(default_factory=dict)
+    offsets: Callable[[Any], Sequence[Offsets]] = lambda args: ()  # those that every plan checks first
 
     @functools.cached_property
     def types(self) -> dict[str, Any]:

@@ -15,6 +15,7 @@ from .definition import OPS, Op, Spec, Tensors, first_tensor
 from .errors import Postponed
 from .memo import PLAIN, put, signature
 from .modes import state
+from .offsets import assert_offsets
 from .plan import picker
 from .routing import (
     EMPTY,
@@ -107,6 +108,7 @@ class SpecRunner:
         self, scalars: tuple[Any, ...], tensors: Tensors, numbers: Sequence[float]
     ) -> tuple[Tensor | None, ...]:
         args = self._spec.inputs(*tensors, *scalars, *numbers)
+        assert_offsets(args, self._spec.offsets(args))
         values, count = self._spec.reference(args), len(self._spec.outputs)
         for name, value in zip(self._spec.updates, values[count:], strict=True):
             getattr(args, name).copy_(value.view(getattr(args, name).shape))  # type: ignore[union-attr]

@@ -56,7 +56,7 @@ class Trace:
         self.target = target
         self.steps: list[Program | Product] = []
         self.copies: list[int] = []
-        self._op, self._spec = op, spec
+        self._op, self._spec, self._offsets = op, spec, spec.offsets(args)
         self._buffers: list[Any] = []
         self._indices: dict[torch.UntypedStorage, int] = {}  # of the buffers, by storage
         self._names = spec.tensor_names(args)
@@ -105,6 +105,10 @@ class Trace:
 
     def record(self, kernel: ModuleType) -> None:
         self._call(kernel.launch)
+        if self._offsets and self.steps:
+            from .offsets_step import offsets_step  # imports Triton
+
+            self.steps.insert(0, offsets_step(self, self._offsets))
 
     def scratch(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         tensor = torch.empty(shape, dtype=dtype, device="meta")

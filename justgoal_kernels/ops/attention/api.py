@@ -27,7 +27,7 @@ from ..common import (
 from . import reference
 from .cases import cases, example
 from .decoding import FEW_QUERIES, DecodingDispatcher, is_decoding
-from .fallback import fallback, is_plain, suits_cudnn
+from .fallback import declared_offsets, fallback, is_plain, suits_cudnn
 from .reference import Backward, Forward
 
 
@@ -267,7 +267,9 @@ _MATRICES = ("query", "key", "value", "output")
 _OP = Op(
     name="attention",
     functions={"attention": attention, "varlen_attention": varlen_attention},
-    forward=Spec("forward", Forward, ("output", "lse"), _allocate_forward, reference.forward, _work),
+    forward=Spec(
+        "forward", Forward, ("output", "lse"), _allocate_forward, reference.forward, _work, offsets=declared_offsets
+    ),
     backward=Spec(
         "backward",
         Backward,

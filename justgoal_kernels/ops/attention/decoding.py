@@ -10,8 +10,8 @@ from collections.abc import Callable
 from typing import Any, Literal
 
 import torch
-from torch.utils._python_dispatch import _disable_current_modes
 
+from ..._compat import is_zero_tensor, without_modes
 from ...runtime import memo, routing, selection
 from ...runtime.autograd import Route
 from ...runtime.definition import Op, Tensors
@@ -101,7 +101,7 @@ class DecodingDispatcher(Dispatcher):
             return None
         if not is_decoding(a.query.shape[2], length := a.key.shape[2]) or routing.is_empty(tensors):
             return None
-        if any(t is not None and (t.is_neg() or t._is_zerotensor()) for t in tensors):
+        if any(t is not None and (t.is_neg() or is_zero_tensor(t)) for t in tensors):
             return None
         family = family_of(tensors, length)
         if (ranges := self._ranges.get(key := (family, scalars, strict, a.query.device))) is None:
@@ -113,7 +113,7 @@ class DecodingDispatcher(Dispatcher):
             lengths = range(length // size * size, (length // size + 1) * size)
             if lengths not in ranges:
                 ranges[lengths] = None
-                with contextlib.suppress(Exception), _disable_current_modes():  # the ordinary route reports it
+                with contextlib.suppress(Exception), without_modes():  # the ordinary route reports it
                     ranges[lengths] = self._load(family, scalars, strict, a.query.device, target, lengths)
             if ranges[lengths]:
                 return ranges[lengths]

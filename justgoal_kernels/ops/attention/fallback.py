@@ -12,6 +12,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
 from ...runtime.autograd import torch_gradients
+from ...runtime.offsets import Offsets, assert_offsets
 from ...runtime.routing import transforming
 from ..common import is_real
 from . import reference
@@ -124,11 +125,13 @@ def _fused(a: Forward) -> Tensor | None:
         )
 
 
-def _check_offsets(side: str, offsets: Tensor, total: int, longest: int) -> None:
-    """Padding to `longest` would silently cut a longer sequence. These checks do not synchronise."""
-    steps = offsets.diff(prepend=offsets.new_zeros(1), append=offsets.new_full((1,), total))
-    torch._assert_async((steps >= 0).all(), f"cu_seq_{side} must rise from 0 to at most the number of rows")
-    torch._assert_async((steps[1:-1] <= longest).all(), f"a sequence is longer than max_{side}")
+def declared_offsets(a: Forward) -> list[Offsets]:
+    if a.cu_seq_q is None:
+        return []
+    return [
+        Offsets("cu_seq_q", a.query.shape[0], "the number of queries", longest="max_q"),
+        Offsets("cu_seq_k", a.key.shape[0], "the number of keys", longest="max_k"),
+    ]
 
 
 def fallback(a: Forward) -> Sequence[Tensor]:
@@ -137,11 +140,8 @@ def fallback(a: Forward) -> Sequence[Tensor]:
             raise ValueError("a nested query takes only the options of scaled_dot_product_attention")
         grouped = a.key.size(1) != a.query.size(1)
         return (F.scaled_dot_product_attention(*a[:4], a.dropout_p, a.right == 0, scale=a.scale, enable_gqa=grouped),)
-    eager = is_real(a.query) and not transforming()
-    if eager and a.cu_seq_q is not None and a.cu_seq_k is not None:
-        _check_offsets("q", a.cu_seq_q, len(a.query), a.max_q)
-        _check_offsets("k", a.cu_seq_k, len(a.key), a.max_k)
-    training = eager and torch.is_grad_enabled()
+    assert_offsets(a, declared_offsets(a))
+    training = is_real(a.query) and not transforming() and torch.is_grad_enabled()
     if (output := _fused(a)) is not None:
         if training and output.requires_grad and not a.dropout_p and not torch.jit.is_tracing():
             output = _SecondOrder.apply(a[4:], output, *a[:4])

@@ -7,13 +7,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..._compat import any_autocast
 from ...runtime.cases import Case, Draw
 from ...runtime.definition import Op, Spec, Tensors
 from ...runtime.dispatch import register
+from ...runtime.offsets import Offsets, assert_offsets
 from ..common import compute_dtype, empty, require_floating, require_integers, total_bytes, unsupported_dtype
 from . import conv_reference as reference
 from .conv_reference import Backward, Forward
-from .sequences import assert_rising, check_offsets, packed, sequence_count, token_rows
+from .sequences import check_offsets, declared_offsets, packed, sequence_count, token_rows
 
 
 def causal_conv1d(
@@ -68,14 +70,18 @@ def _is_plain(a: Forward) -> bool:
     return a.cu_seqlens is None and a.document_ids is None and a.initial_state is None and not a.return_state
 
 
+def _offsets(a: Forward) -> list[Offsets]:
+    return declared_offsets(a.input, a.cu_seqlens)
+
+
 def _by_reference(a: Forward) -> Sequence[Tensor]:
-    assert_rising(a.input, a.cu_seqlens)
+    assert_offsets(a, _offsets(a))
     return [result for result in reference.forward(a) if result is not None]
 
 
 def _fallback(a: Forward) -> Sequence[Tensor]:
     alike = all(tensor is None or tensor.dtype == a.input.dtype for tensor in (a.weight, a.bias))
-    if not (_is_plain(a) and alike and a.input.numel()) or torch._C._is_any_autocast_enabled():
+    if not (_is_plain(a) and alike and a.input.numel()) or any_autocast():
         return _by_reference(a)
     channels, width = a.weight.shape
     total = F.conv1d(F.pad(a.input.mT, (width - 1, 0)), a.weight[:, None], a.bias, groups=channels).mT
@@ -165,6 +171,7 @@ _run = register(
             lambda a: (empty(a.input), a.input.new_empty(_state_shape(a)) if a.return_state else None),
             reference.forward,
             work=lambda a: (0, 2 * total_bytes(a.input)),
+            offsets=_offsets,
         ),
         backward=Spec(
             "backward",

@@ -6,6 +6,7 @@ from torch import Tensor
 
 from ...runtime.definition import Op, Spec, Tensors
 from ...runtime.dispatch import register
+from ...runtime.offsets import Offsets, assert_offsets
 from ..common import (
     HALF,
     compute_dtype,
@@ -20,7 +21,7 @@ from ..common import (
 from . import delta_reference as reference
 from .delta_cases import cases, example
 from .delta_reference import Backward, Forward
-from .sequences import assert_rising, check_offsets, sequence_count, token_rows
+from .sequences import check_offsets, declared_offsets, sequence_count, token_rows
 
 
 def gated_delta_rule(
@@ -78,8 +79,12 @@ def _check(a: Forward) -> None:
         raise ValueError(f"initial_state must be [N, HV, K, V] = {list(shape)}, not {list(a.initial_state.shape)}")
 
 
+def _offsets(a: Forward) -> list[Offsets]:
+    return declared_offsets(a.q, a.cu_seqlens)
+
+
 def _fallback(a: Forward) -> Sequence[Tensor]:
-    assert_rising(a.q, a.cu_seqlens)
+    assert_offsets(a, _offsets(a))
     return [result for result in reference.forward(a, compute_dtype(a.q)) if result is not None]
 
 
@@ -116,7 +121,9 @@ _run = register(
     Op(
         name="gated_delta_rule",
         functions={"gated_delta_rule": gated_delta_rule},
-        forward=Spec("forward", Forward, ("output", "final_state"), _allocate_forward, reference.forward, _work),
+        forward=Spec(
+            "forward", Forward, ("output", "final_state"), _allocate_forward, reference.forward, _work, offsets=_offsets
+        ),
         backward=Spec(
             "backward",
             Backward,

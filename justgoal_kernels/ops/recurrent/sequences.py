@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ...runtime.cases import Draw
+from ...runtime.offsets import Offsets
 from ..common import require_integers, rows
 
 
@@ -31,11 +32,8 @@ def check_offsets(name: str, tokens: Tensor, cu_seqlens: Tensor | None) -> None:
         raise ValueError(f"with cu_seqlens the batch must be one packed row, but {name} has {tokens.shape[0]}")
 
 
-def assert_rising(tokens: Tensor, cu_seqlens: Tensor | None) -> None:
-    """On the device, so without synchronising."""
-    if cu_seqlens is not None:
-        steps = torch.cat([cu_seqlens[:1], cu_seqlens.diff(), tokens.shape[1] - cu_seqlens[-1:]])
-        torch._assert_async((steps >= 0).all(), "cu_seqlens must rise from 0 to at most the number of tokens")
+def declared_offsets(tokens: Tensor, cu_seqlens: Tensor | None) -> list[Offsets]:
+    return [] if cu_seqlens is None else [Offsets("cu_seqlens", tokens.shape[1], "the number of tokens")]
 
 
 def packed(draw: Draw, lengths: Sequence[int] | None) -> Tensor | None:
