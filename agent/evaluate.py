@@ -13,6 +13,7 @@ from justgoal_kernels.gate import VERSION
 from justgoal_kernels.gate.candidate import Candidate
 from justgoal_kernels.gate.samples import cases_of
 from justgoal_kernels.gate.stages import Gate, Trial, alive, require_gpu
+from justgoal_kernels.runtime.errors import lacks_memory
 from justgoal_kernels.runtime.tree import Kernel, read_tree
 
 from . import ledger, plan
@@ -75,6 +76,27 @@ def _admit_fastest(gate: Gate, trials: Sequence[Trial], rival_of: Rivals) -> Non
         gate.admit(finalists)
 
 
+def _wins(trial: Trial, shape_class: str) -> bool:
+    return beats_incumbent([each for each in trial.findings["times"].values() if each["class"] == shape_class])
+
+
+def _recheck_incumbents(gate: Gate, trials: Sequence[Trial], tree: Path) -> None:
+    """An incumbent that has kept a class on speed must also pass the parity cases that were added after it."""
+    passed: dict[Trial, Any] = {}
+    for trial in alive(trials):
+        for name, incumbent in trial.incumbents.items():
+            kernel = incumbent_of(tree, incumbent.candidate, name)
+            if kernel and not _wins(trial, name):
+                passed[incumbent] = kernel.evidence.get("errors", {})
+    gate.check_new_cases(passed)
+
+
+def _fault(incumbent: Trial) -> str | None:
+    """Why an incumbent is wrong, and so no rival. A full or a busy card says nothing about that."""
+    stage, reason = incumbent.failure or ("", "")
+    return reason if stage == "parity" and not lacks_memory(reason) and "timed out" not in reason else None
+
+
 def _verdict(variant: Variant, trial: Trial, machine: dict[str, Any] | None, finished: bool) -> list[ledger.Record]:
     candidate, findings = trial.candidate, trial.findings
     source = ledger.source_record(variant.template, candidate.cuda)
@@ -89,8 +111,9 @@ def _verdict(variant: Variant, trial: Trial, machine: dict[str, Any] | None, fin
     if trial.failure:
         verdict |= {"status": "rejected", "stage": trial.failure[0], "reason": trial.failure[1]}
     elif finished and "times" in findings:
-        times = findings["times"].values()
-        wins = [name for name in candidate.classes if beats_incumbent([t for t in times if t["class"] == name])]
+        wrong = {name: fault for name, each in trial.incumbents.items() if (fault := _fault(each))}
+        wins = [name for name in candidate.classes if name in wrong or _wins(trial, name)]
+        verdict |= {"wrong_incumbents": wrong} if wrong else {}
         incumbents = {name: each.candidate.hashes["source"] for name, each in trial.incumbents.items()}
         verdict |= {"status": "passed", "wins": wins, "incumbents": incumbents, "hashes": candidate.hashes}
         hidden = [n for n, each in trial.incumbents.items() if candidate.shape or each.candidate.arch != candidate.arch]
@@ -124,6 +147,8 @@ def evaluate(
             if card and depth == "admit":
                 rivals = functools.partial(_holder, tree, card.arch) if isinstance(tree, Path) else tree
                 _admit_fastest(gate, chosen, rivals)
+                if isinstance(tree, Path):
+                    _recheck_incumbents(gate, chosen, tree)
         finished = True
     finally:
         pairs = [_verdict(variant, trial, machine, finished) for variant, trial in zip(variants, trials, strict=True)]
@@ -138,6 +163,8 @@ def describe(verdict: ledger.Record) -> str:
         return f"{head}: {verdict['stage']}: {verdict['reason']}"
     if verdict["status"] == "passed":
         lines = [f"{head}: wins {', '.join(verdict['wins']) or 'no class'}"]
+        faults = dict.fromkeys(verdict.get("wrong_incumbents", {}).values())
+        lines += [f"    the incumbent is wrong on {fault}" for fault in faults]
         for case, times in verdict["times"].items():
             rivals = ", ".join(
                 f"{name} {times[name]:.1f}" for name in ("incumbent", "torch", "compile") if name in times

@@ -1,5 +1,7 @@
 """The gate with its GPU taken out. A kernel's source says how it fares: `SPEED = 2.0` or `WRONG = True`.
 
+`LATER = 'reason'` fails it on a case that is added after its admission.
+
 As a program, this is what the judge starts in its sandbox.
 """
 
@@ -51,6 +53,11 @@ class PretendGate(Gate):
                 trial.note("times", case.name, times | rival)
 
     measure = admit
+
+    def check_new_cases(self, passed):
+        for trial in passed:
+            if found := re.search(r"^LATER = '(.+)'", trial.candidate.python, re.MULTILINE):
+                trial.failure = "parity", f"a new case: {found[1]}"
 
 
 def examine_without_gpu(folder):

@@ -246,3 +246,18 @@ def test_the_first_kernel_for_an_architecture_must_beat_the_portable_one(folder,
         path.write_text(f"{SHIPPED.read_text()}SPEED = {speed}\n")
         assert main(["evaluate", str(folder), "--tree", str(tree)]) == main(["promote", "--tree", str(tree)]) == 0
         assert {kernel.arch for kernel in read_tree(tree, "rms_norm")} == archs
+
+
+@pytest.mark.parametrize(
+    ("failure", "replaced"), [("output holds NaN", True), ("CUDA out of memory", False), ("", False)]
+)
+def test_an_incumbent_that_fails_a_new_case_is_no_rival(folder, tmp_path, monkeypatch, failure, replaced):
+    monkeypatch.setattr(evaluate, "Gate", PretendGate)
+    monkeypatch.setattr(evaluate, "require_gpu", lambda: CARD)
+    tree, path = tmp_path / "tree", folder / "candidates/forward.py"
+    for lines in (f"LATER = {failure!r}", "SPEED = 0.9"):
+        path.write_text(f"{SHIPPED.read_text()}{lines}\n")
+        assert main(["evaluate", str(folder), "--tree", str(tree)]) == main(["promote", "--tree", str(tree)]) == 0
+    (kernel,) = read_tree(tree, "rms_norm")
+    assert ("SPEED" in kernel.path.read_text()) == replaced
+    assert ("wrong_incumbents" in ledger.read(tree / ledger.NAME)[-1]) == replaced

@@ -5,7 +5,7 @@ import logging
 import random
 import secrets
 import tempfile
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -114,7 +114,8 @@ class Gate:
         jobs: list[tuple[Trial, Path, Case, Target]] = []
         for trial in self._announce("compile", trials):
             path, home = trial.candidate.write(Path(self._folder.name) / str(id(trial))), self._home(trial)
-            cases = [case for kind in kinds for case, _ in self._cases(trial, kind) if case.name not in trial.plans]
+            done = {*trial.plans, *trial.findings.get("errors", ())}
+            cases = [case for kind in kinds for case, _ in self._cases(trial, kind) if case.name not in done]
             jobs += [(trial, path, case, home) for case in cases]
             if every_arch:
                 archs = PORTABLE_ARCHS if trial.candidate.arch == "portable" else (home.arch,)
@@ -217,6 +218,13 @@ class Gate:
         self.static(trials)
         self.compile(trials, ("timed",))
         self.time(trials, rivals=("torch",))
+
+    def check_new_cases(self, passed: Mapping[Trial, Mapping[str, Any]]) -> None:
+        """Parity for admitted kernels, on the cases that are not among the errors that their evidence holds."""
+        for trial, errors in passed.items():
+            trial.findings["errors"] = dict(errors)
+        self.compile(list(passed), ("parity",))
+        self.parity(list(passed))
 
     def admit(self, trials: Sequence[Trial]) -> None:
         """All five stages."""
