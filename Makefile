@@ -11,7 +11,7 @@ test-%: export JG_CACHE_DIR ?= $(CURDIR)/build/cache
 # The workers fill the cores already.
 test-%: export OMP_NUM_THREADS ?= 1
 
-.PHONY: demo test lint test-newest test-oldest test-gpu bench release
+.PHONY: demo test lint test-newest test-oldest test-gpu test-models bench release
 .NOTPARALLEL:
 
 demo: .venv/ready
@@ -35,6 +35,11 @@ test-oldest: .venv-oldest/ready
 	$(OLDEST)/python $(PYTEST) $(WORKERS) -m "not large and not slow"
 	TRITON_INTERPRET=1 $(OLDEST)/python $(PYTEST) $(WORKERS) -m "kernels and not slow" \
 		$(patsubst %,tests/test_%.py,properties autograd dispatch override adamw muon)
+
+# Every model in transformers' auto mappings, patched, on its oldest and its newest supported version.
+test-models: .venv/ready .venv-oldest/ready
+	$(NEWEST)/python $(PYTEST) $(WORKERS) --all-models tests/test_patch_sweep.py
+	$(OLDEST)/python $(PYTEST) $(WORKERS) --all-models tests/test_patch_sweep.py
 
 # For a GPU node with no network: it installs nothing, and needs torch, pytest and pytest-xdist in $(PYTHON).
 test-gpu:
@@ -63,5 +68,6 @@ $(UV):
 # Triton 3.6's interpreter fails on loops with a run-time bound under NumPy 2.4.
 .venv-oldest/ready: pyproject.toml | $(UV)
 	$(UV) venv --quiet --allow-existing --python .venv-uv/bin/python .venv-oldest
-	$(UV) pip install --python .venv-oldest "torch==2.11.*" "numpy<2.4" ninja pytest pytest-xdist --editable .
+	$(UV) pip install --python .venv-oldest "torch==2.11.*" "numpy<2.4" "transformers==5.17.*" \
+		ninja pytest pytest-xdist --editable .
 	touch $@

@@ -185,7 +185,7 @@ def async_collective_tensor() -> Any:
 
 _frames = [
     _find(f"torch:_C._dynamo.eval_frame.{name}")
-    for name in ("set_code_exec_strategy", "_FrameExecStrategy", "_FrameAction.SKIP")
+    for name in ("set_code_exec_strategy", "_FrameExecStrategy", "_FrameAction.SKIP", "_FrameAction.DEFAULT")
 ]
 _settings = _find("torch.compiler.config:_config")
 _UNSET = _find("torch.utils._config_module:_UNSET_SENTINEL")
@@ -194,10 +194,11 @@ _HAS_DISPATCH_CACHE = _find("torch:ops.aten.rms_norm.default._dispatch_cache") i
 CAN_OVERRIDE = _HAS_DISPATCH_CACHE and all(each is not None for each in (*_frames, _settings, _UNSET, destroy_library))
 
 
-def hide_from_dynamo(code: CodeType) -> None:
-    """As `torch.compiler.disable`, but at no cost in each call."""
-    set_strategy, strategy, skip = _frames
-    set_strategy(code, strategy(skip, skip))
+def hide_from_dynamo(code: CodeType, and_callees: bool = True) -> None:
+    """Dynamo starts no graph at this code, at no cost in each call. It still traces it as part of another's."""
+    set_strategy, strategy, skip, default = _frames
+    if all(each is not None for each in _frames):
+        set_strategy(code, strategy(skip, skip if and_callees else default))
 
 
 def invalidate_compiled(overloads: Sequence[Any], tag: str | None) -> None:
@@ -219,24 +220,35 @@ _UNKNOWN = {"unknown": None}
 saved_tensors_hooks = _find("torch:_C._autograd._top_saved_tensors_default_hooks", lambda ignore_is_tracing: _UNKNOWN)
 function_modes = _find("torch.overrides:_get_current_function_mode_stack", lambda: [_UNKNOWN])
 DeviceContext = _find("torch.utils._device:DeviceContext", _Absent)
-_global_hooks = _find("torch.nn.modules.module:_global_forward_hooks", _UNKNOWN)
-_global_pre_hooks = _find("torch.nn.modules.module:_global_forward_pre_hooks", _UNKNOWN)
+function_mode_count = _find("torch:_C._len_torch_function_stack", lambda: 1)
+builtin_linear = _find("torch:_C._nn.linear")
+builtin_sdpa = _find("torch:_C._nn.scaled_dot_product_attention")
+_after_forward, _before_forward, _after_backward, _before_backward = (
+    _find(f"torch.nn.modules.module:_global_{kind}_hooks", _UNKNOWN)
+    for kind in ("forward", "forward_pre", "backward", "backward_pre")
+)
 _exclude = _find("torch:_C._SetExcludeDispatchKeyGuard")
 _keys = _find("torch:_C.DispatchKey")
 CAN_RESTORE_AUTOGRAD = _exclude is not None and _keys is not None
 
 
 def has_hooks(module: Any) -> bool:
-    """Whether calling the module runs a hook of its own, or a global forward hook."""
+    """Whether calling the module runs a hook, its own or a global one."""
     try:
         own = module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks
     except AttributeError:
         return True
-    return bool(own or _global_hooks or _global_pre_hooks)
+    return bool(own or _after_forward or _before_forward or _after_backward or _before_backward)
 
 
-def has_gradient_hooks(tensor: Tensor) -> bool:
-    return bool(getattr(tensor, "_backward_hooks", True))
+def forward_hooks(module: Any) -> Any:
+    """All that may read the module's result."""
+    return [*getattr(module, "_forward_hooks", _UNKNOWN).values(), *_after_forward.values()]
+
+
+def base_of(tensor: Tensor) -> Tensor | None:
+    """The tensor that this one is a view of, if that can be read."""
+    return getattr(tensor, "_base", None)
 
 
 def version_of(tensor: Tensor) -> int | None:
@@ -257,6 +269,19 @@ def autograd_restored() -> Any:
     """Inside a library op, which runs below autograd, lets it record again. It needs `CAN_RESTORE_AUTOGRAD`."""
     with _exclude(_keys.AutogradFunctionality, False), _exclude(_keys.ADInplaceOrView, False):
         yield
+
+
+# For tensors that are made when they are read. Without one of these, logits and masks are made at once.
+
+_LAZY = [
+    _find("torch:Tensor._make_wrapper_subclass"),
+    _find("torch:_C._disabled_torch_function_impl"),
+    _find("torch.utils._mode_utils:no_dispatch"),
+    _find("torch:_C._AutoDispatchBelowADInplaceOrView"),
+    _find("torch:ops.aten._to_copy.default"),
+]
+make_wrapper_subclass, no_torch_function, no_dispatch, below_version_counters, to_copy = _LAZY
+HAS_LAZY_TENSORS = all(each is not None for each in _LAZY)
 
 
 # For compiling and for the gate. Importing the package must not load Triton or Dynamo, so these are found on first use.

@@ -17,6 +17,7 @@ def pytest_configure():
 
 def pytest_addoption(parser):
     parser.addoption("--examples", type=int, help="how many random calls each op gets; default: 40 on a GPU, or 2")
+    parser.addoption("--all-models", action="store_true", help="patch every model of transformers, not a sample")
 
 
 def pytest_generate_tests(metafunc):

@@ -3,6 +3,9 @@
 import pytest
 import torch
 
+from justgoal_kernels.integrations.patch.logits import LazyLogits
+from justgoal_kernels.runtime.modes import observed
+
 transformers = pytest.importorskip("transformers")
 
 VOCABULARY = 256
@@ -76,6 +79,18 @@ def step(model, inputs):
     loss = model(**inputs).loss
     loss.backward()
     return {"loss": loss.detach()} | {name: p.grad for name, p in model.named_parameters() if p.requires_grad}
+
+
+def ops_of(model, inputs):
+    """The names of our ops that a forward calls."""
+    seen = []
+    with observed(lambda op, args: seen.append(op.name)):
+        model(**inputs)
+    return seen
+
+
+def is_lazy(logits):
+    return isinstance(logits, LazyLogits) and not logits.is_made
 
 
 def steps(model, inputs):

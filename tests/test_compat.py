@@ -14,13 +14,17 @@ from justgoal_kernels import _compat
 PACKAGE = ROOT / "justgoal_kernels"
 PUBLIC_IN_TRITON = ("triton.language", "triton.tools.tensor_descriptor")
 NAMED_TUPLE = {"_make", "_replace", "_asdict", "_fields", "_field_defaults"}
-NOT_YET_MOVED = ("integrations/patch/",)
+MODULE_TABLES = {"_modules", "_parameters", "_buffers"}  # nn.Module's own, which every pickle of one holds
 
 
 def private_names(source):
     """Imports from private modules, and private attributes of anything but `self`."""
     for node in ast.walk(ast.parse(source)):
-        if isinstance(node, ast.Attribute) and re.match("_[^_]", node.attr) and node.attr not in NAMED_TUPLE:
+        if (
+            isinstance(node, ast.Attribute)
+            and re.match("_[^_]", node.attr)
+            and node.attr not in NAMED_TUPLE | MODULE_TABLES
+        ):
             if ast.unparse(node.value) not in ("self", "cls", "super()"):
                 yield ast.unparse(node)
         elif isinstance(node, ast.Import | ast.ImportFrom):
@@ -47,7 +51,11 @@ def test_the_search_finds_each_kind(line):
 
 def test_no_other_module_uses_a_private_name():
     paths = {str(path.relative_to(PACKAGE)): path for path in PACKAGE.rglob("*.py")}
-    others = {name: path for name, path in paths.items() if not name.startswith(("_compat.py", *NOT_YET_MOVED))}
+    others = {
+        name: path
+        for name, path in paths.items()
+        if not name.startswith(("_compat.py", "integrations/transformers/versions.py"))
+    }
     assert [(name, each) for name, path in others.items() for each in private_names(path.read_text())] == []
 
 
@@ -70,11 +78,10 @@ def test_a_late_name_that_is_missing_says_what_was_checked(monkeypatch):
 
 def test_what_cannot_be_told_counts_as_hooked():
     module, x = torch.nn.Identity(), torch.ones(1, requires_grad=True)
-    assert not (_compat.has_hooks(module) or _compat.has_gradient_hooks(x) or _compat.version_of(x))
+    assert not (_compat.has_hooks(module) or _compat.forward_hooks(module) or _compat.version_of(x))
     module.register_forward_hook(print)
-    x.register_hook(print)
-    assert _compat.has_hooks(module) and _compat.has_gradient_hooks(x)
-    assert all(ask(object()) for ask in (_compat.has_hooks, _compat.has_gradient_hooks, _compat.saves_through_hooks))
+    assert _compat.has_hooks(module) and _compat.forward_hooks(module) == [print]
+    assert all(ask(object()) for ask in (_compat.has_hooks, _compat.forward_hooks, _compat.saves_through_hooks))
 
 
 @pytest.mark.kernels

@@ -166,7 +166,7 @@ def test_an_activation_is_known_by_what_it_computes(activation, fused):
 
 
 @pytest.mark.parametrize(
-    ("cls", "ops", "left"), [(Scores, {"qk_norm_rope"}, 0), (ReusedScores, {"rope"}, 0), (ReversedScores, set(), 1)]
+    ("cls", "ops", "left"), [(Scores, {"qk_norm_rope"}, 0), (ReusedScores, {"rope"}, 1), (ReversedScores, set(), 1)]
 )
 def test_norms_join_a_rotation_only_if_nothing_reads_them_first(cls, ops, left):
     found, report = swapped(cls())
@@ -284,3 +284,66 @@ def test_skip_bad_arguments_and_a_patch_that_does_nothing():
             function(Block)
     with pytest.warns(UserWarning, match="nothing to swap in Linear"):
         jg.patch(nn.Linear(2, 2))
+
+
+class InPlaceFirst(Block):
+    def forward(self, x):
+        h = x + x.flip(0)
+        return F.relu(h, inplace=True) + self.second(h)
+
+
+class Watched(Block):
+    def forward(self, x):
+        h = x + x.flip(0)
+        output = self.second(h)
+        h.register_hook(lambda grad: 2 * grad)
+        return output + h
+
+
+@pytest.mark.parametrize("cls", [InPlaceFirst, Watched])
+def test_a_rewrite_that_other_steps_could_notice_is_dropped_and_reported(cls):
+    ops, report = swapped(cls())
+    assert "add_rms_norm" not in ops and "could tell the difference" in str(report)
+
+
+class DetachedNorm(Norm):
+    def forward(self, x):
+        return x * (x.detach().square().mean(-1, keepdim=True) + self.eps).rsqrt() * self.scale
+
+
+class RecordingNorm(Norm):
+    def forward(self, x):
+        self.largest = x.max()
+        return F.rms_norm(x, (16,), self.scale, self.eps)
+
+
+class CUDANorm(Norm):
+    def forward(self, x):
+        raise NotImplementedError("only on a GPU")
+
+
+@pytest.mark.parametrize(
+    ("cls", "words"),
+    [(DetachedNorm, "but other gradients"), (RecordingNorm, "keeps state"), (CUDANorm, "NotImplementedError: only on")],
+)
+def test_the_report_says_why_a_probe_failed(cls, words):
+    (left,) = jg.patch(nn.Sequential(cls(), nn.RMSNorm(16))).left
+    assert words in left.reason
+
+
+def test_settings_that_change_after_the_patch_count():
+    report = jg.patch(patched := copy.deepcopy(model := nn.Sequential(Norm(), MLP(nn.GELU("tanh")), Norm())))
+    for each in (patched, model):
+        each[0].formula, each[1].activation.approximate, each[2].eps = "offset", "none", 0.5
+    assert_same(patched, model)
+    assert [entry.name for entry in report.bypassed] == ["0", "1"]
+
+
+@pytest.mark.parametrize(("cls", "other"), [(Norm, DetachedNorm), (Three, Changing)])
+def test_a_forward_whose_code_is_reloaded_in_place_runs(cls, other, monkeypatch):
+    """As IPython's autoreload does it."""
+    jg.patch(old := copy.deepcopy(model := cls()))
+    monkeypatch.setattr(cls.forward, "__code__", other.forward.__code__)
+    jg.patch(nn.Sequential(new := copy.deepcopy(model), nn.RMSNorm(1)))
+    for each in (old, new):
+        assert_same(each, model)

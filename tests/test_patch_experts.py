@@ -5,11 +5,10 @@ import pickle
 
 import pytest
 import torch
-from families import assert_same_step, batch, build, step, transformers
+from families import assert_same_step, batch, build, ops_of, step, transformers
 from support import DEVICE, HALF
 
 import justgoal_kernels as jg
-from justgoal_kernels.runtime.modes import observed
 
 _ROUTED = {"num_experts_per_tok": 2, "moe_intermediate_size": 32}
 _LATENT = {"q_lora_rank": 16, "kv_lora_rank": 16, "qk_rope_head_dim": 16, "qk_nope_head_dim": 8, "v_head_dim": 8}
@@ -33,10 +32,7 @@ def model_of(family, **changes):
 
 
 def calls_of_moe(model):
-    seen = []
-    with observed(lambda op, args: seen.append(op.name)):
-        model(**batch())
-    return seen.count("moe")
+    return ops_of(model, batch()).count("moe")
 
 
 @pytest.mark.parametrize("family", MODELS)
@@ -88,14 +84,31 @@ def test_it_compiles_to_one_graph():
 @pytest.mark.parametrize(
     ("spoil", "words"),
     [
-        (lambda module: setattr(module, "act_fn", torch.nn.ReLU()), "a probe found no"),
+        (lambda module: setattr(module, "act_fn", torch.nn.ReLU()), "a probe found other results"),
         (lambda module: setattr(module, "has_gate", False), "no plain gated MLPs"),
-        (lambda module: setattr(module.config, "_experts_implementation", "sonicmoe"), "set to sonicmoe"),
     ],
 )
-def test_what_one_layer_prevents_leaves_all_alone(spoil, words):
+def test_experts_that_differ_are_left_alone(spoil, words):
     model = model_of("mixtral")
     spoil(model.model.layers[1].mlp.experts)
-    reasons = [entry.reason for entry in jg.patch(model).left if entry.what == "moe"]
-    assert len(reasons) == 2 and all(words in reason for reason in reasons)
-    assert model.config._experts_implementation != "justgoal"
+    (left,) = [entry for entry in jg.patch(model).left if entry.what == "experts"]
+    assert left.name == "model.layers.1.mlp.experts" and words in left.reason
+
+
+@pytest.mark.parametrize("change", ["function", "gate", "hook"])
+def test_what_changes_after_the_patch_still_counts(change, monkeypatch):
+    model = model_of("mixtral")
+    report = jg.patch(patched := copy.deepcopy(model))
+    registry = transformers.integrations.moe.ALL_EXPERTS_FUNCTIONS
+    own = registry["batched_mm"]
+    for each in (model, patched):
+        each.set_experts_implementation("batched_mm")
+        for layer in each.model.layers:
+            if change == "function":
+                monkeypatch.setitem(registry._local_mapping, "batched_mm", lambda *args: 2 * own(*args))
+            elif change == "gate":
+                layer.mlp.experts._apply_gate = lambda values: values.chunk(2, -1)[0]
+            else:
+                layer.mlp.experts.act_fn.register_forward_hook(lambda module, args, output: 2 * output)
+    assert_same_step(step(patched, batch()), step(model, batch()))
+    assert [entry.what for entry in report.bypassed] == ["experts"] * 2

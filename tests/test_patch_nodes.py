@@ -1,8 +1,6 @@
 """The autograd nodes that a patched model builds around the kernels: what they keep, and the gradients they give."""
 
 import copy
-import gc
-import weakref
 
 import pytest
 import torch
@@ -37,6 +35,59 @@ class InPlace(Layer):
         x = self.norm(x)
         residual += x.detach()
         return residual + x.detach()
+
+
+class Gated(nn.Module):
+    def __init__(self, bias):
+        super().__init__()
+        self.gate, self.up, self.down = (nn.Linear(16, 16, bias) for _ in range(3))
+
+    def forward(self, x, mask=None):
+        x = apply_mask(x, mask)
+        return self.down(F.silu(self.gate(x)) * self.up(x))
+
+
+def apply_mask(x, mask):
+    if mask is not None:
+        x = (x * mask).to(x.dtype)
+    return x
+
+
+class Nested(nn.Module):
+    def __init__(self, bias):
+        super().__init__()
+        self.norm, self.mlp = nn.RMSNorm(16), Gated(bias)
+
+    def forward(self, x):
+        return x + self.mlp(self.norm(x))
+
+
+class Branching(Nested):
+    def forward(self, x):
+        residual = x
+        x = self.norm(x)
+        if x.ndim == 2:
+            x = self.mlp(x=x)
+        return residual + x
+
+
+class Scaling(Nested):
+    def forward(self, x):
+        h = self.norm(x)
+        h.data.mul_(3)
+        return x + self.mlp(h)
+
+
+class ScalingChild(Gated):
+    def forward(self, x):
+        x.data.mul_(3)
+        return self.down(F.silu(self.gate(x)) * self.up(x))
+
+
+class ScaledInside(Nested):
+    def __init__(self, bias):
+        super().__init__(bias)
+        self.mlp = ScalingChild(bias)
 
 
 @pytest.fixture(autouse=True)
@@ -107,22 +158,51 @@ def test_the_residual_shares_the_norms_node_unless_it_is_changed_in_place(pair):
     assert_same_gradients(pair(InPlace), lambda model, x: model(y := x * 2).sum() + y.sin().sum())
 
 
+def saved_storages(output):
+    """Of the tensors that a backward pass from here would read."""
+    found, pending = set(), [output.grad_fn]
+    while pending:
+        node = pending.pop()
+        pending += [each for each, _ in node.next_functions if each is not None]
+        saved = [*getattr(node, "saved_tensors", ()), *(getattr(node, n) for n in dir(node) if n.startswith("_saved_"))]
+        found |= {each.untyped_storage().data_ptr() for each in saved if isinstance(each, torch.Tensor)}
+    return found
+
+
+@pytest.mark.parametrize("cls", [Layer, Nested, Branching])
 @pytest.mark.parametrize(("skip", "hooked", "kept"), [((), False, 0), (["recompute"], False, 2), ((), True, 1)])
-def test_linear_layers_keep_no_input_that_can_be_made_again(pair, skip, hooked, kept, monkeypatch):
+def test_linear_layers_keep_no_input_that_can_be_made_again(pair, cls, skip, hooked, kept):
     """FSDP hooks the result of a norm whose weight it frees, so that one must stay."""
-    model, inputs, linear = pair(skip=skip)[0], [], F.linear
-    if hooked:
-        model.norm.register_forward_hook(lambda module, args, output: output.register_hook(lambda _: None) and None)
+    x, counts = torch.randn(3, 16, device=DEVICE, requires_grad=True), []
+    for model in (pair(cls)[0], pair(cls, skip=["recompute"])[0], pair(cls, skip=skip)[0]):
+        if hooked and len(counts) == 2:
+            model.norm.register_forward_hook(lambda module, args, output: None)
+        counts.append(len(saved_storages(model(x))))
+    assert (counts[1] - counts[0], counts[2] - counts[0]) == (2, kept)
 
-    def noting(x, *args):
-        inputs.append(weakref.ref(x.untyped_storage()))
-        return linear(x, *args)
 
-    monkeypatch.setattr(F, "linear", noting)
-    output = model(torch.randn(3, 16, device=DEVICE, requires_grad=True))
-    gc.collect()
-    assert len(inputs) == 3 and len({id(each()) for each in inputs if each() is not None}) == kept
-    output.sum().backward()
+def _set_data(module, args, output):
+    output.data = 3 * output.data
+
+
+def _scale_input(module, args, kwargs):
+    (*args, *kwargs.values())[0].data.mul_(3)
+
+
+@pytest.mark.parametrize(
+    ("cls", "change"),
+    [
+        *((cls, lambda model: model.norm.register_forward_hook(_set_data)) for cls in (Layer, Nested, Branching)),
+        (Branching, lambda model: model.mlp.register_forward_pre_hook(_scale_input, with_kwargs=True)),
+        (Scaling, None),
+        (ScaledInside, None),
+    ],
+)
+def test_an_input_that_changed_behind_autograds_back_is_not_recomputed(pair, cls, change):
+    models = pair(cls)
+    for each in models if change else ():
+        change(each)
+    assert_same_gradients(models, lambda model, x: model(x).sin().sum())
 
 
 @pytest.mark.parametrize("skip", [(), ["recompute"]])

@@ -1,13 +1,18 @@
 """Hybrid models, whose linear attention layers are patched too."""
 
 import copy
+import functools
+import types
 
+import auto_models
 import pytest
 import torch
-from families import assert_same_step, batch, batches, build, errors, step, steps
+import torch.nn.functional as F
+from families import assert_same_step, batch, batches, build, errors, step, steps, transformers
 from support import DEVICE, HALF
 
 import justgoal_kernels as jg
+from justgoal_kernels.integrations.transformers import documents
 from justgoal_kernels.runtime.modes import observed
 
 OPS = {"causal_conv1d", "gated_delta_rule", "gated_rms_norm"}
@@ -35,9 +40,13 @@ def pair(family, **changes):
 
 def outputs_and_gradients(model, pieces):
     model.zero_grad()
-    hidden = torch.cat([model.model(**piece, use_cache=False).last_hidden_state.flatten(0, 1) for piece in pieces])
+    hidden = torch.cat(
+        [model.model(**{"use_cache": False} | piece).last_hidden_state.flatten(0, 1) for piece in pieces]
+    )
     (hidden * torch.arange(hidden.numel()).view(hidden.shape).cos()).sum().backward()
-    return {"hidden": hidden.detach()} | {name: p.grad for name, p in model.model.named_parameters()}
+    return {"hidden": hidden.detach()} | {
+        name: p.grad for name, p in model.model.named_parameters() if p.grad is not None
+    }
 
 
 @each_family
@@ -74,6 +83,82 @@ def test_packed_documents_are_as_if_each_ran_alone(family, marks):
     assert_same_step(outputs_and_gradients(patched, [packed]), alone)
     if marks == "positions":
         assert not torch.allclose(outputs_and_gradients(model, [packed])["hidden"], alone["hidden"], atol=1e-2)
+
+
+OFFSETS = torch.tensor([0, 5, 12], dtype=torch.int32)
+RESTARTING = torch.cat([torch.arange(5), torch.arange(7)])[None]
+TRL_ARGUMENTS = {"position_ids": RESTARTING, "seq_idx": (torch.arange(12) >= 5).int()[None]}
+TRL_ARGUMENTS |= {"cu_seq_lens_q": F.pad(OFFSETS, (0, 3), value=12), "max_length_q": 7, "max_length_k": 7}
+TRL_ARGUMENTS["cu_seq_lens_k"] = TRL_ARGUMENTS["cu_seq_lens_q"]
+
+
+def assert_two_documents(patched, model, **packing):
+    tokens = batch(length=12)["input_ids"][:1]
+    alone = outputs_and_gradients(model, [{"input_ids": each} for each in tokens.split([5, 7], 1)])
+    assert_same_step(outputs_and_gradients(patched, [{"input_ids": tokens} | packing]), alone)
+
+
+@pytest.mark.parametrize("attention", ["sdpa", "eager"])
+@pytest.mark.parametrize(
+    "marks",
+    [
+        {"attention_mask": torch.ones(1, 12), "position_ids": RESTARTING},
+        {"attention_mask": torch.ones(1, 12), "position_ids": RESTARTING.sort().values * 500},
+        {"cu_seq_lens_q": OFFSETS},
+    ],
+)
+def test_what_attention_takes_for_one_document_is_one_in_every_layer(attention, marks):
+    model, patched = pair("qwen3_5_text", attention=attention)
+    inputs = {"input_ids": batch(length=12)["input_ids"][:1]} | marks
+    found = outputs_and_gradients(patched, [inputs])
+    inputs.pop("cu_seq_lens_q", None)  # which the unpatched layers ignore or refuse
+    assert_same_step(found, outputs_and_gradients(model, [inputs]))
+
+
+def test_padding_in_one_row_does_not_change_another():
+    patched, inputs = pair("qwen3_5_text")[1], batch("packed")
+    mask = torch.ones(2, 24, dtype=torch.long)
+    whole = patched(**inputs, attention_mask=mask).logits[0]
+    mask[1, 0] = 0
+    torch.testing.assert_close(patched(**inputs, attention_mask=mask).logits[0], whole)
+
+
+def test_the_documents_of_another_librarys_attention_are_kept_apart_too(monkeypatch):
+    model, patched = pair("qwen3_5_text", attention="sdpa")
+    registry = transformers.modeling_utils.ALL_ATTENTION_FUNCTIONS
+    monkeypatch.setitem(registry._local_mapping, "sdpa", functools.partial(registry["sdpa"]))
+    assert_two_documents(patched, model, position_ids=RESTARTING)
+
+
+def test_flash_attention_takes_its_documents_from_offsets_or_positions():
+    model, hidden = types.SimpleNamespace(), torch.empty(1, 12, 1)
+    model.config = types.SimpleNamespace(_attn_implementation="flash_attention_2")
+
+    def starts(options, positions, mask=None):
+        masks = {"full_attention": mask, "linear_attention": mask}
+        ids = documents.with_documents(model, options, masks, hidden, positions, None).get(documents.DOCUMENTS)
+        return None if ids is None else ids[0].diff().nonzero().flatten().tolist()
+
+    assert starts(TRL_ARGUMENTS, None) == starts({}, RESTARTING) == [4]
+    assert starts({"cu_seq_lens_q": OFFSETS}, None) is starts(TRL_ARGUMENTS, RESTARTING, torch.ones(1, 12)) is None
+
+
+@pytest.mark.parametrize("family", ["qwen3_5_text", "qwen4_text"])
+@pytest.mark.parametrize("use_cache", [False, True])
+def test_trls_packed_arguments(family, use_cache):
+    if family not in transformers.CONFIG_MAPPING:
+        pytest.skip("this transformers has no such model")
+    model = auto_models.build(family, vision=False)
+    for layer in model.model.layers:
+        if hasattr(layer, "linear_attn"):
+            layer.linear_attn.A_log.data -= 6
+    jg.patch(patched := copy.deepcopy(model))
+    if use_cache and family == "qwen3_5_text":  # whose attention then sees one document
+        inputs = {"input_ids": batch(length=12)["input_ids"][:1], "position_ids": RESTARTING, "use_cache": True}
+        found = outputs_and_gradients(patched, [inputs | TRL_ARGUMENTS])
+        assert_same_step(found, outputs_and_gradients(model, [inputs]))
+    else:
+        assert_two_documents(patched, model, **TRL_ARGUMENTS, use_cache=use_cache)
 
 
 @each_family

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import types
 
 import pytest
 import torch
@@ -13,6 +14,7 @@ from families import (
     batch,
     batches,
     build,
+    is_lazy,
     step,
     steps,
     transformers,
@@ -23,6 +25,7 @@ import justgoal_kernels as jg
 from justgoal_kernels.runtime.modes import observed
 
 pytest.importorskip("accelerate")
+WINDOWED = types.SimpleNamespace(sliding_window=8)
 
 
 def trainer(model, folder, optimizer=None, **changes):
@@ -72,9 +75,9 @@ def test_mixed_precision_keeps_the_logits_lazy_and_unpatch_still_works(tmp_path)
     expected = history(trainer(build("gemma2"), tmp_path, bf16=True, max_steps=1))
     assert history(trainer(model, tmp_path, bf16=True, max_steps=1)) == pytest.approx(expected, rel=2e-2)
     logits = model(**batch()).logits
-    assert logits.made is None and logits[0].dtype == torch.float32
+    assert is_lazy(logits) and logits[0].dtype == torch.float32
     jg.unpatch(model)
-    assert isinstance(model(**batch()).logits, torch.Tensor)
+    assert type(model(**batch()).logits) is torch.Tensor
 
 
 @pytest.mark.parametrize("order", ["patch first", "patch last"])
@@ -93,13 +96,13 @@ def test_lora(order, head):
         jg.patch(patched)
     model, patched = adapted(model), adapted(patched)
     if order == "patch last":
-        assert [entry.what for entry in jg.patch(patched).left] == ["head"] * len(head)
+        assert ("head" in [entry.what for entry in jg.patch(patched).left]) == bool(head)
     results = []
     for each in (patched, model):
         torch.manual_seed(4)
         results.append(step(each, batch("right")))
     assert_same_step(*results)
-    assert isinstance(patched(**batch()).logits, torch.Tensor) == bool(head)
+    assert is_lazy(patched(**batch()).logits) != bool(head)
     torch.testing.assert_close(*(each.merge_and_unload().eval()(**batch()).logits for each in (patched, model)))
 
 
@@ -121,17 +124,17 @@ def test_the_whole_model_compiles_to_one_graph(family, layout):
 
 
 @pytest.mark.kernels
-def test_compiled_attention_takes_a_mask_only_for_padding_between_tokens():
-    from justgoal_kernels.integrations.patch import attention, masks
+def test_compiled_attention_takes_a_mask_only_for_padding_that_follows_a_token():
+    from justgoal_kernels.integrations.transformers import attention, masks
 
     @torch.compile(fullgraph=True, backend="inductor" if DEVICE == "cuda" else "aot_eager")
     def ours(q, k, v, sinks, padding):
-        mask = masks.describe(2, 12, 12, attention_mask=padding)._replace(window=7)
-        return attention.forward(None, q, k, v, mask, s_aux=sinks)[0] * padding[..., None, None]
+        mask = masks.describe(2, 12, 12, attention_mask=padding, local_size=8, config=WINDOWED, device=q.device)
+        return attention.by_name(None, q, k, v, mask, s_aux=sinks)[0]
 
     def oracle(q, k, v, sinks, padding):
         options = {"is_causal": True, "window_size": (7, -1), "enable_gqa": True, "sinks": sinks}
-        return jg.attention(q, k, v, padding[:, None, None], **options).transpose(1, 2) * padding[..., None, None]
+        return jg.attention(q, k, v, padding[:, None, None], **options).transpose(1, 2)
 
     for layout in ("left", "right", "holes"):
         padding, masked = batch(layout, 12, DEVICE)["attention_mask"].bool(), []
@@ -139,7 +142,39 @@ def test_compiled_attention_takes_a_mask_only_for_padding_between_tokens():
         assert_same_function(*(functools.partial(each, padding=padding) for each in (ours, oracle)), *inputs, ulps=4)
         with observed(lambda op, args, masked=masked: masked.append(args.attn_mask is not None)):
             ours(*inputs, padding=padding)
-        assert masked == [True] * (layout == "holes")
+        assert masked == [True] * (layout != "left")
+
+
+def test_a_model_inside_a_compiled_function_returns_ordinary_logits():
+    jg.patch(patched := copy.deepcopy(model := build("llama", num_hidden_layers=1)))
+    torch.compiler.reset()
+    output = torch.compile(lambda inputs: patched(**inputs), fullgraph=True, backend="eager")(batch("right"))
+    expected = model(**batch("right"))
+    assert type(output.logits) is torch.Tensor
+    torch.testing.assert_close((output.loss, output.logits[1]), (expected.loss, expected.logits[1]))
+
+
+def test_a_layer_that_is_adapted_after_the_patch_compiles_with_its_other_fusions():
+    jg.patch(patched := copy.deepcopy(model := build("qwen3", num_hidden_layers=1, attention_bias=True)))
+    for each in (patched, model):
+        each.model.layers[0].self_attn.o_proj.register_forward_hook(lambda module, args, output: 2 * output)
+    graphs = []
+    torch.compiler.reset()
+    patched.model.layers[0].compile(fullgraph=True, backend=lambda graph, inputs: graphs.append(graph) or graph)
+    assert_same_step(step(patched, batch()), step(model, batch()))
+    assert "justgoal.qk_norm_rope" in graphs[0].code
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("family", ["llama", "gpt2"])
+def test_checkpointing_repeats_each_layer_the_way_it_ran(family, reentrant):
+    jg.patch(patched := copy.deepcopy(model := build(family)))
+    patched.gradient_checkpointing_enable({"use_reentrant": reentrant})
+    masks = []
+    with observed(lambda op, args: op.name == "attention" and masks.append(args.attn_mask)):
+        found = step(patched, batch("packed"))
+    assert masks == [None] * 4
+    assert_same_step(found, step(model, batch("packed")))
 
 
 def test_a_compiled_models_logits_are_those_of_before_the_head_changed():

@@ -5,8 +5,7 @@ import pickle
 
 import pytest
 import torch
-import torch.nn.functional as F
-from families import assert_same_step, batch, build, config, step, transformers
+from families import assert_same_step, batch, build, config, ops_of, step, transformers
 
 import justgoal_kernels as jg
 
@@ -20,14 +19,14 @@ def test_files_copies_and_a_model_with_the_same_config_are_unaffected(tmp_path):
     model.save_pretrained(tmp_path / "after")
     for path in (tmp_path / "before").iterdir():
         assert path.read_bytes() == (tmp_path / "after" / path.name).read_bytes()
-    assert (model.config._attn_implementation, other.config._attn_implementation) == ("justgoal", "sdpa")
-    assert all(module.config is model.config for module in model.modules() if hasattr(module, "config"))
+    assert model.config._attn_implementation == "sdpa"  # which TRL and the Trainer's context parallelism look for
+    assert "attention" in ops_of(model, batch()) and not ops_of(other, batch())
     copied = pickle.loads(pickle.dumps(model))
     jg.unpatch(model)
     assert type(model) is transformers.LlamaForCausalLM and model.config._attn_implementation == "sdpa"
     assert_same_step(step(model, batch("left")), expected, 0)
     assert_same_step(step(copied, batch("left")), expected)
-    assert copied.config._attn_implementation == "justgoal"
+    assert "attention" in ops_of(copied, batch())
 
 
 def test_attention_by_name():
@@ -58,34 +57,6 @@ def test_attention_weights_and_hidden_states_are_returned(family):
     assert len(ours.attentions) == 2
     for name in ("attentions", "hidden_states"):
         torch.testing.assert_close(ours[name], theirs[name], rtol=1e-4, atol=1e-4)
-
-
-def test_training_logits_are_made_when_read_and_carry_gradients():
-    jg.patch(patched := copy.deepcopy(model := build("gemma2")))
-    results = []
-    for each in (patched, model):
-        loss, logits = each(**batch(), return_dict=False)
-        assert logits.shape == (2, 24, 256) and getattr(logits, "made", None) is None
-        with torch.no_grad():
-            guesses = logits.argmax(-1)
-        (loss + F.log_softmax(logits, -1)[..., 0].mean() + (2 * logits - logits[:, :1]).square().mean()).backward()
-        results.append({"guesses": guesses.float()} | {name: p.grad for name, p in each.named_parameters()})
-    assert_same_step(*results)
-    assert isinstance(patched.eval()(**batch()).logits, torch.Tensor)
-    jg.patch(patched.train(), skip=["head"])
-    assert isinstance(patched(**batch()).logits, torch.Tensor)
-
-
-def test_logits_that_are_read_after_a_step_are_those_of_before():
-    jg.patch(patched := copy.deepcopy(model := build("qwen3")))
-    output = patched(**batch())
-    output.loss.backward()
-    torch.optim.AdamW(patched.parameters(), lr=1.0, fused=True).step()
-    torch.testing.assert_close(output.logits[:], model(**batch()).logits, rtol=1e-4, atol=1e-4)
-    late = patched(**batch()).logits
-    patched.load_state_dict(model.state_dict())
-    with pytest.raises(RuntimeError, match="has since been changed"):
-        late.sum()
 
 
 def test_the_arguments_of_the_loss_and_a_loss_of_ones_own():

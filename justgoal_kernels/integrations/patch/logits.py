@@ -1,148 +1,141 @@
-"""The logits of a training step, which the fused loss does not need. They are made only if somebody reads them."""
+"""The logits of a training step, which the fused loss does not need. They are a Tensor that is made when it is read."""
 
 import functools
-import weakref
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.optim.optimizer import register_optimizer_step_pre_hook
-from torch.utils._pytree import tree_map_only
+
+from ... import _compat
+from ...runtime.routing import UNWRAPPERS
+from .lazy import LazyTensor
+
+aten = torch.ops.aten
 
 
-class _Earlier(torch.autograd.Function):
-    """A parameter's earlier value, whose gradient goes to the parameter."""
+class Projection(NamedTuple):
+    """A head's product, not yet made, and the cap after it. `dtype` is the product's, which autocast may choose."""
+
+    hidden: Tensor
+    weight: Tensor
+    bias: Tensor | None
+    dtype: torch.dtype
+    softcap: float | None = None
+
+    def compute(self) -> Tensor:
+        with torch.autocast(self.hidden.device.type, enabled=False):
+            logits = F.linear(*(each.to(self.dtype) for each in self[:3] if each is not None))
+            return logits if self.softcap is None else torch.tanh(logits / self.softcap) * self.softcap
+
+
+class _Values:
+    """Made at most once, for a tensor and its aliases."""
+
+    def __init__(self, make: Callable[[], Tensor]) -> None:
+        self.make: Callable[[], Tensor] | None = make
+        self._made: Any = None
+
+    def get(self) -> Tensor:
+        if self.make is not None:
+            self._made, self.make = self.make(), None
+        return self._made
+
+
+def _converted(make: Callable[[], Tensor], dtype: torch.dtype) -> Tensor:
+    return make().to(dtype)
+
+
+class LazyLogits(LazyTensor):
+    """It has no memory until an op reads it. From then on it is an ordinary tensor, in place and through views too."""
+
+    pending: _Values | None  # None once it has memory
 
     @staticmethod
-    def forward(ctx: Any, parameter: Tensor, value: Tensor) -> Tensor:
-        return value
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Any:
-        return grad, None
-
-
-def _is_freed(weight: Tensor) -> bool:
-    """By FSDP."""
-    return not weight.untyped_storage().nbytes()
-
-
-class LazyLogits:
-    """Acts as the tensor `self.tensor()` in torch's functions, methods and operators.
-
-    It is no subclass of Tensor, because DDP clones every tensor in a model's output.
-    """
-
-    def __init__(
-        self,
-        hidden: Tensor,
-        weight: Tensor,
-        bias: Tensor | None,
-        product: torch.dtype,
-        dtype: torch.dtype,
-        softcap: float | None,
-    ) -> None:
-        self.hidden, self.weight, self.bias, self.softcap = hidden, weight, bias, softcap
-        self.product, self.dtype = product, dtype
-        self.made: Tensor | None = None
-        self.copies: list[Tensor | None] | None = None  # of the weight and the bias, as they were in the forward pass
-        self.versions: list[int] = []
-        if torch.compiler.is_compiling():  # which builds this object again unseen, so nothing can watch the head
-            self.keep_head()
-        else:
-            self.versions, _unread()[id(self)] = self._versions(), self
-
-    def altered(self, dtype: torch.dtype, softcap: float | None) -> "LazyLogits":
-        other = LazyLogits(self.hidden, self.weight, self.bias, self.product, dtype, softcap)
-        if not torch.compiler.is_compiling():
-            other.copies, other.versions = self.copies, self.versions
-        return other
-
-    def _versions(self) -> list[int]:
-        return [each._version for each in (self.weight, self.bias) if each is not None]
-
-    def keep_head(self) -> None:
-        self.copies = [None if each is None else each.detach().clone() for each in (self.weight, self.bias)]
-
-    def _head(self) -> list[Any]:
-        """The weight and the bias."""
-        head = [self.weight, self.bias]
-        if torch.compiler.is_compiling():
-            return head
-        if self.copies is not None:
-            return [
-                None if now is None else _Earlier.apply(now, old) for now, old in zip(head, self.copies, strict=True)
-            ]
-        if (freed := _is_freed(self.weight)) or self.versions != self._versions():
-            raise RuntimeError(
-                "a patched model makes its training logits when they are first read, but the head's weight has since "
-                f'been {"resharded" if freed else "changed"}: read them sooner, or use jg.patch(model, skip=["head"])'
-            )
-        return head
-
-    def tensor(self) -> Tensor:
-        if self.made is None:
-            # As in the forward pass, whatever the reader's modes are.
-            with torch.inference_mode(False), torch.enable_grad(), torch.autocast(self.device.type, enabled=False):
-                logits = F.linear(*(t.to(self.product) for t in (self.hidden, *self._head()) if t is not None))
-                logits = logits if self.softcap is None else torch.tanh(logits / self.softcap) * self.softcap
-                self.made = logits.to(self.dtype)
-        return self.made
+    def __new__(cls, values: _Values, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> "LazyLogits":
+        logits = _compat.make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
+        logits.pending = values
+        return logits
 
     @property
-    def shape(self) -> torch.Size:
-        return torch.Size((*self.hidden.shape[:-1], self.weight.shape[0]))
+    def is_made(self) -> bool:
+        return self.pending is None or self.pending.make is None
 
-    @property
-    def device(self) -> torch.device:
-        return self.hidden.device
+    def give_memory(self) -> None:
+        if self.pending is not None:
+            with torch.no_grad():
+                values = self.pending.get()
+            with _compat.no_dispatch(), _compat.below_version_counters():
+                aten.set_.source_Storage_storage_offset(self, values.untyped_storage(), 0, self.shape, self.stride())
+            self.pending = None
 
-    def float(self) -> Any:
-        """Still lazy, because accelerate calls this on all outputs under mixed precision."""
-        return self.altered(torch.float32, self.softcap) if self.made is None else self.made.float()
+    def plain(self) -> Tensor:
+        return aten.alias(self)
 
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("_") or not hasattr(Tensor, name):
-            raise AttributeError(f"logits have no attribute {name!r}")
-        return getattr(self.tensor(), name)
-
-    def __repr__(self) -> str:
-        return f"LazyLogits(shape={list(self.shape)}, dtype={self.dtype})"
+    def unread_copy(self, func: Any, options: dict[str, Any]) -> "LazyLogits | None":
+        """DDP clones a model's outputs, and accelerate widens them."""
+        if self.pending is None or self.pending.make is None:
+            return None
+        if func is aten.detach.default:
+            return LazyLogits(self.pending, self.shape, self.dtype, self.device)
+        same = {"device": self.device, "layout": torch.strided, "memory_format": torch.preserve_format}
+        if func in (aten.clone.default, _compat.to_copy):
+            if all(name == "dtype" or not value or same.get(name) == value for name, value in options.items()):
+                dtype = options.get("dtype") or self.dtype
+                values = _Values(functools.partial(_converted, self.pending.make, dtype))
+                return LazyLogits(values, self.shape, dtype, self.device)
+        return None
 
     @classmethod
-    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        args, kwargs = tree_map_only(cls, cls.tensor, (args, kwargs or {}))
-        return function(*args, **kwargs)
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        kwargs = kwargs or {}
+        if len(args) == 1 and isinstance(args[0], cls) and (copy := args[0].unread_copy(func, kwargs)) is not None:
+            return copy
+        if not all(issubclass(each, cls) for each in types):
+            return NotImplemented
+        _compat.tree_map_only(cls, cls.give_memory, (args, kwargs))
+        with _compat.no_dispatch():
+            return func(*args, **kwargs)
 
 
-@functools.cache
-def _unread() -> "weakref.WeakValueDictionary[int, LazyLogits]":
-    register_optimizer_step_pre_hook(_keep_weights)
-    return weakref.WeakValueDictionary()
+class _Head(torch.autograd.Function):
+    """The values come from copies, since nothing can tell when a weight is about to change: `.data` leaves no trace."""
+
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, *settings: Any) -> Tensor:
+        ctx.save_for_backward(hidden, weight, bias)
+        ctx.set_materialize_grads(False)
+        ctx.settings = dtype, _ = settings
+        copies: Any = [None if each is None else each.detach().to(dtype, copy=True) for each in (hidden, weight, bias)]
+        values = _Values(Projection(*copies, *settings).compute)
+        return LazyLogits(values, (*hidden.shape[:-1], weight.shape[0]), dtype, hidden.device)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor | None) -> Any:
+        if grad is None:
+            return (None,) * 5
+        (hidden, weight, bias), (dtype, softcap) = ctx.saved_tensors, ctx.settings
+        if softcap is not None:
+            grad = grad * (1 - (Projection(hidden, weight, bias, dtype, softcap).compute() / softcap).square())
+        rows, (for_hidden, for_weight, for_bias, *_) = grad.reshape(-1, weight.shape[0]), ctx.needs_input_grad
+        return (
+            grad @ weight.to(dtype) if for_hidden else None,
+            rows.t() @ hidden.reshape(-1, weight.shape[1]).to(dtype) if for_weight else None,
+            rows.sum(0) if for_bias else None,
+            None,
+            None,
+        )
 
 
-def _trains(parameter: Tensor | None) -> bool:
-    return parameter is not None and parameter.is_leaf and parameter.grad is not None
+def lazy_logits(projection: Projection) -> Tensor:
+    return _Head.apply(*projection)
 
 
-def _keep_weights(*_: Any) -> None:
-    """Logits that are still held when an optimizer steps get a copy of the head, which is far smaller than they are."""
-    if torch.compiler.is_compiling():
-        return
-    for key, logits in list(_unread().items()):
-        unread = logits.made is None and logits.copies is None and not _is_freed(logits.weight)
-        if unread and any(map(_trains, (logits.weight, logits.bias))) and logits.versions == logits._versions():
-            logits.keep_head()
-            del _unread()[key]
+def _on_values(dispatcher: Any, args: Any) -> Any:
+    """Our own ops run their kernels on them."""
+    tensors, scalars = dispatcher.op.forward.split(args)
+    return dispatcher(tuple(each.plain() if isinstance(each, LazyTensor) else each for each in tensors), scalars)
 
 
-def _forwarded(name: str) -> Callable[..., Any]:
-    return lambda self, *args: getattr(self.tensor(), name)(*args)
-
-
-_ARITHMETIC = ("add", "sub", "mul", "truediv", "pow", "matmul")
-_OTHERS = ("getitem", "setitem", "iter", "len", "neg", "abs", "lt", "le", "gt", "ge", "eq", "ne")
-for _name in (*_ARITHMETIC, *(f"r{name}" for name in _ARITHMETIC), *_OTHERS):
-    setattr(LazyLogits, f"__{_name}__", _forwarded(f"__{_name}__"))
+UNWRAPPERS[LazyLogits.__name__] = _on_values

@@ -1,21 +1,22 @@
 """Makes the result of a norm or a gated activation again in the backward pass, so that a linear layer need not keep it.
 
-The op's own node keeps its operands anyway. So this costs one pass over memory, and frees a whole activation.
+The op's own node keeps its operands anyway. So this costs one pass over memory, and frees a whole activation. It is
+right only if nothing has changed the result since, which version counters cannot show: `.data` gets past them. So the
+caller vouches for that, from the forward's source; see fastpaths/handover.py.
 """
 
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
+from ... import _compat
 from ...runtime.autograd import Direct, Wiring
 from ...runtime.dispatch import DISPATCHERS, Dispatcher
 
 MIN_BYTES = 2**24  # below this a step tends to be bound by the host, and there is little to free
 
-saving_hooks = torch._C._autograd._top_saved_tensors_default_hooks
 Source = tuple[Callable[..., Tensor], Sequence[Any]]
 
 
@@ -28,20 +29,15 @@ def _makers() -> dict[Wiring, Dispatcher]:
 
 def pays(x: Tensor) -> bool:
     """Checkpointing and offloading keep nothing as it is."""
-    return x.nbytes >= MIN_BYTES and not saving_hooks(True) and torch._C._current_graph_task_id() < 0
+    return x.nbytes >= MIN_BYTES and not _compat.saved_tensors_hooks(True) and _compat.graph_task_id() < 0
 
 
 def source(x: Tensor) -> Source | None:
-    """A function and its operands that give x again."""
+    """A function and its operands that give x again. No other code has had x since it was made."""
     node: Any = x.grad_fn
-    if not pays(x) or type(x.grad_fn) is not Direct._backward_cls or x.output_nr or x._version:
+    if not pays(x) or type(x.grad_fn) is not _compat.node_class(Direct) or x.output_nr:
         return None
-    if x._backward_hooks:  # FSDP hooks the results of a unit whose weights it frees
+    if (op := _makers().get(node.route.wiring)) is None or _compat.saves_through_hooks(node):
         return None
-    try:
-        if (op := _makers().get(node.route.wiring)) is None or node._raw_saved_tensors[0].unpack_hook:
-            return None
-        operands, scalars = node.saved_tensors[:2], node.route.scalars
-    except RuntimeError:  # a backward pass has freed them, or one was changed in place
-        return None
+    operands, scalars = node.saved_tensors[:2], node.route.scalars
     return (lambda *tensors: op(tensors, scalars)[0], operands) if operands[0].dtype == x.dtype else None

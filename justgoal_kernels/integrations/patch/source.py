@@ -7,9 +7,7 @@ from collections.abc import Mapping
 from types import CellType, CodeType, FunctionType
 from typing import Any
 
-
-class Unreadable(Exception):
-    """Says why a function cannot be rebuilt from its source."""
+from .probe import Refused
 
 
 def _inner(code: CodeType, name: str) -> CodeType:
@@ -44,12 +42,12 @@ def read(function: Any) -> ast.FunctionDef:
         indented = lines[0][0].isspace()
         module: Any = ast.parse("if True:\n" * indented + "".join(lines))
     except (OSError, TypeError, SyntaxError):
-        raise Unreadable("the source of its forward is not available") from None
+        raise Refused("the source of its forward is not available") from None
     tree = ast.increment_lineno(module.body[0].body[0] if indented else module.body[0], first - 1 - indented)
     if not isinstance(tree, ast.FunctionDef) or _outline(_compile(tree, inner.__code__, {})) != _outline(
         inner.__code__
     ):
-        raise Unreadable("the source of its forward differs from the code that runs")
+        raise Refused("the source of its forward differs from the code that runs")
     return tree
 
 
@@ -66,13 +64,13 @@ def _copy(function: Any, code: CodeType, cells: Mapping[str, CellType]) -> Any:
 def rebuild(function: Any, tree: ast.FunctionDef, helpers: Mapping[str, Any]) -> Any:
     """`function` with the body of `tree`, which may use the names in `helpers`."""
     if not isinstance(function, FunctionType):
-        raise Unreadable("its forward is not a plain function")
+        raise Refused("its forward is not a plain function")
     if (inner := getattr(function, "__wrapped__", None)) is None:
         cells = {name: CellType(helper) for name, helper in helpers.items()}
         return _copy(function, _compile(tree, function.__code__, helpers), cells)
     held = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
     if not (names := [name for name, cell in held if cell != CellType() and cell.cell_contents is inner]):
-        raise Unreadable("its forward has a decorator that cannot be applied again")
+        raise Refused("its forward has a decorator that cannot be applied again")
     rebuilt = rebuild(inner, tree, helpers)
     wrapper = _copy(function, function.__code__, dict.fromkeys(names, CellType(rebuilt)))
     wrapper.__wrapped__ = rebuilt

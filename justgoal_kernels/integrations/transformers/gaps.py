@@ -1,6 +1,6 @@
-"""Attention in a compiled graph, for rows that may have padding between their tokens.
+"""Attention in a compiled graph, for rows whose padding may need a mask: between their tokens, or scored after them.
 
-Such gaps need a mask, and most batches have none. A graph cannot branch on that, so the choice is made inside an op.
+Most batches have no such gaps. A graph cannot branch on that, so the choice is made inside an op.
 """
 
 from collections.abc import Sequence
@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..._compat import autograd_restored
 from ...ops.attention.reference import Forward
 from ...runtime.autograd import torch_gradients
 from ...runtime.dispatch import DISPATCHERS
@@ -67,8 +68,7 @@ def _gapped_backward(grad: Tensor, output: Tensor, lse: Tensor, *operands: Any) 
         found = wiring.gradients((grad, None), wiring.saved((*tensors, output, lse)), scalars, needs, operands[-1])
         return [each for each in found if each is not None]
     # An op runs below autograd, and this one repeats the forward to differentiate it.
-    excluded, keys = torch._C._SetExcludeDispatchKeyGuard, torch._C.DispatchKey
-    with excluded(keys.AutogradFunctionality, False), excluded(keys.ADInplaceOrView, False):
+    with autograd_restored():
         leaves = [t.detach().requires_grad_() if need else t for t, need in zip(tensors, needs, strict=True)]
         found = torch_gradients(lambda inputs: _ATTENTION(tuple(inputs), scalars)[:1], leaves, [grad])
     pairs = zip(_gradients(grad, output, lse, *operands), (each for each in found if each is not None), strict=True)

@@ -1,0 +1,149 @@
+"""Linear layers that read one input, such as q, k and v, as one autograd node.
+
+The products are torch's. Their gradients add up inside the backward's products, which saves a pass over memory for each
+layer but the first, and one node costs the host less than four a layer.
+"""
+
+import ast
+import re
+from collections.abc import Iterator, Sequence
+from types import FunctionType
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from ...._compat import any_autocast, bare_apply, builtin_linear
+from ....runtime.memo import PLAIN
+from .. import assumptions, recompute, syntax
+from ..fastpath import Callee, Guarded, Known, SitePath, child_guard, children, note
+from ..guards import REPLACED_FORWARD, is_plain_training, parameter
+
+_TORCHS_FORWARD = nn.Linear.forward if assumptions.is_library_code(nn.Linear.forward) else None
+
+
+def accumulated(total: Tensor, a: Tensor, b: Tensor) -> Tensor:
+    """`total + a @ b`. Autocast does not reach ops that work in place."""
+    return total.addmm(a, b) if any_autocast() else total.addmm_(a, b)
+
+
+class _Linears(torch.autograd.Function):
+    """Takes what to keep instead of the input, and `heads`, if any; the input; and each layer's weight and bias."""
+
+    @staticmethod
+    def forward(ctx: Any, source: recompute.Source | None, heads: Any, x: Tensor, *parameters: Any) -> Any:
+        weights, biases = parameters[::2], parameters[1::2]
+        ctx.shape, ctx.heads, (ctx.make, kept) = x.shape, heads, source or (None, (x,))
+        ctx.save_for_backward(*weights, *kept if any(ctx.needs_input_grad[3::2]) else ())
+        ctx.set_materialize_grads(False)
+        # Autograd would forbid the model to change a view in place, and with a bias even the product is one.
+        pairs = zip(weights, biases, strict=True)
+        if heads is not None:
+            return tuple([F.linear(x, w, b).view(heads).transpose(1, 2).detach() for w, b in pairs])
+        return tuple([F.linear(x, w) if b is None else F.linear(x, w, b).detach() for w, b in pairs])
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Any) -> Any:
+        saved, needs = ctx.saved_tensors, ctx.needs_input_grad[3:]
+        if ctx.heads is not None:
+            grads = tuple([None if grad is None else grad.transpose(1, 2) for grad in grads])
+        given = [(i, grad.reshape(-1, saved[i].shape[0])) for i, grad in enumerate(grads) if grad is not None]
+        rows, total, found = None, None, [None] * len(needs)
+        if kept := saved[len(grads) :]:
+            rows = (ctx.make(*kept) if ctx.make else kept[0]).reshape(-1, ctx.shape[-1])
+        for index, grad in given:
+            found[2 * index] = grad.t().mm(rows) if needs[2 * index] else None
+            found[2 * index + 1] = grad.sum(0) if needs[2 * index + 1] else None
+        del rows  # so that the input's gradient can take its memory
+        for index, grad in given:
+            total = grad.mm(saved[index]) if total is None else accumulated(total, grad, saved[index])
+        return None, None, None if total is None else total.view(ctx.shape), *found
+
+
+_apply = bare_apply(_Linears)
+
+
+def other_than_linear(layer: Any) -> str | None:
+    """Why the layer's forward is not torch's plain product with its weight and bias."""
+    if type(layer) is not nn.Linear:
+        return f"it is no plain nn.Linear, but a {type(layer).__module__}.{type(layer).__name__}"
+    if nn.Linear.forward is not _TORCHS_FORWARD:
+        return REPLACED_FORWARD
+    return None if F.linear is builtin_linear else "another library has replaced linear"
+
+
+def linear_layers(module: nn.Module, forward: FunctionType) -> Guarded:
+    """Adapted and quantised layers too, whose guards pass once they are merged into plain ones."""
+    for name, child in children(module, forward).items():
+        if hasattr(child, "in_features") and hasattr(child, "out_features"):
+            yield Callee(f"self.{name}", "linear"), child_guard(name, other_than_linear)
+
+
+def _casts(x: Tensor, parameters: Sequence[Any]) -> bool:
+    """Whether autocast would change an operand."""
+    if not any_autocast():
+        return False
+    if x.is_meta or not torch.is_autocast_enabled(device := x.device.type):
+        return True
+    return any(each is not None and each.dtype != torch.get_autocast_dtype(device) for each in (x, *parameters))
+
+
+def plain_parameters(owner: Any, x: Tensor, layers: Sequence[Any]) -> list[Any] | None:
+    """Each layer's weight and bias, if one node can take them."""
+    parameters = [parameter(layer, name) for layer in layers for name in ("weight", "bias")]
+    if not all(each is None or type(each) in PLAIN for each in parameters):
+        reason: str | None = "a weight is a tensor subclass"
+    else:
+        reason = "autocast changes a dtype" if _casts(x, parameters) else None
+    note(owner, "linears", reason)
+    return parameters if reason is None and x.is_floating_point() and x.numel() > 0 else None
+
+
+def linears(owner: Any, x: Any, *layers: Any, heads: Any = None, untouched: Any = False) -> Sequence[Any]:
+    """`layer(x)` for each layer, or with a shape in `heads`, `layer(x).view(heads).transpose(1, 2)`.
+
+    If no other code has had x since it was made, it is `untouched`, and may be recomputed.
+    """
+    if is_plain_training(x):
+        source = recompute.source(x) if untouched else None
+        if (source or len(layers) > 1) and (parameters := plain_parameters(owner, x, layers)):
+            return _apply(source, heads, x, *parameters)
+    return [layer(x) if heads is None else layer(x).view(heads).transpose(1, 2) for layer in layers]
+
+
+def _heads_shape(places: list[tuple[Any, Any]]) -> str | None:
+    """The variable in `layer(x).view(variable).transpose(1, 2)`, if each statement's value is that."""
+    shapes = set()
+    for statement, call in places:
+        pattern = re.escape(ast.unparse(call)) + r"\.view\((\w+_shape)\)\.transpose\(1, 2\)"
+        shapes.add(match[1] if (match := re.fullmatch(pattern, ast.unparse(statement.value))) else None)
+    return shapes.pop() if len(shapes) == 1 else None
+
+
+def _joined(variable: str, places: list[tuple[Any, Any]], heads: str | None) -> syntax.Edit:
+    outputs = [syntax.temporary("output", call) for _, call in places]
+    joint = syntax.call(linears, syntax.name("self"), syntax.name(variable), *(call.func for _, call in places))
+    joint.keywords = [ast.keyword("heads", syntax.name(heads))] if heads else []
+    replaced = [statement.value if heads else call for statement, call in places]
+    first = places[0][0]
+    return {first: [syntax.assign(outputs, joint), first]} | dict(zip(replaced, map(syntax.name, outputs), strict=True))
+
+
+def _shared_inputs(tree: ast.FunctionDef, known: Known) -> Iterator[syntax.Edit]:
+    """`first(x)`, `second(x)` and so on, in one block, up to the next assignment to x."""
+    layers = known.of("linear")
+    for block in syntax.blocks(tree):
+        runs: dict[tuple[str, int], list[tuple[Any, Any]]] = {}
+        assigned: dict[str | None, int] = {}
+        for index, statement in enumerate(block):
+            for node in syntax.sure_nodes(statement) if isinstance(statement, (ast.Assign, ast.Return)) else ():
+                if syntax.is_call(node, layers) and isinstance(x := node.args[0], ast.Name):
+                    runs.setdefault((x.id, assigned.get(x.id, -1)), []).append((statement, node))
+            assigned[syntax.target(statement)] = index
+        for (variable, _), places in runs.items():
+            if len(places) > 1:
+                yield from (_joined(variable, places, heads) for heads in dict.fromkeys([_heads_shape(places), None]))
+
+
+PATH = SitePath("linears", ("linears",), linear_layers, _shared_inputs)

@@ -1,0 +1,129 @@
+"""A gated MLP of three plain linear layers, as one autograd node. It costs the host less than one for each step."""
+
+import ast
+from collections.abc import Iterator, Sequence
+from types import FunctionType
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from ...._compat import bare_apply, saved_tensors_hooks
+from ....ops.gated_mlp import gated_mlp
+from ....runtime.autograd import torch_gradients
+from ....runtime.dispatch import DISPATCHERS
+from ....runtime.modes import state
+from .. import recompute, syntax
+from ..fastpath import Guarded, Known, SitePath
+from ..guards import is_plain_training
+from .activations import activations, gated
+from .linears import accumulated, linear_layers, linears, plain_parameters
+
+_GLU, _WHOLE = DISPATCHERS["glu"], DISPATCHERS[gated_mlp.__name__]
+
+
+class _Settings(NamedTuple):
+    options: tuple[int]  # glu's
+    recomputing: bool  # the product of the gate
+    whole: bool
+
+
+class _MLP(torch.autograd.Function):
+    """Runs the kernels of `gated_mlp` if `whole`, or else torch's products around those of `glu`."""
+
+    @staticmethod
+    def forward(ctx: Any, settings: _Settings, source: recompute.Source | None, x: Tensor, *weights: Tensor) -> Any:
+        (options, recomputing, whole), (ctx.make, kept) = settings, source or (None, (x,))
+        ctx.options, ctx.strict, ctx.whole = options, state.strict, whole
+        if whole:
+            if state.observer:
+                state.observer(_WHOLE.op, _WHOLE.op.forward.inputs(x, *weights, *options))
+            output, *halves = _WHOLE.forward((x, *weights), options, ctx.strict)
+            ctx.save_for_backward(*weights, *halves, None, *kept)
+            return output
+        gate, up = F.linear(x, weights[0]), F.linear(x, weights[1])
+        (product,) = _GLU((gate, up), options)
+        ctx.save_for_backward(*weights, gate, up, None if recomputing and recompute.pays(product) else product, *kept)
+        return F.linear(product, weights[2])
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        gate_weight, up_weight, down_weight, gate, up, product, *kept = ctx.saved_tensors
+        if torch.is_grad_enabled():  # for a second derivative, which the saved activations cannot give
+
+            def again(inputs: Any) -> Sequence[Tensor]:
+                halves = F.linear(inputs[0], inputs[1]), F.linear(inputs[0], inputs[2])
+                return [F.linear(_GLU(halves, ctx.options)[0], inputs[3])]
+
+            inputs = (ctx.make(*kept) if ctx.make else kept[0], gate_weight, up_weight, down_weight)
+            return None, None, *torch_gradients(again, inputs, [grad])
+        if ctx.whole:
+            tensors = (grad, ctx.make(*kept) if ctx.make else kept[0], gate_weight, up_weight, down_weight, gate, up)
+            return None, None, *_WHOLE.backward(tensors, (*ctx.options, True, True, True, True), ctx.strict)
+        inner, width = gate_weight.shape
+        grad = grad.reshape(-1, grad.shape[-1])
+        for_down = grad.t().mm((_GLU((gate, up), ctx.options)[0] if product is None else product).view(-1, inner))
+        grad = grad.mm(down_weight).view(gate.shape)
+        halves: Any = _GLU.backward((grad, gate, up), (*ctx.options, True, True), ctx.strict)
+        del grad
+        for_gate, for_up = halves[0].view(-1, inner), halves[1].view(-1, inner)
+        x = ctx.make(*kept) if ctx.make else kept[0]
+        rows = x.reshape(-1, width)
+        for_weights = for_gate.t().mm(rows), for_up.t().mm(rows), for_down
+        for_x = accumulated(for_gate.mm(gate_weight), for_up, up_weight).view(x.shape)
+        return None, None, for_x, *for_weights
+
+
+_apply = bare_apply(_MLP)
+
+
+def _trained_weights(owner: Any, x: Tensor, layers: Sequence[Any]) -> list[Tensor] | None:
+    parameters = plain_parameters(owner, x, layers)
+    if parameters is None or any(bias is not None for bias in parameters[1::2]):
+        return None
+    gate, up, down = weights = parameters[::2]
+    fits = gate.requires_grad and up.requires_grad and down.requires_grad and gate.shape == up.shape and down.numel()
+    return weights if fits else None
+
+
+def mlp(owner: Any, x: Any, gate: Any, up: Any, down: Any, kind: int, activation: Any, untouched: Any = None) -> Any:
+    """`down(activation(gate(x)) * up(x))`. `untouched` is as in `linears`, or None where nothing is recomputed."""
+    recomputing = untouched is not None
+    # Checkpointing stops repeating a forward at its last saved tensor, which would be after the last product.
+    if (
+        is_plain_training(x)
+        and not saved_tensors_hooks(True)
+        and (weights := _trained_weights(owner, x, (gate, up, down)))
+    ):
+        if _GLU.has_kernel((x, x), (kind,), state.strict):  # for this dtype and device
+            alike = all(each.dtype == x.dtype for each in weights)  # or else torch has an error to raise
+            whole = alike and _WHOLE.has_kernel((x, *weights), (kind,), False)
+            return _apply(
+                _Settings((kind,), recomputing, whole), recompute.source(x) if untouched else None, x, *weights
+            )
+    product = gated(kind, activation, *linears(owner, x, gate, up, untouched=untouched))
+    return linears(owner, product, down, untouched=recomputing)[0]
+
+
+def _callees(module: nn.Module, forward: FunctionType) -> Guarded:
+    return [*linear_layers(module, forward), *activations(module, forward)]
+
+
+def _sites(tree: ast.FunctionDef, known: Known) -> Iterator[syntax.Edit]:
+    layers, kinds = known.of("linear"), known.of("activation")
+    for down in (node for node in syntax.nodes(tree) if syntax.is_call(node, layers)):
+        match down.args[0]:
+            case ast.BinOp(ast.Call(args=[gate]) as active, ast.Mult(), up) if syntax.is_call(active, kinds):
+                if (
+                    syntax.is_call(gate, layers)
+                    and syntax.is_call(up, layers)
+                    and isinstance(x := gate.args[0], ast.Name)
+                ):
+                    if syntax.spelling(up.args[0]) == x.id:
+                        kind = ast.Constant(kinds[ast.unparse(active.func)])
+                        operands = x, gate.func, up.func, down.func, kind, active.func
+                        yield {down: syntax.call(mlp, syntax.name("self"), *operands)}
+
+
+PATH = SitePath("mlp", ("glu", "linears"), _callees, _sites, also=("linears",))

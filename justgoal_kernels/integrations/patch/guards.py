@@ -1,0 +1,60 @@
+"""The checks that come before a fast path, on every call. Each says why the path does not apply, or gives None."""
+
+import types
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ... import _compat
+from ...runtime.routing import transforming
+
+Guard = Callable[[Any], str | None]  # takes the patched module
+
+PLAN = "_jg_patch"  # a patched module's attribute
+BASE = "_jg_base"  # its class's: the class that it had before
+REPLACED_FORWARD = "another library has replaced its forward"
+HOOKED = "it has hooks"
+
+_latest_forward = types.SimpleNamespace(intercepted=False)
+
+
+def call_obstacle(module: nn.Module) -> str | None:
+    """Why calling the module does more than run its class's forward, so that no fused op may stand for the call."""
+    if "forward" in module.__dict__:
+        return REPLACED_FORWARD
+    return HOOKED if _compat.has_hooks(module) else None
+
+
+def intercepted() -> bool:
+    """Whether a torch function mode may give torch's functions another meaning. A default device is a harmless one.
+
+    Modes are off during a backward pass, where checkpointing must repeat a forward the way that it ran before.
+    """
+    modes = _compat.function_modes() if _compat.function_mode_count() else ()
+    if modes and any(type(mode) is not _compat.DeviceContext for mode in modes):
+        if not torch.compiler.is_compiling():
+            _latest_forward.intercepted = True
+        return True
+    if torch.compiler.is_compiling() or not _latest_forward.intercepted:
+        return False
+    _latest_forward.intercepted = _compat.graph_task_id() >= 0
+    return _latest_forward.intercepted
+
+
+def is_plain_training(x: Any) -> bool:
+    """Whether x is a dense tensor on its way to a gradient, with no compiler, tracer or torch.func at work.
+
+    Only then may a fast path build an autograd node of its own.
+    """
+    if torch.compiler.is_compiling() or type(x) is not Tensor or not (x.requires_grad and torch.is_grad_enabled()):
+        return False
+    return x.layout is torch.strided and not (x.is_nested or transforming() or _compat.jit_tracing())
+
+
+def parameter(module: Any, name: str | None) -> Any:
+    """`nn.Module.__getattr__` costs as much as the rest of a patched forward."""
+    if name is None:
+        return None
+    return module._parameters[name] if name in module._parameters else getattr(module, name)

@@ -1,0 +1,85 @@
+"""A patched module's plan chooses the function for each call, and tells the report what that would be now."""
+
+import inspect
+from typing import Any, NamedTuple
+
+from .fastpath import Replacement, SitePath, note
+from .guards import Guard
+from .rewrite import Rewriter
+
+
+class Status(NamedTuple):
+    part: str
+    op: str
+    reason: str | None  # why the op does not run
+
+
+class Plan:
+    finish: Any = None
+
+    def __init__(self, original: Any, skip: tuple[str, ...]) -> None:
+        self.original, self.skip = original, skip
+        self._function = inspect.unwrap(original)
+        self._code = self._function.__code__
+        self.notes: dict[str, str | None] = {}  # by op: why its latest call ran the model's own code
+        self.reached_through: int | None = None  # the id of another library's forward that has called ours
+
+    def was_made_for(self, forward: Any) -> bool:
+        """Reloading a file may give the same function other code."""
+        return forward is self.original and self._function.__code__ is self._code
+
+    def choose(self, module: Any) -> Any:
+        raise NotImplementedError
+
+    def status(self, module: Any) -> list[Status]:
+        raise NotImplementedError
+
+    def __deepcopy__(self, memo: Any) -> "Plan":
+        """For a class that another library has put on top of ours, and that copies its instances itself."""
+        return self
+
+
+class ModulePlan(Plan):
+    def __init__(self, original: Any, skip: tuple[str, ...], part: str, replacement: Replacement) -> None:
+        super().__init__(original, skip)
+        op, compute, self.guard, self.detail = replacement
+        self.part, self.op = part, op
+        _, *names = inspect.signature(original).parameters
+
+        def forward(module: Any, *args: Any, **kwargs: Any) -> Any:
+            by_keyword = names[len(args) : len(args) + len(kwargs)] if kwargs else ()
+            fits = not kwargs or set(by_keyword) == set(kwargs)
+            result = compute(module, *args, *[kwargs[name] for name in by_keyword]) if fits else None
+            note(module, op, "its arguments are not like those of the probe" if result is None else None)
+            return original(module, *args, **kwargs) if result is None else result
+
+        self._forward = forward
+
+    def choose(self, module: Any) -> Any:
+        return self.original if self.guard(module) else self._forward
+
+    def status(self, module: Any) -> list[Status]:
+        return [Status(self.part, self.op, self.guard(module) or self.notes.get(self.op))]
+
+
+class SitePlan(Plan):
+    """It has a guard for each of the rewriter's callees, and knows which of them each path looked for."""
+
+    def __init__(
+        self, skip: tuple[str, ...], rewriter: Rewriter, guards: list[Guard], needs: dict[SitePath, list[Guard]]
+    ) -> None:
+        super().__init__(rewriter.original, skip)
+        self._rewriter, self._guards, self._needs = rewriter, guards, needs
+        self.paths = rewriter.best.fused
+        self.finish = next((path.finish for path in self.paths if path.finish), None)
+
+    def choose(self, module: Any) -> Any:
+        return self._rewriter.forward(tuple([guard(module) is None for guard in self._guards]))
+
+    def status(self, module: Any) -> list[Status]:
+        variant = self._rewriter.variant(tuple(guard(module) is None for guard in self._guards))
+        found = {op: Status(path.part, op, self.notes.get(op)) for path in variant.fused for op in path.ops}
+        for path in self.paths:
+            reason = next(filter(None, (guard(module) for guard in (*self._needs[path], *self._guards))), None)
+            found |= {op: Status(path.part, op, reason) for op in path.ops if op not in found}
+        return list(found.values())

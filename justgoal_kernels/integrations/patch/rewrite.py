@@ -1,0 +1,98 @@
+"""Puts fast paths into a forward: one variant of it for each set of callees whose guards pass."""
+
+import ast
+import copy
+import functools
+import itertools
+from types import CodeType
+from typing import Any, NamedTuple
+
+import torch
+
+from . import equivalence, source, syntax
+from .fastpath import Callee, Known, SitePath
+from .probe import Refused, probing, refusing
+
+_CHANGES_MEANING = "a probe found that the steps around it could tell the difference"
+
+
+class Variant(NamedTuple):
+    forward: Any
+    fused: tuple[SitePath, ...]
+    rejected: tuple[tuple[SitePath, str], ...]  # the paths that have sites, of which the probe passed none
+
+
+class Rewriter:
+    def __init__(self, original: Any, paths: tuple[SitePath, ...], callees: tuple[Callee, ...]) -> None:
+        self.original, self.paths, self.callees = original, paths, callees
+        self._tree = source.read(original)
+        if syntax.parameters(self._tree)[:1] != ["self"]:
+            raise Refused("the first argument of its forward is not called self")
+        self._variants: dict[tuple[bool, ...], Variant] = {}
+        self.best = self.variant((True,) * len(callees))
+        self.index = len(_rewriters)
+        _rewriters.append(self)
+
+    def variant(self, passing: tuple[bool, ...]) -> Variant:
+        if (variant := self._variants.get(passing)) is None:
+            with probing():
+                variant = self._variants[passing] = self._rewrite(passing)
+        return variant
+
+    def forward(self, passing: tuple[bool, ...]) -> Any:
+        if torch.compiler.is_dynamo_compiling():
+            return getattr(_TracedForwards, _publish(self.index, passing))
+        return self.variant(passing).forward
+
+    def _rewrite(self, passing: tuple[bool, ...]) -> Variant:
+        known = Known(self.original, tuple(itertools.compress(self.callees, passing)))
+        behaviour = functools.partial(
+            equivalence.behaviour,
+            pure={callee.spelling for callee in known.callees if callee.pure},
+            linear={callee.spelling for callee in self.callees if callee.kind == "linear"},
+        )
+        expected = functools.cache(lambda: behaviour(self._tree))
+        tree, fused, rejected = self._tree, [], []
+        for path in self.paths:
+            before, reasons = tree, list[str]()
+            while edit := next(itertools.islice(path.sites(tree, known), len(reasons), None), None):
+                edited = _edited(tree, edit)
+                try:
+                    with refusing():
+                        if not equivalence.agree(behaviour(edited), expected()):
+                            raise Refused(_CHANGES_MEANING)
+                    tree = edited
+                except Refused as refusal:
+                    reasons.append(str(refusal))
+            if tree is not before:
+                fused.append(path)
+            elif reasons:
+                rejected.append((path, reasons[0]))
+        forward = source.rebuild(self.original, tree, syntax.bound_names(tree)) if fused else self.original
+        return Variant(forward, tuple(fused), tuple(rejected))
+
+
+def _edited(tree: ast.FunctionDef, edit: syntax.Edit) -> ast.FunctionDef:
+    tree, edit = copy.deepcopy((tree, edit))
+    syntax.apply(tree, edit)
+    return tree
+
+
+@functools.cache
+def rewriter(original: Any, code: CodeType, paths: tuple[SitePath, ...], callees: tuple[Callee, ...]) -> Rewriter:
+    """One serves all modules of a kind, for as long as the forward has this code."""
+    return Rewriter(original, paths, callees)
+
+
+_rewriters: list[Rewriter] = []
+
+
+class _TracedForwards:
+    """Dynamo cannot trace the making of a variant, but it can have one made, and then read it from here."""
+
+
+@torch.compiler.assume_constant_result
+def _publish(index: int, passing: tuple[bool, ...]) -> str:
+    name = f"forward_{index}_{''.join(str(int(each)) for each in passing)}"
+    setattr(_TracedForwards, name, _rewriters[index].variant(passing).forward)
+    return name

@@ -1,0 +1,22 @@
+"""The fast paths for the models of transformers. Nothing outside this package imports that library."""
+
+from typing import Any
+
+
+def paths() -> list[Any]:
+    """In the order in which they are tried. Raises ImportError under a transformers that is too old."""
+    from . import attention, documents, experts, head, masks, recurrent
+
+    return [
+        experts.PATH,
+        attention.PATH,
+        masks.DESCRIBED,
+        masks.COUNTED,
+        recurrent.CONVOLUTION,
+        recurrent.RULE,
+        recurrent.COPIES,
+        documents.PATH,
+        head.SCORED,
+        head.FUSED,
+        head.LOSS,
+    ]

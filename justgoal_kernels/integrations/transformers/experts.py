@@ -1,0 +1,125 @@
+"""Runs the modules on transformers' experts interface as `moe`, where a probe knows their gate."""
+
+import functools
+import inspect
+import itertools
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from ...ops.moe import ACTIVATIONS, moe
+from ..patch import assumptions, probe, subclass
+from ..patch.fastpath import ModulePath, Replacement, child_guard
+from ..patch.fastpaths import activations
+from ..patch.guards import Guard
+from ..patch.probe import Refused, noise, twin
+from . import versions
+from .attention import NAME
+
+_SWITCHES = ("has_gate", "has_bias", "is_transposed", "has_post_expert_norm")
+
+
+class Gate(NamedTuple):
+    activation: str
+    interleaved: bool
+    alpha: float
+    limit: float
+
+    def run(self, module: Any, x: Tensor, chosen: Tensor, weights: Tensor) -> Tensor | None:
+        """`chosen` has each token's experts."""
+        if chosen.shape != weights.shape:
+            return None
+        gate_up, down = (each.mT if module.is_transposed else each for each in (module.gate_up_proj, module.down_proj))
+        return moe(
+            x,
+            gate_up,
+            down,
+            chosen,
+            weights,
+            activation=self.activation,
+            gate_up_bias=module.gate_up_proj_bias if module.has_bias else None,
+            down_bias=module.down_proj_bias if module.has_bias else None,
+            interleaved=self.interleaved,
+            alpha=self.alpha,
+            limit=self.limit,
+        ).to(x.dtype)
+
+
+def _small_twin(module: Any) -> Any:
+    """With few experts and narrow tokens. The gate keeps its width, which its code may know."""
+    copy, inner = twin(module), module.down_proj.shape[1 if module.is_transposed else 2]
+    vars(copy).update(versions.EXPERTS_SIZES)
+    copy._modules.update({name: twin(child) for name, child in module.named_children()})
+    experts, width = copy.num_experts, copy.hidden_size
+    for name, (rows, columns) in {"gate_up_proj": (2 * inner, width), "down_proj": (width, inner)}.items():
+        weight = noise(experts, rows, columns)
+        copy._parameters[name] = weight.mT if module.is_transposed else weight
+        if module.has_bias:
+            copy._parameters[f"{name}_bias"] = noise(experts, rows)
+    return copy
+
+
+def _confirm(module: Any) -> Gate:
+    """Against the class's own forward, and the gate that transformers' other implementations take from the class."""
+    copy = _small_twin(module)
+    own = inspect.unwrap(subclass.original_forward(module))
+    x = noise(30, copy.hidden_size) * torch.logspace(-2, 3, 30, dtype=torch.float64)[:, None]  # far enough for a clamp
+    chosen = torch.rand(30, copy.num_experts).topk(2).indices
+    alpha, limit = (
+        next((float(value) for prefix in ("", "swiglu_") if (value := getattr(module, prefix + name, None))), default)
+        for name, default in (("alpha", 1.702), ("limit", 7.0))
+    )
+
+    def routed(function: Any, x: Tensor, weights: Tensor) -> Tensor:
+        return function(copy, x, chosen, weights)
+
+    def differs(gate: Gate) -> str | None:
+        pairs = (
+            (functools.partial(routed, gate.run), functools.partial(routed, f)) for f in (own, versions.BATCHED_EXPERTS)
+        )
+        return next(filter(None, (probe.difference(*pair, [x, noise(30, 2)]) for pair in pairs)), None)
+
+    gates = (Gate(*each, alpha, limit) for each in itertools.product(ACTIVATIONS, (False, True)))
+    return probe.first_match(gates, differs, "experts with a SiLU, GELU or gpt-oss gate")
+
+
+def _implementation_obstacle(module: Any) -> str | None:
+    name = versions.experts_name(module.config)
+    function = None if name == NAME else versions.ALL_EXPERTS_FUNCTIONS.get(name)
+    if function is None or any(function is own for own in versions.OWN_EXPERTS):
+        return None
+    return f"it was set to {name}, whose function is not one of transformers' own on torch"
+
+
+def _recognise(module: Any) -> Replacement | None:
+    if (registry := versions.experts_registry(subclass.original_forward(module))) is None:
+        return None
+    if registry is not versions.ALL_EXPERTS_FUNCTIONS:
+        raise Refused("it has an experts interface of its own, as quantised experts do")
+    if not module.has_gate or getattr(module, "has_post_expert_norm", False):
+        raise Refused("its experts are no plain gated MLPs")
+    assumed = assumptions.of_methods(module, "_apply_gate", *_SWITCHES)
+    guards: list[Guard] = [_implementation_obstacle, assumed.broken]
+    kinds = []
+    for name, child in module.named_children():
+        kind, guard = activations.recognise(child)
+        kinds.append(kind)
+        guards.append(child_guard(name, guard))
+    key = ("experts", subclass.original_forward(module), assumed, *kinds, probe.parameter_shapes(module))
+    gate = probe.remembered(key, lambda: _confirm(module))
+    return Replacement("moe", gate.run, lambda module: next(filter(None, [guard(module) for guard in guards]), None))
+
+
+PATH = ModulePath("experts", _recognise)
+
+
+def _by_name(module: nn.Module, *args: Any) -> Any:
+    """For a model that version 0.1.0 pickled, whose config names this function and whose experts hold their gate."""
+    if (found := vars(module).get("_jg_attention")) is None:  # a module that was made from such a model's config
+        return inspect.unwrap(subclass.original_forward(module))(module, *args)
+    return Gate(*found[:4]).run(module, *args)
+
+
+def register_name() -> None:
+    versions.ALL_EXPERTS_FUNCTIONS.register(NAME, _by_name)

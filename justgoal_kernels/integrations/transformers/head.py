@@ -1,0 +1,241 @@
+"""A language model's head and its loss, as transformers defines them."""
+
+import ast
+import functools
+import re
+from collections.abc import Iterator
+from types import FunctionType
+from typing import Any, TypeGuard
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from ..._compat import HAS_LAZY_TENSORS
+from ...ops.losses.cross_entropy import cross_entropy
+from ...ops.losses.linear import linear_cross_entropy
+from ...runtime.memo import PLAIN
+from ...runtime.routing import transforming
+from ..patch import assumptions, probe, syntax
+from ..patch.fastpath import Callee, Guarded, Known, SitePath, child_guard, children, note
+from ..patch.fastpaths.linears import other_than_linear
+from ..patch.logits import Projection, lazy_logits
+from ..patch.probe import Refused, noise
+from . import masks, versions
+
+_LOSS = "self.loss_function"
+
+
+def _targets(labels: Tensor, shift_labels: Tensor | None, ignore_index: int) -> Tensor:
+    return F.pad(labels[..., 1:], (0, 1), value=ignore_index) if shift_labels is None else shift_labels
+
+
+def _causal_loss(
+    logits: Any,
+    labels: Tensor,
+    vocab_size: int,
+    num_items_in_batch: Any = None,
+    ignore_index: int = -100,
+    shift_labels: Tensor | None = None,
+    **_: Any,
+) -> Tensor:
+    target = _targets(labels, shift_labels, ignore_index).reshape(-1)
+    options: dict[str, Any] = {
+        "ignore_index": ignore_index,
+        "reduction": "mean" if num_items_in_batch is None else "sum",
+    }
+    if isinstance(logits, Projection) and logits.weight.shape[0] == vocab_size:
+        hidden = logits.hidden.reshape(-1, logits.hidden.shape[-1])
+        options |= {"linear_bias": logits.bias, "softcap": logits.softcap}
+        loss = linear_cross_entropy(hidden, logits.weight, target.to(hidden.device), **options)
+    else:
+        flat = (logits.compute() if isinstance(logits, Projection) else logits).reshape(-1, vocab_size)
+        loss = cross_entropy(flat, target.to(flat.device), **options)
+    if num_items_in_batch is None:
+        return loss
+    return loss / (num_items_in_batch.to(loss.device) if isinstance(num_items_in_batch, Tensor) else num_items_in_batch)
+
+
+def loss(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """`function(*args, **kwargs)`. Its probe has shown that it reads no other keyword than ours does."""
+    logits = args[0] if args else kwargs.get("logits")
+    return _causal_loss(*args, **kwargs) if isinstance(logits, (Tensor, Projection)) else function(*args, **kwargs)
+
+
+def _confirm(function: Any) -> None:
+    labels = torch.tensor([[3, 1, -100, 6, 0], [2, 2, 5, 1, 4]])
+    variations: list[dict[str, Any]] = [
+        {},
+        {"num_items_in_batch": torch.tensor(11)},
+        {"shift_labels": labels.clamp(min=0), "ignore_index": 2},
+    ]
+
+    def run(loss_of: Any, options: Any, logits: Tensor) -> Tensor:
+        return loss_of(logits, labels, 7, **options)[None]
+
+    for options in variations:
+        ours, theirs = (functools.partial(run, each, options) for each in (_causal_loss, function))
+        if found := probe.difference(ours, theirs, [noise(2, 5, 7)]):
+            raise Refused(f"a probe found other {found} than those of a causal cross-entropy")
+    if unknown := versions.loss_options(function) - {"logits", "labels", "vocab_size", *versions.PASSED_ALONG}:
+        raise Refused(f"its loss takes {min(unknown)}, which ours does not know")
+
+
+def _loss_callee(module: nn.Module, forward: FunctionType) -> Guarded:
+    if "loss_function" not in forward.__code__.co_names:
+        return
+    function = getattr(versions.loss_utils, versions.CAUSAL_LOSS)
+    if getattr(module, "loss_function", None) is function:
+        assumed = assumptions.of_global(versions.loss_utils, versions.CAUSAL_LOSS)
+        probe.remembered(("loss", assumed), functools.partial(_confirm, function))
+
+        def guard(module: Any) -> str | None:
+            return assumed.broken(module) if module.loss_function is function else "it has another loss_function now"
+
+        yield Callee(_LOSS, "loss", pure=False), guard
+
+
+def _losses(tree: ast.FunctionDef, known: Known) -> Iterator[syntax.Edit]:
+    for node in syntax.nodes(tree):
+        if syntax.is_call(node, known.of("loss"), None):
+            yield {node: syntax.routed(node, loss)}
+
+
+LOSS = SitePath("loss", ("cross_entropy",), _loss_callee, _losses)
+
+
+def project(owner: Any, head: Any, hidden: Any, labels: Any) -> Any:
+    """`head(hidden)`, put off in a training step."""
+    if not (isinstance(hidden, Tensor) and labels is not None and owner.training and torch.is_grad_enabled()):
+        return head(hidden)
+    plain = type(hidden) is Tensor and type(head.weight) in PLAIN and not (hidden.is_meta or transforming())
+    note(owner, "linear_cross_entropy", None if plain else "its head's weight or its input is no plain tensor")
+    if plain and hidden.dtype != torch.float64 and torch.is_autocast_enabled(hidden.device.type):
+        return Projection(hidden, head.weight, head.bias, torch.get_autocast_dtype(hidden.device.type))
+    if plain and head.weight.dtype == hidden.dtype:
+        return Projection(hidden, head.weight, head.bias, hidden.dtype)
+    return head(hidden)
+
+
+def softcap(logits: Any, cap: Any, tanh: Any) -> Any:
+    if isinstance(logits, Projection):
+        if logits.softcap is None and isinstance(cap, (int, float)) and cap > 0:
+            return Projection(logits.hidden, logits.weight, logits.bias, logits.dtype, cap)
+        logits = logits.compute()
+    return tanh(logits / cap) * cap
+
+
+def _with_logits(output: Any) -> Any:
+    """A forward's output, with a Tensor for the product that it put off."""
+    if isinstance(output, versions.ModelOutput):
+        for name, value in list(output.items()):
+            if isinstance(value, Projection):
+                output[name] = lazy_logits(value)
+    elif isinstance(output, tuple):
+        return tuple(lazy_logits(value) if isinstance(value, Projection) else value for value in output)
+    return output
+
+
+def _head_obstacle(head: Any) -> str | None:
+    """Only a forward that a compiler starts from can be finished outside its graph."""
+    if not HAS_LAZY_TENSORS:
+        return "this torch has no way to put off the logits"
+    return "its caller is compiled" if torch.compiler.is_compiling() else other_than_linear(head)
+
+
+def _head_callees(module: Any, forward: FunctionType) -> Guarded:
+    if not (found := list(_loss_callee(module, forward))):
+        return []
+    names = [name for name, child in children(module, forward).items() if child is module.get_output_embeddings()]
+    return found + [(Callee(f"self.{name}", "head"), child_guard(name, _head_obstacle)) for name in names]
+
+
+def _softcaps(tree: ast.FunctionDef, logits: str) -> dict[Any, Any]:
+    steps = rf"{logits} = {logits} / ([\w.]+)\n{logits} = torch\.tanh\({logits}\)\n{logits} = {logits} \* \1"
+    edit: dict[Any, Any] = {}
+    for block in syntax.blocks(tree):
+        if len(block) == 3 and re.fullmatch(steps, "\n".join(map(ast.unparse, block))):
+            divide, tanh, multiply = block
+            capped = syntax.call(softcap, divide.value.left, divide.value.right, tanh.value.func)
+            edit |= {divide.value: capped, tanh: [], multiply: []}
+    return edit
+
+
+def _is_output(node: Any, known: Known) -> TypeGuard[ast.Call]:
+    cls = known.forward.__globals__.get(syntax.spelling(node.func)) if isinstance(node, ast.Call) else None
+    return isinstance(cls, type) and issubclass(cls, versions.ModelOutput)
+
+
+def _only_scored_and_returned(tree: ast.FunctionDef, known: Known, logits: str, caps: syntax.Edit) -> bool:
+    allowed: list[Any] = [use for node in caps for use in syntax.reads(node, logits)]
+    for node in syntax.nodes(tree):
+        if syntax.is_call(node, known.of("loss"), None):
+            allowed += [*node.args[:1], *(each.value for each in node.keywords if each.arg == "logits")]
+        elif isinstance(node, ast.Return) and _is_output(node.value, known):
+            allowed += syntax.arguments(node.value)
+    return all(use in allowed for use in syntax.reads(tree, logits))
+
+
+def _projections(tree: ast.FunctionDef, known: Known) -> Iterator[syntax.Edit]:
+    """`logits = head(hidden)`, where the logits are only capped, given to the loss and returned in a `ModelOutput`."""
+    losses = [node for node in syntax.nodes(tree) if syntax.is_call(node, known.of("loss"), None)]
+    if not losses or "labels" not in syntax.parameters(tree) or known.decorated:
+        return
+    for index, statement in enumerate(tree.body):
+        if (logits := syntax.target(statement)) and syntax.is_call(call := vars(statement)["value"], known.of("head")):
+            # The product is made after the forward, so nothing may change the hidden states until then.
+            later = [each for each in tree.body[index + 1 :] if not isinstance(each, ast.Return)]
+            hidden = call.args[0].value if isinstance(call.args[0], ast.Subscript) else call.args[0]
+            untouched = not any(syntax.mentions(each, syntax.spelling(hidden)) for each in later)
+            if untouched and _only_scored_and_returned(tree, known, logits, caps := _softcaps(tree, logits)):
+                put_off = syntax.call(project, syntax.name("self"), call.func, call.args[0], syntax.name("labels"))
+                yield caps | {call: put_off} | {node: syntax.routed(node, loss) for node in losses}
+
+
+def _unmatched(module: Any, known: Known, running: set[str]) -> str | None:
+    return "its logits do not go straight from a linear layer to the loss" if known.of("loss") else None
+
+
+FUSED = SitePath(
+    "head", ("linear_cross_entropy",), _head_callees, _projections, _unmatched, also=("loss",), finish=_with_logits
+)
+
+
+def with_scored(mask: Any, labels: Any, options: Any) -> Any:
+    """The padding mask, which now also says what the loss reads. Other padding need not be computed."""
+    if not (type(mask) is Tensor and isinstance(labels, Tensor)):
+        return mask
+    ignore_index = options.get("ignore_index", -100)
+    targets = _targets(labels, options.get("shift_labels"), ignore_index)
+    if targets.shape != mask.shape:
+        return mask
+    mask = mask.clone()
+    setattr(mask, masks.SCORED, targets != ignore_index)
+    return mask
+
+
+def _scored(tree: ast.FunctionDef, known: Known) -> Iterator[syntax.Edit]:
+    """A forward whose loss is the causal one on its own `labels` and `**kwargs`, and perhaps the experts' balance."""
+    nodes, names = list(syntax.nodes(tree)), syntax.parameters(tree)
+    losses = [node for node in nodes if syntax.is_call(node, known.of("loss"), None)]
+    if len(losses) != 1 or tree.args.kwarg is None or any(syntax.calls_helper(node, with_scored) for node in nodes):
+        return
+    options, given = tree.args.kwarg.arg, {each.arg: syntax.spelling(each.value) for each in losses[0].keywords}
+    labels = given.get("labels") or (syntax.spelling(losses[0].args[1]) if len(losses[0].args) > 1 else None)
+    if labels != "labels" or given.get(None) != options or given.keys() & {"shift_labels", "ignore_index"}:
+        return
+    others = [
+        node
+        for node in ast.walk(tree)
+        if isinstance(node, ast.Call) and "loss" in ast.unparse(node.func).rpartition(".")[2]
+    ]
+    balanced = [
+        n for n in others if syntax.is_call(n, [versions.BALANCING_LOSS], None) and syntax.reads(n, "attention_mask")
+    ]
+    reassigned = any(syntax.mentions(tree, name) != syntax.reads(tree, name) for name in ("labels", options))
+    if {"attention_mask", "labels"} <= set(names) and len(others) == 1 + len(balanced) and not reassigned:
+        noted = syntax.call(with_scored, *map(syntax.name, ("attention_mask", "labels", options)))
+        yield {tree.body[0]: [syntax.assign("attention_mask", noted), tree.body[0]]}
+
+
+SCORED = SitePath("attention", (), _loss_callee, _scored)

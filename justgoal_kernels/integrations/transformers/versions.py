@@ -1,0 +1,179 @@
+"""All that is assumed of transformers' insides: its names, its keyword arguments and the text of its models.
+
+Checked against 5.17 and 5.27. Whatever another version adds is unknown here, and so runs transformers' own code.
+"""
+
+import inspect
+import re
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from transformers import AttentionInterface, AttentionMaskInterface, masking_utils
+from transformers.integrations.flex_attention import flex_attention_forward
+from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
+from transformers.loss import loss_utils
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+from transformers.utils import ModelOutput, is_tracing, output_capturing
+
+from ..patch.assumptions import is_library_code
+
+__all__ = ["ALL_ATTENTION_FUNCTIONS", "ALL_EXPERTS_FUNCTIONS", "ModelOutput", "is_tracing", "loss_utils"]
+
+
+def _own(function: Any) -> Any:
+    """Another library may have replaced it before this module was imported."""
+    return function if is_library_code(function) else object()
+
+
+# Keyword arguments that a model hands to all its layers, and that mean nothing to its sdpa or eager attention.
+PASSED_ALONG = frozenset(
+    {"position_ids", "cache_position", "use_cache", "return_dict", "logits_to_keep", "token_type_ids"}
+    | {"output_attentions", "output_hidden_states", "output_router_logits"}
+    | {"labels", "shift_labels", "ignore_index", "num_items_in_batch"}
+    | {"cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx"}
+)
+
+# Attention
+
+SDPA, FLEX = _own(sdpa_attention_forward), _own(flex_attention_forward)
+EAGER = "eager_attention_forward"  # each model's own, among its globals
+ATTENTION_REGISTRY = "ALL_ATTENTION_FUNCTIONS"
+ATTENTION_OPTIONS = frozenset({"dropout", "scaling", "is_causal", "softcap", "s_aux", "sliding_window"})
+
+
+def attention_name(config: Any) -> str:
+    return getattr(config, "_attn_implementation", None) or "eager"
+
+
+def register_attention(name: str, attention: Callable[..., Any], mask: Callable[..., Any]) -> None:
+    AttentionInterface.register(name, attention)
+    AttentionMaskInterface.register(name, mask)  # without it, transformers would drop the padding
+
+
+def collects_attention_weights() -> bool:
+    return not torch.compiler.is_compiling() and "attentions" in (output_capturing._active_collector.get() or ())
+
+
+def is_output_collector(hook: Any) -> bool:
+    """These hooks stay on a model once it has been asked for hidden states."""
+    return getattr(hook, "__module__", None) == output_capturing.__name__
+
+
+# Masks
+
+CAUSAL_MASK_MAKERS = ("create_causal_mask", "create_sliding_window_causal_mask", "create_chunked_causal_mask")
+MASK_MAKER_OPTIONS = frozenset(
+    {"config", "inputs_embeds", "attention_mask", "cache", "past_key_values", "position_ids", "layer_idx"}
+    | {"allow_is_causal_skip"}
+)
+MASK_FUNCTIONS = masking_utils.ALL_MASK_ATTENTION_FUNCTIONS
+OWN_MASKS = {
+    "sdpa": _own(masking_utils.sdpa_mask),
+    "eager": _own(masking_utils.eager_mask),
+    "flex_attention": _own(masking_utils.flex_attention_mask),
+}
+causal_mask_function = masking_utils.causal_mask_function
+
+
+def is_mask_maker(name: str, function: Any) -> bool:
+    return name in CAUSAL_MASK_MAKERS and inspect.unwrap(function).__globals__ is vars(masking_utils)
+
+
+def _inner_code(name: str, *args: Any) -> Any:
+    return getattr(masking_utils, name)(*args).__code__ if hasattr(masking_utils, name) else None
+
+
+_AND = _inner_code("and_masks")
+_BY_POSITIONS = _inner_code("remap_positions_for_packed_sequence", None, None)
+_CUTS = (
+    _inner_code("sliding_window_overlay", None),
+    _inner_code("chunked_overlay", None, None),
+    _inner_code("packed_sequence_mask_function", None),
+)
+
+
+def is_cut_causal_mask(function: Any) -> bool:
+    """Whether a mask function is the causal one, cut down only by windows, chunks and packing."""
+    code = getattr(function, "__code__", None)
+    if code is not None and code is _BY_POSITIONS:
+        return is_cut_causal_mask(inspect.getclosurevars(function).nonlocals["mask_function"])
+    if code is _AND:
+        (parts,) = inspect.getclosurevars(function).nonlocals.values()
+        causal = [part for part in parts if getattr(part, "__code__", _AND) not in _CUTS]
+        return bool(causal) and all(map(is_cut_causal_mask, causal))
+    return function is causal_mask_function
+
+
+_COUNT = (
+    r"if position_ids is None:\n    (\w+) = \w+\.get_seq_length\(\) if \w+ is not None else 0\n"
+    r"    position_ids = torch\.arange\(\w+\.shape\[1\], device=[\w.]+\) \+ \1\n"
+)
+COUNTS_POSITIONS = re.compile(_COUNT + r"    position_ids = position_ids\.unsqueeze\(0\)")
+# For a model with three axes of positions. The optional fourth is the masks'.
+COUNTS_POSITIONS_ON_AXES = re.compile(
+    _COUNT + r"    position_ids = position_ids\.view\(1, 1, -1\)\.expand\(4, .*\nelif .*\n.*\n"
+    r"if position_ids\.ndim == 3 and position_ids\.shape\[0\] == 4:\n"
+    r"    (\w+) = position_ids\[0\]\n    position_ids = position_ids\[1:\]\nelse:\n    \2 = None"
+)
+
+# Hybrids
+
+MASKS_BY_LAYER_TYPE = "causal_mask_mapping"  # the variable in a model's forward
+RECURRENT_LAYER_TYPE = "linear_attention"
+CACHE_VARIABLES = ("cache", "past_key_values")
+FLASH_OFFSETS = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k")  # it needs all of them
+PACKING_OPTIONS = ("cu_seq_lens_q", "cu_seqlens", "seq_idx")
+RULE_OPTIONS = frozenset({"g", "beta", "initial_state", "output_final_state", "use_qk_l2norm_in_kernel"})
+# 5.17 repeats the heads of q and k ahead of the rule, and 5.27 cuts the sequence for speculative decoding.
+REPEATS_HEADS = re.compile(r"(\w+) = \1\.repeat_interleave\(self\.num_v_heads // self\.num_k_heads, dim=2\)")
+JOINS_OUTPUTS = "torch.cat(all_outputs, dim=1)"
+
+
+class Filters(NamedTuple):
+    x: Tensor  # [B, C, S]
+    weight: Tensor
+    bias: Tensor | None
+    cached: bool = False  # the function has a cache to update
+
+
+def convolution_operands(*args: Any) -> Filters | None:
+    """5.17 passes x, the weight and the bias; 5.27 an nn.Conv1d, x, the cache and the layer's index."""
+    if len(args) == 4 and isinstance(conv := args[0], nn.Conv1d) and conv.dilation == (1,):
+        return Filters(args[1], conv.weight.squeeze(1), conv.bias, args[2] is not None)
+    return Filters(*args) if len(args) == 3 and isinstance(args[0], Tensor) else None
+
+
+# Experts
+
+OWN_EXPERTS = tuple(_own(ALL_EXPERTS_FUNCTIONS.get(name)) for name in ("auto", "grouped_mm", "batched_mm"))
+BATCHED_EXPERTS = OWN_EXPERTS[-1]
+EXPERTS_SIZES = {"num_experts": 4, "hidden_size": 8, "hidden_dim": 8}  # attributes, with their values in a probe
+
+
+def experts_name(config: Any) -> str | None:
+    return config._experts_implementation
+
+
+def experts_registry(forward: Any) -> Any:
+    """The one that a forward looks into, if any. Quantised experts have one of their own."""
+    if "experts_interface" not in getattr(getattr(forward, "__code__", None), "co_freevars", ()):
+        return None
+    return inspect.getclosurevars(forward).nonlocals["experts_interface"]
+
+
+# The loss
+
+CAUSAL_LOSS = "ForCausalLMLoss"
+BALANCING_LOSS = "load_balancing_loss_func"  # it leaves the padding out if it is given the mask
+
+
+def loss_options(function: Any) -> set[str]:
+    """The named parameters of the causal loss, and of the function that it hands its `**kwargs` to."""
+    signatures = (inspect.signature(each).parameters.values() for each in (function, loss_utils.fixed_cross_entropy))
+    return {each.name for names in signatures for each in names if each.kind is not each.VAR_KEYWORD} - {
+        "source",
+        "target",
+    }

@@ -1,0 +1,160 @@
+"""The logits of a patched training step: an ordinary Tensor to whoever reads them, and free to whoever does not."""
+
+import copy
+import io
+
+import pytest
+import torch
+import torch.nn.functional as F
+from families import VOCABULARY, assert_same_step, batch, build, is_lazy, ops_of
+from support import DEVICE, HALF
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import justgoal_kernels as jg
+
+
+@pytest.fixture(params=["gemma2", "phi"])  # a softcap and a tied head; a bias
+def pair(request):
+    one = {"layer_types": ["full_attention"]} if request.param == "gemma2" else {}
+    jg.patch(patched := copy.deepcopy(model := build(request.param, num_hidden_layers=1, **one)))
+    return patched, model
+
+
+class Squared(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x)
+        return x.square().mean()
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad * 2 * ctx.saved_tensors[0] / ctx.saved_tensors[0].numel()
+
+
+def hooked(logits):
+    logits.register_hook(lambda grad: 3 * grad)
+    return logits.square().mean()
+
+
+def in_place(logits):
+    logits[..., :5] = 0
+    return logits.div_(2).transpose_(0, 1)[3].sin().mean()
+
+
+def with_penalty(logits):
+    (grad,) = torch.autograd.grad(logits.sin().sum(), logits, create_graph=True)
+    return grad.square().mean()
+
+
+USES = {
+    "function": Squared.apply,
+    "hook": hooked,
+    "in place": in_place,
+    "second derivative": with_penalty,
+    "views": lambda logits: F.log_softmax(logits, -1)[..., 0].mean() + (2 * logits - logits[:, :1]).square().mean(),
+    "copies": lambda logits: (logits.clone().mul_(2) * logits.double() * logits.detach()).mean(),
+    "our loss": lambda logits: jg.cross_entropy(logits.mT, batch()["labels"]),
+    "compiled": lambda logits: torch.compile(lambda x: x.square().mean(), backend="aot_eager")(logits),
+}
+
+
+@pytest.mark.parametrize("use", USES)
+def test_a_second_loss_on_them_gets_its_gradients(pair, use):
+    results = []
+    for model in pair:
+        loss, logits = model(**batch(), return_dict=False)
+        assert isinstance(logits, torch.Tensor) and is_lazy(logits) == (model is pair[0])
+        total = USES[use](logits) + (0 if use == "hook" else loss)
+        total.backward()
+        results.append({"loss": total.detach()} | {name: p.grad for name, p in model.named_parameters()})
+    assert_same_step(*results)
+
+
+def saved_and_loaded(logits):
+    torch.save(logits, file := io.BytesIO())
+    return torch.load(io.BytesIO(file.getvalue()))
+
+
+def gathered(logits):
+    accelerate = pytest.importorskip("accelerate")
+    accelerate.PartialState(cpu=True)
+    return accelerate.utils.gather(accelerate.utils.pad_across_processes(logits, dim=1))
+
+
+READS = {
+    "list": lambda logits: torch.tensor(logits.tolist()),
+    "numpy": lambda logits: torch.from_numpy(logits.detach().numpy()),
+    "dlpack": lambda logits: torch.from_dlpack(logits.detach()),
+    "memory": lambda logits: torch.empty(0).set_(logits.untyped_storage()).view(logits.shape),
+    "file": saved_and_loaded,
+    "deep copy": lambda logits: copy.deepcopy(logits.detach()),
+    "accelerate": gathered,
+    "inference mode": lambda logits: torch.inference_mode()(lambda: logits + 0)(),
+}
+
+
+@pytest.mark.parametrize("read", READS)
+def test_they_can_be_read_in_any_way(pair, read):
+    found, expected = (READS[read](model(**batch()).logits) for model in pair)
+    torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
+
+
+class Largest(TorchDispatchMode):
+    """Of the tensors that ops make, but for the fused loss's own."""
+
+    elements = 0
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **kwargs or {})
+        if type(result) is torch.Tensor:
+            self.elements = max(self.elements, result.numel())
+        return result
+
+
+def test_they_cost_nothing_until_their_values_are_read(pair):
+    output = pair[0](**batch(length=200))
+    with Largest() as largest:
+        logits = output.logits.float().clone().to(torch.float64).detach().contiguous()
+        assert (logits.size(-1), logits.dim(), logits.numel(), len(logits)) == (VOCABULARY, 3, 400 * VOCABULARY, 2)
+        assert output.logits.requires_grad and output.logits.grad_fn is not None
+    output.loss.backward()
+    assert largest.elements == 0 and is_lazy(logits) and is_lazy(output.logits)
+
+
+@pytest.mark.parametrize("change", ["optimizer", "data", "new data", "load", "free"])
+def test_they_are_those_of_the_forward_whatever_changes_afterwards(pair, change):
+    patched, model = pair
+    output = patched(**batch(), output_hidden_states=True)
+    if change == "optimizer":
+        output.loss.backward()
+        torch.optim.AdamW(patched.parameters(), lr=1.0, fused=True).step()
+    elif change == "load":
+        patched.load_state_dict({name: 2 * value for name, value in model.state_dict().items()})
+    for tensor in (*patched.lm_head.parameters(), output.hidden_states[-1]):
+        if change == "data":
+            tensor.data.add_(1)
+        elif change == "new data":
+            tensor.data = tensor.data + 1
+        elif change == "free":
+            tensor.untyped_storage().resize_(0)
+    torch.testing.assert_close(output.logits, model(**batch()).logits, rtol=1e-4, atol=1e-4)
+
+
+def test_they_are_made_at_once_in_evaluation_and_when_the_head_is_skipped(pair):
+    patched = pair[0]
+    assert type(patched.eval()(**batch()).logits) is torch.Tensor
+    jg.patch(patched.train(), skip=["head"])
+    assert type(patched(**batch()).logits) is torch.Tensor and "cross_entropy" in ops_of(patched, batch())
+
+
+@pytest.mark.kernels
+def test_our_ops_run_their_kernels_on_them():
+    jg.patch(model := build("llama", num_hidden_layers=0).to(DEVICE, HALF))
+    inputs = batch(length=4, device=DEVICE)
+    logits = model(**inputs).logits
+    with jg.strict():
+        loss = jg.cross_entropy(logits.view(-1, VOCABULARY), inputs["labels"].flatten())
+        normed = jg.rms_norm(model(**inputs).logits)
+    torch.testing.assert_close(loss, F.cross_entropy(logits.float().mT, inputs["labels"]))
+    torch.testing.assert_close(normed, F.rms_norm(logits, [VOCABULARY]))
+    assert torch.autograd.grad(normed[0, 0, 0], model.lm_head.weight)[0].any()
