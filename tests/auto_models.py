@@ -32,7 +32,8 @@ _SIZES = [
     (
         64,
         "hidden_size d_model n_embd embed_dim embedding_size word_embed_proj_dim emb_dim out_hidden_size lru_width "
-        "attention_hidden_size embedding_dim projection_dim projector_hidden_size merged_hidden_size input_embedding_size output_embedding_size",
+        "attention_hidden_size embedding_dim projection_dim projector_hidden_size "
+        "merged_hidden_size input_embedding_size output_embedding_size",
     ),
     (
         32,

@@ -32,7 +32,7 @@ def _unmasked(
 def _split(operands: Sequence[Any]) -> tuple[Any, Any, bool]:
     """The attention op's tensors and scalars, and whether its kernels take them with no mask."""
     a, (keys, gaps), strict = _unmasked(*operands), operands[5:7], operands[-1]
-    tensors, scalars = _ATTENTION.op.forward.split(a._replace(attn_mask=keys) if gaps else a)
+    tensors, scalars = _ATTENTION.op.forward.split(a._replace(attn_mask=keys, document_ids=None) if gaps else a)
     return tensors, scalars, not gaps and _ATTENTION.has_kernel(tensors, scalars, strict)
 
 
@@ -49,7 +49,7 @@ def _gradients(grad: Tensor, output: Tensor, lse: Tensor, *operands: Any) -> Any
     "justgoal::gapped_attention", mutates_args=(), tags=_TAGS, schema=f"({_OPERANDS}) -> (Tensor, Tensor)"
 )
 def gapped_attention(*operands: Any) -> Any:
-    """Causal attention, and an lse for its backward. `gaps`, on the CPU, says whether the mask `keys` is needed."""
+    """Causal attention, and an lse for its backward. `gaps`, on the CPU, says to use `keys`, not the ids."""
     tensors, scalars, direct = _split(operands)
     if direct:
         return tuple(_ATTENTION.forward(tensors, scalars, operands[-1]))
