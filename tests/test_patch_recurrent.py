@@ -132,7 +132,7 @@ def test_the_documents_of_another_librarys_attention_are_kept_apart_too(monkeypa
 
 def test_flash_attention_takes_its_documents_from_offsets_or_positions():
     model, hidden = types.SimpleNamespace(), torch.empty(1, 12, 1)
-    model.config = types.SimpleNamespace(_attn_implementation="flash_attention_2")
+    model.config = types.SimpleNamespace(_attn_implementation_internal="flash_attention_2")
 
     def starts(options, positions, mask=None):
         masks = {"full_attention": mask, "linear_attention": mask}

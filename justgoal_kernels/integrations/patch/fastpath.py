@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
+from ..._compat import has_hooks
 from . import assumptions
 from .guards import PLAN, Guard, call_obstacle
 from .syntax import Edit
@@ -93,7 +94,10 @@ def child_guard(name: str, guard: Guard) -> Guard:
 
     def check(module: Any) -> str | None:
         child = module._modules.get(name)
-        reason = "it is gone" if child is None else call_obstacle(child) or guard(child)
+        if child is None:
+            return f"{name} is gone"
+        # `call_obstacle`, without its cost where there is none
+        reason = call_obstacle(child) if "forward" in child.__dict__ or has_hooks(child) else guard(child)
         return reason and f"{name}: {reason}"
 
     return check

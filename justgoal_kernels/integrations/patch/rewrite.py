@@ -42,7 +42,7 @@ class Rewriter:
     def forward(self, passing: tuple[bool, ...]) -> Any:
         if torch.compiler.is_dynamo_compiling():
             return getattr(_TracedForwards, _publish(self.index, passing))
-        return self.variant(passing).forward
+        return (self._variants.get(passing) or self.variant(passing)).forward
 
     def _rewrite(self, passing: tuple[bool, ...]) -> Variant:
         known = Known(self.original, tuple(itertools.compress(self.callees, passing)))

@@ -226,9 +226,8 @@ def _callees(module: nn.Module, forward: FunctionType) -> Guarded:
         eager, eager_guard = _eager(module, forward)
 
         def guard(module: Any) -> str | None:
-            config = getattr(module, "config", None)
-            is_eager = versions.attention_name(config) == "eager"
-            return attention_obstacle(config) or (eager_guard(module) if is_eager else None)
+            name = versions.attention_name(module.__dict__.get("config"))
+            return attention_obstacle(name) or (eager_guard(module) if name == "eager" else None)
 
         yield Callee(versions.ATTENTION_REGISTRY, "attention", eager, pure=False), guard
 

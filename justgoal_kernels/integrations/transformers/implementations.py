@@ -1,7 +1,5 @@
 """Which attention a config asks for, and whether ours may stand for it."""
 
-from typing import Any
-
 import torch.nn.functional as F
 
 from ..._compat import builtin_sdpa
@@ -17,11 +15,10 @@ def sdpa_obstacle() -> str | None:
     return "another library has replaced scaled_dot_product_attention"
 
 
-def attention_obstacle(config: Any) -> str | None:
-    name = versions.attention_name(config)
+def attention_obstacle(name: str) -> str | None:
     if name not in ("sdpa", "eager", "flex_attention", NAME):
         return f"it was set to {name}"
-    function = versions.ALL_ATTENTION_FUNCTIONS.get(name)
+    function = versions.registered_attention(name)
     own = versions.SDPA if name == "sdpa" else versions.FLEX if name == "flex_attention" else None
     if name != NAME and function is not own:
         return f"another library has registered its own function as {name}"

@@ -134,7 +134,7 @@ def _obstacle(config: Any) -> str | None:
     name = versions.attention_name(config)
     if name != NAME and versions.MASK_FUNCTIONS.get(name) is not versions.OWN_MASKS.get(name):
         return f"it makes the masks of {name}" if name not in versions.OWN_MASKS else "another library makes its masks"
-    return attention_obstacle(config)
+    return attention_obstacle(name)
 
 
 def _makers(module: nn.Module, forward: FunctionType) -> Guarded:

@@ -45,7 +45,13 @@ ATTENTION_OPTIONS = frozenset({"dropout", "scaling", "is_causal", "softcap", "s_
 
 
 def attention_name(config: Any) -> str:
-    return getattr(config, "_attn_implementation", None) or "eager"
+    """A config's attributes cost microseconds each."""
+    return getattr(config, "__dict__", {}).get("_attn_implementation_internal") or "eager"
+
+
+def registered_attention(name: str) -> Any:
+    registry = ALL_ATTENTION_FUNCTIONS
+    return registry._local_mapping.get(name) or registry._global_mapping.get(name)
 
 
 def register_attention(name: str, attention: Callable[..., Any], mask: Callable[..., Any]) -> None:

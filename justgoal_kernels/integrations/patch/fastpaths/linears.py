@@ -18,8 +18,9 @@ from ...._compat import any_autocast, bare_apply, builtin_linear
 from ....runtime.memo import PLAIN
 from .. import assumptions, recompute, syntax
 from ..fastpath import Callee, Guarded, Known, SitePath, child_guard, children, note
-from ..guards import REPLACED_FORWARD, is_plain_training, parameter
+from ..guards import REPLACED_FORWARD, is_plain_training
 
+_PLAIN_OR_NONE = {*PLAIN, type(None)}
 _TORCHS_FORWARD = nn.Linear.forward if assumptions.is_library_code(nn.Linear.forward) else None
 
 
@@ -91,8 +92,11 @@ def _casts(x: Tensor, parameters: Sequence[Any]) -> bool:
 
 def plain_parameters(owner: Any, x: Tensor, layers: Sequence[Any]) -> list[Any] | None:
     """Each layer's weight and bias, if one node can take them."""
-    parameters = [parameter(layer, name) for layer in layers for name in ("weight", "bias")]
-    if not all(each is None or type(each) in PLAIN for each in parameters):
+    parameters = []
+    for layer in layers:
+        own = layer._parameters  # pruning renames one, and a replica of DataParallel has none
+        parameters += (own["weight"], own["bias"]) if "weight" in own and "bias" in own else (layer.weight, layer.bias)
+    if not _PLAIN_OR_NONE.issuperset(map(type, parameters)):
         reason: str | None = "a weight is a tensor subclass"
     else:
         reason = "autocast changes a dtype" if _casts(x, parameters) else None

@@ -80,7 +80,7 @@ _apply = bare_apply(_MLP)
 
 def _trained_weights(owner: Any, x: Tensor, layers: Sequence[Any]) -> list[Tensor] | None:
     parameters = plain_parameters(owner, x, layers)
-    if parameters is None or any(bias is not None for bias in parameters[1::2]):
+    if parameters is None or not (parameters[1] is parameters[3] is parameters[5] is None):  # the biases
         return None
     gate, up, down = weights = parameters[::2]
     fits = gate.requires_grad and up.requires_grad and down.requires_grad and gate.shape == up.shape and down.numel()
@@ -97,7 +97,9 @@ def mlp(owner: Any, x: Any, gate: Any, up: Any, down: Any, kind: int, activation
         and (weights := _trained_weights(owner, x, (gate, up, down)))
     ):
         if _GLU.has_kernel((x, x), (kind,), state.strict):  # for this dtype and device
-            alike = all(each.dtype == x.dtype for each in weights)  # or else torch has an error to raise
+            alike = (
+                x.dtype == weights[0].dtype == weights[1].dtype == weights[2].dtype
+            )  # or else torch has an error to raise
             whole = alike and _WHOLE.has_kernel((x, *weights), (kind,), False)
             return _apply(
                 _Settings((kind,), recomputing, whole), recompute.source(x) if untouched else None, x, *weights
