@@ -36,6 +36,13 @@ def test_attention_by_name():
         named(**batch("left"))
 
 
+def test_a_model_on_flex_attention_runs_ours():
+    """Unpatched, it has no backward on a CPU."""
+    jg.patch(patched := build("gemma2", "flex_attention"))
+    for layout in ("plain", "left", "packed"):
+        assert_same_step(step(patched, batch(layout)), step(build("gemma2"), batch(layout)))
+
+
 def test_packed_documents_do_not_see_each_other():
     jg.patch(model := build("mistral").eval())
     inputs = batch("packed")

@@ -1,11 +1,12 @@
 """A patched transformers model under DDP and FSDP2."""
 
 import copy
+import functools
 from unittest import mock
 
 import torch
 import torch.distributed as dist
-from families import assert_same_step, batches, build, step
+from families import assert_same_step, batches, build, is_lazy, step
 from support import DEVICE, HALF
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
@@ -22,7 +23,9 @@ def assert_gradients_of_one_process(mesh, wrap):
     jg.patch(model)
     wrapped = wrap(model)
     with mock.patch.object(recompute, "MIN_BYTES", 0), jg.strict():
-        wrapped(**inputs[dist.get_rank()]).loss.backward()
+        output = wrapped(**inputs[dist.get_rank()])
+        output.loss.backward()
+    assert is_lazy(output.logits)
     tokens = torch.cat([each["input_ids"] for each in inputs])
     truth = step(alone, {"input_ids": tokens, "labels": tokens})
     del truth["loss"]
@@ -31,7 +34,7 @@ def assert_gradients_of_one_process(mesh, wrap):
 
 
 def check_a_patched_model_under_ddp(mesh):
-    assert_gradients_of_one_process(mesh, DistributedDataParallel)
+    assert_gradients_of_one_process(mesh, functools.partial(DistributedDataParallel, find_unused_parameters=True))
 
 
 def check_a_patched_model_under_fsdp2(mesh):

@@ -81,5 +81,6 @@ class SitePlan(Plan):
         found = {op: Status(path.part, op, self.notes.get(op)) for path in variant.fused for op in path.ops}
         for path in self.paths:
             reason = next(filter(None, (guard(module) for guard in (*self._needs[path], *self._guards))), None)
-            found |= {op: Status(path.part, op, reason) for op in path.ops if op not in found}
+            for op in (op for op in path.ops if op not in found):
+                found[op] = Status(op if op in path.also else path.part, op, reason)
         return list(found.values())

@@ -30,8 +30,8 @@ class Rewriter:
             raise Refused("the first argument of its forward is not called self")
         self._variants: dict[tuple[bool, ...], Variant] = {}
         self.best = self.variant((True,) * len(callees))
-        self.index = len(_rewriters)
-        _rewriters.append(self)
+        self.index = len(REWRITERS)
+        REWRITERS.append(self)
 
     def variant(self, passing: tuple[bool, ...]) -> Variant:
         if (variant := self._variants.get(passing)) is None:
@@ -41,7 +41,9 @@ class Rewriter:
 
     def forward(self, passing: tuple[bool, ...]) -> Any:
         if torch.compiler.is_dynamo_compiling():
-            return getattr(_TracedForwards, _publish(self.index, passing))
+            from .traced import Forwards, publish  # which imports Dynamo
+
+            return getattr(Forwards, publish(self.index, passing))
         return (self._variants.get(passing) or self.variant(passing)).forward
 
     def _rewrite(self, passing: tuple[bool, ...]) -> Variant:
@@ -84,15 +86,4 @@ def rewriter(original: Any, code: CodeType, paths: tuple[SitePath, ...], callees
     return Rewriter(original, paths, callees)
 
 
-_rewriters: list[Rewriter] = []
-
-
-class _TracedForwards:
-    """Dynamo cannot trace the making of a variant, but it can have one made, and then read it from here."""
-
-
-@torch.compiler.assume_constant_result
-def _publish(index: int, passing: tuple[bool, ...]) -> str:
-    name = f"forward_{index}_{''.join(str(int(each)) for each in passing)}"
-    setattr(_TracedForwards, name, _rewriters[index].variant(passing).forward)
-    return name
+REWRITERS: list[Rewriter] = []
