@@ -181,6 +181,16 @@ def test_an_unknown_argument_sends_the_call_to_the_models_attention(attention):
     assert "attention" in ops_of(model, batch() | {"block_indices": None}) and not report.bypassed
 
 
+def test_attention_dropout_is_drawn_by_the_models_own_function_and_reported():
+    report = jg.patch(patched := copy.deepcopy(model := build("llama", attention_dropout=0.5)))
+    results = []
+    for each in (patched, model):
+        torch.manual_seed(0)
+        results.append(step(each, batch("right")))
+    assert_same_step(*results)
+    assert ["dropout" in entry.reason for entry in report.bypassed] == [True] * 2
+
+
 def test_attention_by_name_refuses_an_argument_that_it_would_drop():
     with pytest.raises(ValueError, match="given block_indices"):
         build("llama", jg.register_attention())(**batch(), block_indices=torch.zeros(1))

@@ -131,7 +131,5 @@ def test_generated_modules_compute_what_they_did(example, tmp_path):
 
 @pytest.mark.kernels
 def test_generated_modules_compute_what_they_did_on_the_kernels(example, tmp_path, monkeypatch):
-    if example >= 8:
-        pytest.skip("the other examples differ only in their Python")
     monkeypatch.setattr(recompute, "MIN_BYTES", 0)
     assert set().union(*(check(10**6 + 10 * example + index, tmp_path) for index in range(10)))

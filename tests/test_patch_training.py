@@ -125,12 +125,12 @@ def test_the_whole_model_compiles_to_one_graph(family, layout):
 
 @pytest.mark.kernels
 def test_compiled_attention_takes_a_mask_only_for_padding_that_follows_a_token():
-    from justgoal_kernels.integrations.transformers import attention, masks
+    from justgoal_kernels.integrations.transformers import attend, masks
 
     @torch.compile(fullgraph=True, backend="inductor" if DEVICE == "cuda" else "aot_eager")
     def ours(q, k, v, sinks, padding):
         mask = masks.describe(2, 12, 12, attention_mask=padding, local_size=8, config=WINDOWED, device=q.device)
-        return attention.by_name(None, q, k, v, mask, s_aux=sinks)[0]
+        return attend.by_name(None, q, k, v, mask, s_aux=sinks)[0]
 
     def oracle(q, k, v, sinks, padding):
         options = {"is_causal": True, "window_size": (7, -1), "enable_gqa": True, "sinks": sinks}

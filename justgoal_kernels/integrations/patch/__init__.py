@@ -58,6 +58,6 @@ def unpatch(model: nn.Module) -> None:
 
 def register_attention() -> str:
     """Registers our attention with transformers, and returns the name to pass as `attn_implementation`."""
-    from ..transformers.attention import NAME
+    from ..transformers.attend import NAME
 
     return NAME

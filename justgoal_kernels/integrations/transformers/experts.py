@@ -15,7 +15,7 @@ from ..patch.fastpaths import activations
 from ..patch.guards import Guard
 from ..patch.probe import Refused, noise, twin
 from . import versions
-from .attention import NAME
+from .attend import NAME
 
 _SWITCHES = ("has_gate", "has_bias", "is_transposed", "has_post_expert_norm")
 

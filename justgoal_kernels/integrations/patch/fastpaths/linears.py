@@ -92,7 +92,7 @@ def _casts(x: Tensor, parameters: Sequence[Any]) -> bool:
 
 def plain_parameters(owner: Any, x: Tensor, layers: Sequence[Any]) -> list[Any] | None:
     """Each layer's weight and bias, if one node can take them."""
-    parameters = []
+    parameters: list[Any] = []
     for layer in layers:
         own = layer._parameters  # pruning renames one, and a replica of DataParallel has none
         parameters += (own["weight"], own["bias"]) if "weight" in own and "bias" in own else (layer.weight, layer.bias)
