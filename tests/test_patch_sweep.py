@@ -31,7 +31,8 @@ def outcome(model, inputs):
     output.loss.backward()
     real = inputs.get("attention_mask", torch.ones_like(inputs["input_ids"])).bool()
     found = {"loss": output.loss.detach(), "logits": output.logits.detach()[real]}
-    return found | {name: p.grad for name, p in model.named_parameters() if p.grad is not None}
+    # Whether an expert has a gradient of zeros or none can depend on where the padding was routed.
+    return found | {name: torch.zeros_like(p) if p.grad is None else p.grad for name, p in model.named_parameters()}
 
 
 def truths(model, layouts):
