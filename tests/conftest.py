@@ -1,4 +1,8 @@
 import contextlib
+import ctypes
+import struct
+from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -53,6 +57,34 @@ def device(request, settings):
     settings(JG_DISABLE=int(request.param == "fallback"))
     with jg.strict() if request.param == "kernels" else contextlib.nullcontext():
         yield DEVICE or "cpu"
+
+
+@pytest.fixture
+def pretend_driver(monkeypatch):
+    """Runs plans on CPU tensors. After `expect(steps)`, `launched` gets the arguments that the driver would read."""
+    from justgoal_kernels.runtime import driver
+
+    codes, pending, launched = {"pointer": "Q", "number": "f", "integer": "q"}, [], []
+
+    def expect(steps):
+        pending[:], launched[:] = steps, []
+
+    def launch(config, function, addresses, extra):
+        params = pending.pop(0)["params"]
+        places = zip(params, (ctypes.c_void_p * len(params)).from_address(addresses), strict=True)
+        launched.append([struct.unpack_from(codes.get(p[0], p[0]), ctypes.string_at(at, 8))[0] for p, at in places])
+        return (0,)
+
+    def empty(shape, stride, dtype):
+        return torch.empty_strided(shape, stride, dtype=dtype)
+
+    for name, fake in {"_launch": launch, "_function": mock.Mock(), "_ensure_context": mock.Mock()}.items():
+        monkeypatch.setattr(driver, name, fake)
+    monkeypatch.setattr(torch.cuda, "device", mock.MagicMock())
+    monkeypatch.setattr(driver._compat, "current_device", lambda: None)
+    monkeypatch.setattr(driver._compat, "current_raw_stream", lambda device: 0)
+    monkeypatch.setattr(driver._compat, "empty_strided_cuda", empty)
+    return SimpleNamespace(expect=expect, launched=launched)
 
 
 @pytest.fixture

@@ -11,11 +11,8 @@ from support import DEVICE, HALF, assert_near, assert_same_function, leaf, naive
 
 import justgoal_kernels as jg
 from justgoal_kernels import triton_lib
-from justgoal_kernels.ops.attention import decoding, fallback, reference
-from justgoal_kernels.runtime.definition import OPS
-from justgoal_kernels.runtime.target import INTERPRETING, TARGETS
-from justgoal_kernels.runtime.trace import Trace
-from justgoal_kernels.runtime.tree import installed
+from justgoal_kernels.ops.attention import fallback, reference
+from justgoal_kernels.runtime.target import TARGETS
 
 # Where a test runs: device, dtype, and whether kernels are forced.
 PLACES = [
@@ -323,31 +320,6 @@ def test_few_queries_against_a_cache(place, lengths, options, mask):
     tensors = [place.leaf(2, 4, lengths[0], 16), *(place.leaf(2, 1, lengths[1], 16).detach() for _ in "kv")]
     sinks = place.leaf(4) if "return_lse" in options else None
     place.check(*tensors, sinks, attn_mask=mask and blocks(place, *mask), ulps=3, **options)
-
-
-@pytest.mark.skipif(INTERPRETING, reason="it compiles")
-@pytest.mark.parametrize("window", [-1, 700])
-def test_one_plan_serves_a_growing_cache(window):
-    op = OPS["attention"]
-    kernel = next(each for each in installed("attention", "sm90") if each.serves("forward", "decode-extras"))
-
-    def inputs(length):
-        q, k = (torch.empty(3, *sizes, 64, dtype=HALF, device="meta") for sizes in ((8, 1), (2, length)))
-        v = torch.empty(3, 5000, 2, 64, dtype=HALF, device="meta")[:, :length].transpose(1, 2)
-        return q, k, v, torch.empty(3, 1, 1, length, dtype=torch.bool, device="meta"), None, None, None, None
-
-    def plan(tensors):
-        args = reference.Forward(*tensors, 0, 0, 0.125, window, 0, True, 0.0, 0.0, False)
-        trace = Trace(op, op.forward, args, TARGETS["sm90"])
-        trace.record(kernel.module)
-        return trace.compile()
-
-    family = decoding.family_of(inputs(1111), 1111)
-    linear = functools.partial(decoding.linear_plan, lambda length: plan(decoding.member(family, length)))
-    shared = linear(1024, 2047)
-    assert all(decoding.plan_for(shared, length) == plan(inputs(length)) for length in range(1024, 2048, 31))
-    assert (linear(512, 1023) is None) == (window > 0)  # the window's edge bends the integers
-    assert linear(256, 1023) is None  # the grid grows
 
 
 def test_the_fallback_works_in_blocks(monkeypatch):

@@ -1,7 +1,5 @@
 """Ops that are forward-only, that return and update, that take varying integers, and that use 8-bit floats."""
 
-import ctypes
-import struct
 from unittest import mock
 
 import pytest
@@ -126,26 +124,12 @@ def test_the_gate_draws_varying_numbers_for_both_directions():
 
 
 @pytest.mark.skipif(INTERPRETING, reason="needs Triton's compiler")
-def test_the_launcher_packs_integers_in_64_bits_beside_floats(monkeypatch):
-    from justgoal_kernels.runtime import driver
-
-    def launch(config, function, addresses, extra):
-        params = (ctypes.c_void_p * 4).from_address(addresses)
-        codes = zip("QQfq", params, strict=True)
-        launches.append([struct.unpack_from(code, ctypes.string_at(address, 8))[0] for code, address in codes])
-        return (0,)
-
-    sample, launches = Sample("toy_roll", "forward", ROLL.cases[0], 0), []
+def test_the_launcher_packs_integers_in_64_bits_beside_floats(pretend_driver):
+    sample, x = Sample("toy_roll", "forward", ROLL.cases[0], 0), torch.ones(WIDTH)
     plan = compile_sample(installed("toy_roll")[1].path, sample, TARGETS["sm90"])["plan"]
-    fakes = {"_launch": launch, "_function": mock.Mock(), "_ensure_context": mock.Mock()}
-    monkeypatch.setattr(torch.cuda, "device", mock.MagicMock())
-    monkeypatch.setattr(driver._compat, "current_device", lambda: 0)
-    monkeypatch.setattr(driver._compat, "current_raw_stream", lambda device: 0)
-    monkeypatch.setattr(driver._compat, "empty_strided_cuda", lambda shape, _, dtype: torch.empty(shape, dtype=dtype))
-    with mock.patch.multiple(driver, **fakes):
-        x = torch.ones(WIDTH)
-        (output,) = driver.Executable(plan, 0).run([x], (0.5, -(2**40)))
-    assert launches == [[x.data_ptr(), output.data_ptr(), 0.5, -(2**40)]]
+    pretend_driver.expect(plan["steps"])
+    (output,) = selection.load_plan(plan, x.device)([x], (0.5, -(2**40)))
+    assert pretend_driver.launched == [[x.data_ptr(), output.data_ptr(), 0.5, -(2**40), 0, 0]]
 
 
 @pytest.mark.gpu

@@ -1,5 +1,6 @@
 """Stage 2: traces and compiles a kernel with no GPU. Only the processes that run this ever import a candidate."""
 
+import random
 import re
 import subprocess
 import tempfile
@@ -13,6 +14,7 @@ import triton
 from .._compat import TorchDispatchMode
 from ..runtime import cache
 from ..runtime.errors import KernelError
+from ..runtime.growing import Family, plan_for, ranges_around
 from ..runtime.plan import Step, launches
 from ..runtime.target import Target
 from ..runtime.trace import Trace, stand_ins
@@ -21,6 +23,7 @@ from . import Rejection
 from .samples import Sample
 
 MAX_GLOBAL_BYTES = 512  # compilers leave a few constants there, such as the text of an assertion
+PROBED_LENGTHS = 16
 
 
 class _ViewsOnly(TorchDispatchMode):
@@ -61,6 +64,24 @@ def _resources(step: Step, target: Target) -> dict[str, int]:
     return {"registers": registers, "spilled": stack, "shared": shared}
 
 
+def check_growth(kernel: ModuleType, sample: Sample, target: Target) -> None:
+    """The runtime predicts a range's plans from its ends. They must be the kernel's own, here and at random lengths."""
+    op = sample.definition[0]
+    if not op.growing_axes or sample.spec != "forward" or sample.case.shape:
+        return
+    if length := op.growing_length(args := sample.inputs("meta")):
+        family = Family(op, args, length)
+        for lengths in ranges_around(length):
+            if shared := family.shared_plan(kernel, target, lengths):
+                for each in (length, *random.Random(sample.seed).sample(lengths, PROBED_LENGTHS)):
+                    if plan_for(shared, each) != family.plan(kernel, target, each):
+                        raise Rejection(
+                            f"launch() is linear in the cache's length at {lengths[0]} and {lengths[-1]}, "
+                            f"but not at {each}, so the plan that those lengths share would be wrong"
+                        )
+                return
+
+
 def compile_sample(path: Path, sample: Sample, target: Target) -> dict[str, Any]:
     """The plan, and the resources of each GPU function in it."""
     try:
@@ -73,6 +94,7 @@ def compile_sample(path: Path, sample: Sample, target: Target) -> dict[str, Any]
             repeats = False
         if not repeats:
             raise Rejection("launch() keeps state: a second call with the same arguments launches something else")
+        check_growth(kernel, sample, target)
     except KernelError as error:
         raise Rejection(str(error)[:1500]) from error
     steps = {(step["binary"], step["name"]): step for step in launches(plan)}.values()

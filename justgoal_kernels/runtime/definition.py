@@ -139,6 +139,10 @@ class Op:
     domains: Mapping[str, Rule] = field(default_factory=dict)
     # {a: b}: where the backward leaves grad_a out, a's gradient is grad_b.
     twins: Mapping[str, str] = field(default_factory=dict)
+    # For a cache that grows from call to call: the axis of each input that grows with it, and a call's length of it,
+    # or None for a call that is not of this kind. One plan then serves a range of lengths.
+    growing_axes: Mapping[str, int] = field(default_factory=dict)
+    growing_length: Callable[[Any], int | None] = lambda args: None
 
     @property
     def specs(self) -> dict[str, Spec]:

@@ -13,6 +13,7 @@ from . import library, memo, selection
 from .autograd import Route, Wiring, apply_direct
 from .definition import OPS, Op, Spec, Tensors, first_tensor
 from .errors import Postponed
+from .growing import GrowingPlans
 from .memo import PLAIN, put, signature
 from .modes import state
 from .offsets import assert_offsets
@@ -129,6 +130,7 @@ class Dispatcher:
         self._composite = library.define_composite(op, self._decide)
         self._routes = memo_for(op.forward, self._with_numbers)
         self._ran_strictly = memo.table()
+        self._growing = GrowingPlans(op) if op.growing_axes else None
 
     def __call__(self, tensors: tuple[Any, ...], scalars: tuple[Any, ...]) -> Sequence[Any]:
         strict = state.strict
@@ -199,7 +201,9 @@ class Dispatcher:
 
     def _route(self, tensors: Tensors, scalars: tuple[Any, ...], strict: bool) -> Route | Literal[False]:
         """False stands for torch."""
-        runner = load_forward(self.op, self.op.forward.inputs(*tensors, *scalars), strict)
+        args = self.op.forward.inputs(*tensors, *scalars)
+        if (runner := self._growing and self._growing.runner(args, strict)) is None:
+            runner = load_forward(self.op, args, strict)
         return self._route_of(runner, scalars, strict) if runner else False
 
     def _route_of(self, runner: Runner, scalars: tuple[Any, ...], strict: bool) -> Route:
@@ -259,11 +263,9 @@ def reload() -> None:
     memo.forget()
 
 
-def register(
-    op: Op, kind: type[Dispatcher] = Dispatcher
-) -> Callable[[tuple[Any, ...], tuple[Any, ...]], Sequence[Any]]:
+def register(op: Op) -> Callable[[tuple[Any, ...], tuple[Any, ...]], Sequence[Any]]:
     """Returns what the op's public function calls with the forward's tensors, and its scalars and varying numbers."""
-    OPS[op.name], DISPATCHERS[op.name] = op, (kind if op.backward else ForwardOnlyDispatcher)(op)
+    OPS[op.name], DISPATCHERS[op.name] = op, (Dispatcher if op.backward else ForwardOnlyDispatcher)(op)
     return DISPATCHERS[op.name].__call__
 
 

@@ -17,6 +17,7 @@ from . import records, self_check
 from .definition import Op, Spec
 from .errors import FallbackError, Postponed, UsageError, lacks_memory
 from .files import cache_dir
+from .plan import Plan
 from .shapes import signature
 from .target import INTERPRETER, Target, is_capturing, missing_compilers, target_of, triton_version
 from .trace import Trace
@@ -183,9 +184,12 @@ def runner_of(trace: Trace, kernel: Kernel, device: torch.device) -> Runner:
         from .interpreter import interpret
 
         return functools.partial(interpret, trace)
+    return load_plan(trace.compile(), device)
+
+
+def load_plan(plan: Plan, device: torch.device) -> Runner:
     from .driver import Executable
 
-    plan = trace.compile()
     try:
         return Executable(plan, device.index).run
     except torch.OutOfMemoryError:

@@ -26,7 +26,7 @@ from ..common import (
 )
 from . import reference
 from .cases import cases, example
-from .decoding import FEW_QUERIES, DecodingDispatcher, is_decoding
+from .decoding import CACHE_AXES, FEW_QUERIES, cache_length, is_decoding
 from .fallback import declared_offsets, fallback, is_plain, suits_cudnn
 from .reference import Backward, Forward
 
@@ -289,5 +289,7 @@ _OP = Op(
     layouts={"lse": _per_row, "grad_lse": _per_row, "attn_mask": _four_axes}
     | {prefix + name: _heads_first for name in _MATRICES for prefix in ("", "grad_")},
     torch_first=frozenset(name for name in _CLASSES if not name.endswith("-extras")),
+    growing_axes=CACHE_AXES,
+    growing_length=cache_length,
 )
-_run = register(_OP, DecodingDispatcher)
+_run = register(_OP)
