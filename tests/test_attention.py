@@ -284,6 +284,23 @@ def test_a_row_of_the_lowest_value_weighs_all_keys_alike(length):
     )
 
 
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("frozen", ["", "k", "qk"])
+@pytest.mark.parametrize("is_causal", [False, True])
+def test_the_fallback_gives_such_rows_the_gradients_of_eager(settings, device, dtype, frozen, is_causal):
+    settings(JG_DISABLE=1)
+    tensors = [leaf(2, 2, 24, 16, dtype=dtype, device=device).requires_grad_(name not in frozen) for name in "qkv"]
+    mask = torch.zeros(2, 1, 24, 24, dtype=dtype, device=device)
+    mask[0, :, :9] = mask[0, ..., :9] = torch.finfo(dtype).min
+    hidden = torch.full((24, 24), -torch.inf, device=device).triu(1) if is_causal else 0
+    assert_same_function(
+        functools.partial(jg.attention, attn_mask=mask, is_causal=is_causal),
+        lambda q, k, v: (q @ k.mT / 4 + mask + hidden).softmax(-1) @ v,
+        *tensors,
+    )
+
+
 @pytest.mark.kernels
 @pytest.mark.parametrize("boolean", [True, False])
 @pytest.mark.parametrize("length", [1, 40])

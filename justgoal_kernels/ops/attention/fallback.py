@@ -14,13 +14,14 @@ from torch.utils.checkpoint import checkpoint
 from ...runtime.autograd import torch_gradients
 from ...runtime.offsets import Offsets, assert_offsets
 from ...runtime.routing import transforming
-from ..common import is_real
+from ..common import compute_dtype, is_real
 from . import reference
 from .reference import Backward, Forward, Problem
 
 MAX_MASK_ELEMENTS = 2**28
 MAX_GRID_AXIS = 65535  # torch's fused kernels put the batch and the heads on such an axis
 MAX_GROUPED_DIM = 256  # above it torch's only fused kernel takes no groups, and its unfused one holds every score
+VANISHING_ULP = 64  # scores vanish when they are added to a number whose ulp is this large
 _NOT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
@@ -80,6 +81,25 @@ class _SecondOrder(torch.autograd.Function):
         return None, None, *torch_gradients(attend, ctx.saved_tensors, [grad])
 
 
+def _lift_swamped_rows(q: Tensor, k: Tensor, mask: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The same problem, with no row of the mask far below zero.
+
+    The lse of such a row loses its mass, so a fused backward makes its gradients too large by the number of keys.
+    Softmax ignores a shift. Scores that the mask made vanish are set to zero, and keep their gradients, as in eager.
+    """
+    peak = mask.detach().amax(-1, keepdim=True)
+    swamped = (peak < reference.SWAMPED) & peak.isfinite()
+    can_look = mask.is_cpu and is_real(mask) and not torch.jit.is_tracing()  # a GPU would have to synchronise
+    if can_look and not swamped.any():
+        return q, k, mask
+    vanished = swamped & (peak < -VANISHING_ULP / torch.finfo(compute_dtype(q)).eps)
+    removed = q.detach().where(vanished, 0.0)
+    q = q - removed
+    if k.requires_grad:  # more channels, which add zero to the scores and give the keys their gradient
+        q, k = torch.cat([q, removed], -1), torch.cat([k, k - k.detach()], -1)
+    return q, k, mask - peak.where(swamped, 0.0)
+
+
 def _masked(a: Forward) -> Tensor | None:
     """Torch's kernel with a dense mask, unless that would be too large."""
     problem = Problem(a)
@@ -100,6 +120,10 @@ def _masked(a: Forward) -> Tensor | None:
     q, k, v = map(_aligned, problem.operands())
     if q.ndim == k.ndim == v.ndim == 4 and k.shape[1] == v.shape[1] == 1:
         k, v = (t.expand(-1, q.shape[1], -1, -1) for t in (k, v))
+    # No float16 is low enough to matter.
+    if mask is not None and mask.dtype not in (torch.bool, torch.float16) and torch.is_grad_enabled():
+        if any(tensor.requires_grad for tensor in (q, k, v, mask)):
+            q, k, mask = _lift_swamped_rows(q, k, mask)
     # With a mask, cuDNN gives NaN for very negative scores, and no zeros for rows that see nothing.
     with sdpa_kernel(_NOT_CUDNN):
         output = F.scaled_dot_product_attention(q, k, v, mask, a.dropout_p, scale=a.scale)
