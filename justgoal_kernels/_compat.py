@@ -289,6 +289,8 @@ HAS_LAZY_TENSORS = all(each is not None for each in _LAZY)
 _LATE = {
     "ASTSource": "triton.compiler:ASTSource",
     "GPUTarget": "triton.backends.compiler:GPUTarget",
+    "make_backend": "triton.compiler:make_backend",
+    "triton_ir": "triton._C.libtriton:ir",
     "triton_key": "triton.runtime.cache:triton_key",
     "TorchDispatchMode": "torch.utils._python_dispatch:TorchDispatchMode",
     "dynamo_config": "torch._dynamo:config",

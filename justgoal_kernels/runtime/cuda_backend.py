@@ -15,6 +15,7 @@ import torch
 
 from . import cache
 from .cache import Binary
+from .cubin import function_sections
 from .errors import KernelError
 from .files import CSRC, cache_dir, locked, read_text
 from .fingerprint import cuda_tokens, digest, headers_of
@@ -80,6 +81,10 @@ class CudaProgram:
     def key(self) -> str:
         return cache.key_of(self.source.hash, self._macros, self.arch, _cuda_major())
 
+    def code(self) -> list[str]:
+        """The function's sections of a fresh cubin. The cache may hold that of nvcc, or of another NVRTC."""
+        return function_sections(self.build().cubin, self.name)
+
     def build(self) -> Binary:
         from cuda.bindings import nvrtc
 
@@ -114,6 +119,13 @@ class CudaProgram:
             overlap=self.overlap,
             params=[_param(value) for value in self.args],
         )
+
+
+def nvrtc_version() -> str:
+    from cuda.bindings import nvrtc
+
+    _, major, minor = nvrtc.nvrtcVersion()
+    return f"{major}.{minor}"
 
 
 def _cuda_major() -> str:

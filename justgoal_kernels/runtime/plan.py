@@ -86,6 +86,9 @@ class Program(Protocol):
     @property
     def key(self) -> str: ...
 
+    def code(self) -> list[str]:
+        """All that decides what the function does on a given toolchain, without names and line numbers."""
+
     def build(self) -> Binary: ...
 
     def step(self, binary: Binary) -> Step: ...

@@ -115,13 +115,31 @@ class TritonProgram:
             source += (TENSOR_MEMORY_COLUMNS,)
         return key_of(source, self._signature, self._specialisation, sorted(self.options.items()), self.capability)
 
-    def build(self) -> Binary:
+    def _compiler_inputs(self) -> tuple[ASTSource, GPUTarget, dict[str, Any]]:
         source = ASTSource(self.function, self._signature, *self._specialisation)
+        options = {**self.options, "sanitize_overflow": False}  # or `debug` would check every integer operation
+        return source, GPUTarget("cuda", self.capability, 32), options
+
+    def code(self) -> list[str]:
+        """The options and Triton's IR after inlining. They decide the cubin, and take a small part of its time."""
+        from .._compat import make_backend, triton_ir  # running a kernel needs neither
+
+        source, target, options = self._compiler_inputs()
+        backend, context = make_backend(target), triton_ir.context()
+        parsed, stages = backend.parse_options(options), dict[str, Any]()
+        backend.add_stages(stages, parsed, source.language)
+        triton_ir.load_dialects(context)
+        backend.load_dialects(context)
+        functions = backend.get_codegen_implementation(parsed)
+        module = source.make_ir(target, parsed, functions, backend.get_module_map(), context)
+        text = stages["ttir"](module, {}).str_nodebug()
+        return [repr((target, sorted(options.items()))), text.replace(f"@{source.name}(", "@kernel(")]
+
+    def build(self) -> Binary:
         # Triton's own cache would hold a second copy, with no check for damage.
         with _compiling, tempfile.TemporaryDirectory() as folder, triton.knobs.cache.scope():
             triton.knobs.cache.dir = folder
-            options = {**self.options, "sanitize_overflow": False}  # or `debug` would check every integer operation
-            compiled = triton.compile(source, GPUTarget("cuda", self.capability, 32), options)
+            compiled = triton.compile(*self._compiler_inputs())
             cubin, ptx, meta = compiled.asm["cubin"], compiled.asm["ptx"], compiled.metadata
         _require_launchable(meta)
         maps = [(list(each["block_size"]), each["swizzle"]) for each in meta.tensordesc_meta or ()]

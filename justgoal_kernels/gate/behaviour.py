@@ -1,0 +1,123 @@
+"""What a run of the gate showed a kernel to do, as hashes that need no GPU.
+
+While they stay the same, the gate would run the same code with the same arguments, and judge it by the same rule.
+"""
+
+import functools
+import inspect
+import itertools
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+import triton
+
+from ..runtime import cache, cubin
+from ..runtime.cases import Case
+from ..runtime.cuda_backend import nvrtc_version
+from ..runtime.definition import OPS
+from ..runtime.dispatch import DISPATCHERS
+from ..runtime.errors import KernelError
+from ..runtime.fingerprint import digest
+from ..runtime.plan import Product, Program
+from ..runtime.target import PORTABLE_ARCHS, TARGETS, Target
+from ..runtime.tree import import_kernel
+from . import Rejection, recorded
+from .candidate import Candidate
+from .compiling import traced
+from .meaning import meaning
+from .parity import Oracle
+from .samples import DISTRIBUTIONS, Sample, cases_of
+
+Behaviour = dict[str, Any]
+_MEANINGS = {"reference": "its reference", "cases": "its op's cases", "bounds": "the parity rule"}
+
+
+def toolchain() -> dict[str, str]:
+    return {"torch": str(torch.__version__), "triton": triton.__version__, "nvrtc": nvrtc_version()}
+
+
+def meanings(candidate: Candidate) -> dict[str, str]:
+    op, spec = candidate.definition
+    specs = [
+        (each.inputs, each.outputs, each.allocate, each.reference, each.work, each.updates, each.products, each.merits)
+        for each in (op.forward, spec)  # a backward is given the outputs of the forward's reference
+    ]
+    cases = recorded.cases_for if candidate.shape else [case for case in op.cases if case.kind != "common"]
+    # The registries lead to every op, and only a kernel for one shape has recorded cases.
+    opaque = [OPS, DISPATCHERS, *([] if candidate.shape else [recorded.example, recorded.laid_out])]
+    return {
+        "reference": meaning(specs, op.results),
+        "cases": meaning(cases, op.example, Sample, DISTRIBUTIONS, opaque=opaque),
+        "bounds": meaning(Oracle),
+    }
+
+
+def _calls(candidate: Candidate, shape_class: str, card: Target, seed: int) -> list[tuple[Case, Target]]:
+    """As the gate has them: every case on the card, and the first on each other GPU that the kernel claims."""
+    op = candidate.definition[0]
+    timed, parity = (cases_of(op, kind, [shape_class], seed, candidate.shape) for kind in ("timed", "parity"))
+    others = [TARGETS[arch] for arch in PORTABLE_ARCHS if candidate.arch == "portable" and arch != card.arch]
+    return [(case, card) for case, _ in timed + parity] + [(case, each) for case, _ in timed[:1] for each in others]
+
+
+@functools.cache
+def _backend_hash(kind: type) -> str:
+    return digest([inspect.getsource(kind), inspect.getsource(cubin)])
+
+
+def _code_hash(program: Program, name: str, source_hash: str) -> str:
+    """Kept in the compile cache. Triton's key can miss a change, so the kernel's files and the back end count too."""
+    key = cache.key_of("code", program.key, name, source_hash, _backend_hash(type(program)), toolchain())
+    return str(cache.fetch(key, lambda: cache.Binary(b"", {"hash": digest(program.code())})).header["hash"])
+
+
+def _without_defaults(fields: Mapping[str, Any]) -> dict[str, Any]:
+    """So that a field which plans gain later changes only those that use it."""
+    return {name: value for name, value in fields.items() if value}
+
+
+def class_hashes(path: Path, candidate: Candidate, shape_class: str, card: Target, seed: int) -> dict[str, str]:
+    """Of the `plans` and the `binaries` of a class's cases. It imports the kernel, so it is for a compile process."""
+    plans, binaries = [], []
+    try:
+        kernel = import_kernel(path)
+        for case, target in _calls(candidate, shape_class, card, seed):
+            trace, steps = traced(kernel, Sample(candidate.op, candidate.spec, case, seed), target), list[Any]()
+            for step in trace.steps:
+                if isinstance(step, Product):
+                    steps.append(step)
+                    continue
+                # What a compiler puts in the header follows from the code.
+                header = {"name": "", "threads": 0, "shared": 0, "maps": itertools.repeat((None, None))}
+                launch = step.step(cache.Binary(b"", header))
+                steps.append(_without_defaults({**launch, "binary": None, "name": None}))
+                binaries.append(_code_hash(step, launch["name"], candidate.hashes["source"]))
+            plans.append(json.dumps(_without_defaults({**trace.outline(), "steps": steps}), sort_keys=True))
+    except KernelError as error:
+        raise Rejection(str(error)[:1500]) from error
+    return {"plans": digest(plans), "binaries": digest(binaries)}
+
+
+def behaviour_of(candidate: Candidate, card: Target, seed: int, classes: Mapping[str, Mapping[str, str]]) -> Behaviour:
+    """`classes` has the `class_hashes` of each class."""
+    setting = {"toolchain": toolchain(), "card": list(card[:3]), "seed": seed}
+    return setting | meanings(candidate) | {"classes": dict(classes)}
+
+
+def meaning_change(candidate: Candidate, before: Behaviour) -> str | None:
+    """Why the behaviour on record cannot speak for the kernel, whatever it compiles to."""
+    if before["toolchain"] != toolchain():
+        named = ", ".join(f"{name} {version}" for name, version in before["toolchain"].items())
+        return f"its evidence is from {named}, and only those can repeat its binaries"
+    changed = [_MEANINGS[name] for name, value in meanings(candidate).items() if before[name] != value]
+    return f"{' and '.join(changed)} changed in meaning" if changed else None
+
+
+def code_change(classes: Mapping[str, Mapping[str, str]], before: Behaviour) -> str | None:
+    for name, hashes in classes.items():
+        if changed := [kind for kind, value in hashes.items() if before["classes"].get(name, {}).get(kind) != value]:
+            return f"its {' and '.join(changed)} changed for the class {name}"
+    return None
