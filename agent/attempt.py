@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from justgoal_kernels.gate.candidate import Candidate
 from justgoal_kernels.runtime.errors import UsageError
 from justgoal_kernels.runtime.files import PACKAGE, locked, read_text, write_atomically, writing
 
@@ -33,6 +34,15 @@ class Outcome(NamedTuple):
     unjudged: list[str]  # why submissions have no verdicts; resuming tries them again
 
 
+def _shown_rivals(task: Task) -> dict[str, Candidate]:
+    rivals = {spec: slot.rival for spec, slot in task.slots.items() if slot.rival and slot.start}
+    return {} if task.from_scratch else rivals
+
+
+def _entry_point(rival: Candidate) -> str:
+    return f"{rival.op}/{rival.arch}/{Path(rival.name).name}.py"
+
+
 def _addendum(task: Task, author: Author, limits: Limits) -> str:
     """Facts about this run. Like the brief, it gives no advice."""
     lines = [
@@ -45,7 +55,9 @@ def _addendum(task: Task, author: Author, limits: Limits) -> str:
     for spec, slot in task.slots.items():
         if slot.times:
             times = ", ".join(f"{each['us']:.1f} us on {case}" for case, each in slot.times.items())
-            lines.append(f"The {spec} to beat takes {times}." + f" Its source is `start/{spec}.py`." * slot.start)
+            lines.append(f"The {spec} to beat takes {times}.")
+        if rival := _shown_rivals(task).get(spec):
+            lines.append(f"The {spec} to beat is `start/{_entry_point(rival)}`.")
     if author.tools:
         lines.append(f"These programs are on your PATH: {', '.join(f'`{name}`' for name in author.tools)}.")
     return "\n## This run\n\n" + "\n\n".join(lines) + "\n" + f"\n## Notes\n\n{author.notes}\n" * bool(author.notes)
@@ -58,7 +70,8 @@ class Attempt:
     author: Author
     judge: Judge
     limits: Limits
-    tree: Path  # only to hide it
+    tree: Path
+    promotes: bool = True  # whether winners are to enter the tree
 
     @property
     def folder(self) -> Path:
@@ -67,14 +80,12 @@ class Attempt:
     def _prepare(self) -> str:
         """Returns the brief. Once a model has been in the workspace, links may lie there, and nothing is written."""
         folder, space = self.folder, self.folder / "workspace"
-        if not (folder / "BRIEF.md").exists():
-            workspace.create(space, self.task.goal)
-            for spec, slot in self.task.slots.items():
-                if slot.start and slot.rival:
-                    write_atomically(space / "start" / f"{spec}.py", slot.rival.python.encode())
-                    if slot.rival.cuda:
-                        write_atomically(space / "start" / f"{spec}.cu", slot.rival.cuda.encode())
+        if not (folder / "BRIEF.md").exists() or not (folder / "library").exists():
             public.write_library(folder / "library")
+        if not (folder / "BRIEF.md").exists():
+            workspace.create(space, self.task.goal, self.tree)
+            for rival in _shown_rivals(self.task).values():
+                workspace.write_start(space, rival.source.named(_entry_point(rival)))
             launcher = f'#!/bin/sh\nexec {shlex.quote(sys.executable)} -m {__package__} "$@"\n'
             for name, data in {"jg-agent": launcher.encode(), **self.author.tools}.items():
                 write_atomically(folder / "bin" / name, data)
@@ -98,12 +109,13 @@ class Attempt:
         )
 
     def _origin(self, transcript: Transcript) -> dict[str, Any]:
-        parents = [slot.rival.name for slot in self.task.slots.values() if slot.start and slot.rival]
+        parents = [rival.name for rival in _shown_rivals(self.task).values()]
         return {
             "driver": "loop" if isinstance(self.author.driver, Model) else "command",
             "model": ", ".join(transcript.models) or self.author.model,
             "parent": ", ".join(parents) or None,
             "given": ", ".join(self.author.machinery) or None,
+            **self.task.goal.origin,
         }
 
     def _hand_to(self, command: Command, brief: str, budget: Budget) -> str:
@@ -137,7 +149,8 @@ class Attempt:
             if not (self.folder / "BRIEF.md").exists() and budget.reached():
                 return None
             brief, space, driver = self._prepare(), self.folder / "workspace", self.author.driver
-            submissions = Submissions(self.task, self.folder, self.judge, self.author.triage)
+            tree = self.tree if self.promotes else None
+            submissions = Submissions(self.task, self.folder, self.judge, self.author.triage, tree)
 
             def submit() -> str:
                 return submissions.submit(space, self._origin(transcript))

@@ -1,26 +1,24 @@
 """The brief: a goal and its constraints, with no advice on how to reach it."""
 
-import ast
 import inspect
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 from torch import Tensor
 
 from justgoal_kernels import launch
 from justgoal_kernels.gate import recorded
-from justgoal_kernels.gate.candidate import reference_source
 from justgoal_kernels.gate.samples import Sample, cases_of
-from justgoal_kernels.gate.static import MAX_BYTES
+from justgoal_kernels.gate.static import MAX_BYTES, MAX_TOTAL_BYTES
 from justgoal_kernels.ops.common import KERNEL_DTYPES
 from justgoal_kernels.runtime.cases import Case
 from justgoal_kernels.runtime.definition import Op, Spec
-from justgoal_kernels.runtime.files import CSRC, PACKAGE, read_text
+from justgoal_kernels.runtime.files import CSRC, read_text
 from justgoal_kernels.runtime.plan import dtype_name
 from justgoal_kernels.runtime.shapes import Shape
 from justgoal_kernels.runtime.target import PORTABLE_ARCHS
 
+from .excerpts import reference_source
 from .sweep import MAX_VARIANTS
 
 _TEMPLATE = """\
@@ -64,14 +62,24 @@ Each takes the arguments that it needs, by name:
 
 Both run on meta tensors, laid out as the docstrings above say; a vector is contiguous unless they say otherwise. Every
 tensor starts on a 16-byte boundary, and none is empty. They may take views, but call nothing else in torch. They may
-import `math`, `typing`, `triton`, `triton.language`, torch's dtypes, names from `justgoal_kernels.triton_lib`, and
-these from `justgoal_kernels.launch`:
+import `math`, `typing`, `collections.abc`, `contextlib.contextmanager`, `triton`, `triton.language`, torch's dtypes,
+and these from `justgoal_kernels.launch`:
 
 ```python
 {helpers}
 ```
 
-`include/` has copies of triton_lib, the code that this library's kernels share, and of the only CUDA headers there are.
+`include/` has the only CUDA headers that the library provides. Include one by its name.
+
+A kernel may have more files, of other names. They are laid over a tree of all kernels, and named from its root:
+
+| The file | Is used as |
+| --- | --- |
+| `candidates/tiles.py` | `from generated.{op}.{arch}.tiles import NAME` |
+| `candidates/tiles.cuh` | `#include "{op}/{arch}/tiles.cuh"` |
+| `candidates/_shared/TOPIC/tiles.py`, or any `OP/ARCH/` | `from generated._shared.TOPIC.tiles import NAME` |
+
+{start}
 
 Two optional top-level literals are read and removed. `CLASSES = ["a", "b"]` claims only some classes.
 `SWEEP = {{"NAME": [1, 2]}}` tries each combination of values for the top-level constants that it names, `CLASSES`
@@ -84,7 +92,7 @@ included; a list of such tables tries each table in turn. A file may have {most}
 - Write every element of every output. {inputs} Touch no other memory. Keep no state between calls.
 - {products}
 - The same inputs give the same bits. compute-sanitizer must find nothing.
-- No autotuning{variants}. At most {kib} KiB of source per kernel.
+- No autotuning{variants}. At most {kib} KiB of source in a file, and {total_kib} KiB in a kernel.
 - A kernel replaces the current one of its class only if it is faster beyond the noise, and no case is clearly slower.
 
 ## How to check
@@ -95,6 +103,13 @@ jg-agent evaluate . --screen-only    # parity on the timed cases, and their time
 jg-agent evaluate .                  # the whole gate, for the fastest of each class
 ```
 """
+_FROM_SCRATCH = """\
+A kernel may use no file but yours. If another kernel of the tree has a file of the same name, yours would replace it,
+and the gate says so; rename yours then."""
+_FROM_PRESENT_CODE = """\
+`start/` has this op's present kernels and all that they use, laid out as in the tree. A kernel may use those files, but
+for entry points. To change one, put your version in `candidates/`. Every other kernel that uses it then goes through
+the gate too, and may not get slower."""
 
 
 def _describe(value: Any) -> str:
@@ -122,22 +137,6 @@ def _helpers() -> str:
     return "\n\n".join(texts)
 
 
-def _reference(specs: Sequence[Spec]) -> str:
-    """The references, after the values of constants such as `A, B = 0, 1`, which `reference_source` leaves out."""
-    parts = reference_source(*specs)
-    used = {node.id for part in parts for node in ast.walk(ast.parse(part)) if isinstance(node, ast.Name)}
-    texts = map(read_text, sorted(Path(inspect.getfile(specs[0].reference)).parent.glob("*.py")))
-    constants = [
-        ast.unparse(node) + "\n"
-        for text in texts
-        if any(part in text for part in parts)
-        for node in ast.parse(text).body
-        if isinstance(node, ast.Assign) and isinstance(names := node.targets[0], ast.Tuple)
-        if used.intersection(map(ast.unparse, names.elts))
-    ]
-    return "\n\n".join([*constants, *parts]).strip()
-
-
 def _arguments(spec: Spec) -> str:
     return f"- {spec.name}: inputs `{', '.join(spec.inputs._fields)}`; fills `{', '.join(spec.outputs + spec.updates)}`"
 
@@ -156,7 +155,7 @@ def _scope(op: Op, classes: Sequence[str], shape: Shape | None) -> str:
     return text
 
 
-def brief(op: Op, arch: str, classes: Sequence[str], shape: Shape | None = None) -> str:
+def brief(op: Op, arch: str, classes: Sequence[str], shape: Shape | None = None, from_scratch: bool = False) -> str:
     specs = [op.specs[name] for name in (recorded.specs_of(shape) if shape else op.specs)]
     language = f"Use Triton, or CUDA in a `.cu` file of the same name, for {arch} alone."
     if arch == "portable":
@@ -179,13 +178,15 @@ def brief(op: Op, arch: str, classes: Sequence[str], shape: Shape | None = None)
         unseen="values" if shape else "seeds, shapes and layouts",
         variants="" if shape else ", and no new compiled variant for each batch size or sequence length",
         cases="\n".join(cases),
-        reference=_reference(specs),
+        reference=reference_source(specs),
         arguments="\n".join(map(_arguments, specs)),
         helpers=_helpers(),
         kib=MAX_BYTES // 1024,
+        total_kib=MAX_TOTAL_BYTES // 1024,
+        start=_FROM_SCRATCH if from_scratch else _FROM_PRESENT_CODE,
     )
 
 
 def includes() -> dict[str, str]:
-    helpers = {f"triton_lib/{path.name}": read_text(path) for path in sorted((PACKAGE / "triton_lib").glob("*.py"))}
-    return helpers | {path.name: read_text(path) for path in sorted(CSRC.glob("*.cuh"))}
+    """The primitives."""
+    return {path.name: read_text(path) for path in sorted(CSRC.glob("*.cuh"))}

@@ -8,8 +8,9 @@ from justgoal_kernels.cli import chosen_ops, positive, run_command
 from justgoal_kernels.runtime.errors import UsageError
 from justgoal_kernels.runtime.files import GENERATED
 
-from . import evaluate, ledger, promote, run_options, specialise, sweep, workspace
+from . import evaluate, ledger, promote, renew, run_options, specialise, sweep, workspace
 from .forecast import commands as forecast
+from .overlay import Base
 
 
 def _chosen_goal(options: argparse.Namespace) -> workspace.Goal:
@@ -24,19 +25,22 @@ def _chosen_goal(options: argparse.Namespace) -> workspace.Goal:
 
 
 def _goal(options: argparse.Namespace) -> None:
-    goal = _chosen_goal(options)
+    goal = _chosen_goal(options)._replace(from_scratch=options.from_scratch)
     name = f"{goal.op.name}-{goal.classes[0]}" if goal.shape else goal.op.name
     folder = options.out or Path("workspaces") / f"{name}-{goal.arch}"
-    workspace.create(folder, goal)
+    workspace.create(folder, goal, options.tree)
     print(f"The brief is {folder / 'BRIEF.md'}; candidates go in {folder / 'candidates'}.")
 
 
 def _evaluate(options: argparse.Namespace) -> int:
     origin = {"driver": "workspace", "model": options.model, "parent": options.parent, "given": options.given}
-    variants = workspace.read_variants(options.paths, dict(map(sweep.parse_option, options.sweep)), origin)
+    base = Base.of(options.tree)
+    variants = workspace.read_variants(options.paths, dict(map(sweep.parse_option, options.sweep)), origin, base)
     path = options.ledger or options.tree / ledger.NAME
     triage = forecast.chosen_triage(options)
-    verdicts = evaluate.evaluate(variants, options.tree, path, options.depth, options.jobs, options.timeout, triage)
+    verdicts = evaluate.evaluate(
+        variants, options.tree, path, options.depth, options.jobs, options.timeout, base, triage
+    )
     for verdict in verdicts:
         print(evaluate.describe(verdict))
     print(f"{len(verdicts)} verdicts were added to {path}")
@@ -50,6 +54,10 @@ def _promote(options: argparse.Namespace) -> int:
     return int(bool(promotion.skipped) and not promotion.promoted)
 
 
+def _renew(options: argparse.Namespace) -> int:
+    return int(not renew.renew(options.tree, chosen_ops(options.ops), options.jobs))
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="jg-agent", description="Has a model write kernels, and gates them.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
@@ -61,6 +69,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     goal.add_argument("--workload", type=Path, metavar="FILE", help="what jg.record wrote; the goal is one shape of it")
     goal.add_argument("--shape", metavar="NAME", help="as `regenerate --dry-run` lists it; default: the costliest")
     goal.add_argument("--out", type=Path, metavar="DIR", help="default: workspaces/OP-ARCH")
+    run_options.add_from_scratch(goal)
     goal.set_defaults(run=_goal)
 
     judge = commands.add_parser("evaluate", help="run candidates through the gate and record the verdicts")
@@ -82,7 +91,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     admit.add_argument("ledgers", nargs="*", type=Path, metavar="FILE", help="default: the tree's own ledger")
     admit.set_defaults(run=_promote)
 
-    for command in (judge, admit, *run_options.add_commands(commands)):
+    keep = commands.add_parser("renew", help="keep evidence through edits that change nothing that runs; needs no GPU")
+    keep.add_argument("ops", nargs="*", metavar="OP", help="default: every op")
+    keep.add_argument("--jobs", type=positive, help="parallel compilers; default: one per CPU")
+    keep.set_defaults(run=_renew)
+
+    for command in (goal, judge, admit, keep, *run_options.add_commands(commands)):
         command.add_argument("--tree", type=Path, default=GENERATED, metavar="DIR", help="default: the shipped kernels")
     forecast.add_commands(commands)
     return run_command(parser, argv)

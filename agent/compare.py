@@ -75,7 +75,7 @@ def _text(record: ledger.Record, speeds: Speeds, arms: Sequence[Sequence[str]]) 
 def compare(
     scope: Scope, site: Site, authors: Sequence[Author], limits: budget.Limits, repeats: int, restart: bool
 ) -> None:
-    """`authors` are the control and the variant. Both start from nothing, with no kernel to beat."""
+    """`authors` are the control and the variant. Both start from scratch, with no kernel to beat."""
     card, tree = site.card(scope), scope.tree
     ledger.append(tree / ledger.NAME, [])
     authors = [site.executor.probe(each.checked) for each in authors]
@@ -86,10 +86,12 @@ def compare(
         folders: dict[tuple[str, str, str], list[Path]] = {}
         for repeat in range(repeats):
             for op, name in scope.chosen:
-                goal = Task(f"{op.name}-{name}", op.name, arch, name, dict.fromkeys(op.specs, Slot()))
+                goal = Task(
+                    f"{op.name}-{name}", op.name, arch, name, dict.fromkeys(op.specs, Slot()), from_scratch=True
+                )
                 for arm in ARMS[:: -1 if repeat % 2 else 1]:  # so that drift in the server or the card hits both
                     task = dataclasses.replace(goal, name=f"{goal.name}-{arm}-{repeat + 1}")
-                    attempts.append(Attempt(task, run.folder, by_arm[arm], site.judge, limits, tree))
+                    attempts.append(Attempt(task, run.folder, by_arm[arm], site.judge, limits, tree, promotes=False))
                     for spec in op.specs:
                         folders.setdefault((arm, goal.name, spec), []).append(attempts[-1].folder)
         unjudged: list[str] = []

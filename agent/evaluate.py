@@ -16,7 +16,7 @@ from justgoal_kernels.gate.stages import Gate, Trial, alive, require_gpu
 from justgoal_kernels.runtime.errors import lacks_memory
 from justgoal_kernels.runtime.tree import Kernel, read_tree
 
-from . import ledger, plan
+from . import ledger, overlay, plan
 from .forecast import triage
 from .workspace import Variant
 
@@ -40,14 +40,38 @@ def _holder(tree: Path, card_arch: str, candidate: Candidate, shape_class: str) 
     return Candidate.of(kernel) if kernel else None
 
 
-def beats_incumbent(times: Sequence[Mapping[str, float]]) -> bool:
-    """A mean gain above the noise, with no case clearly slower. With no working incumbent, correct is enough."""
+def _gains(times: Sequence[Mapping[str, float]], margins_needed: int) -> bool:
+    """Whether the mean gain exceeds so many times the noise, with no case clearly slower."""
     if any("incumbent" not in case for case in times):
         return True
     margins = [max(case["noise"], MIN_GAIN) for case in times]
     gains = [case["incumbent"] / case["us"] for case in times]
     slower = any(gain < 1 - 2 * margin for gain, margin in zip(gains, margins, strict=True))
-    return not slower and statistics.geometric_mean(gains) > 1 + statistics.fmean(margins)
+    return not slower and statistics.geometric_mean(gains) > 1 + margins_needed * statistics.fmean(margins)
+
+
+def beats_incumbent(times: Sequence[Mapping[str, float]]) -> bool:
+    """A mean gain above the noise, with no case clearly slower. With no working incumbent, correct is enough."""
+    return _gains(times, 1)
+
+
+def _judge_dependents(gate: Gate, variant: Variant, trial: Trial, base: overlay.Base) -> None:
+    """The other kernels whose files a winner changes must pass the whole gate, and be no slower than they are now."""
+    others = {}
+    for name, (before, after) in overlay.dependents(base, variant.candidate, variant.offered).items():
+        others[name] = Trial(after, incumbents=dict.fromkeys(after.classes, Trial(before)))
+    if others:
+        gate.admit(list(others.values()))
+    for name, other in others.items():
+        for shape_class in other.candidate.classes if other.failure is None else ():
+            if not _gains([each for each in other.findings["times"].values() if each["class"] == shape_class], -1):
+                other.failure = "timing", f"it gets slower on the class {shape_class}"
+        if other.failure:
+            shared = [file for file, text in other.candidate.files.items() if base.files.get(file) != text]
+            stage, reason = other.failure
+            trial.failure = "dependents", f"{name} also uses {', '.join(shared)}, and then fails in {stage}\n{reason}"
+            return
+    trial.dependents = others
 
 
 def _finalists(trials: Sequence[Trial]) -> list[Trial]:
@@ -64,7 +88,9 @@ def _finalists(trials: Sequence[Trial]) -> list[Trial]:
     return list({trial: None for _, trial in best.values() if "times" not in trial.findings})
 
 
-def _admit_fastest(gate: Gate, trials: Sequence[Trial], rival_of: Rivals) -> None:
+def _admit_fastest(
+    gate: Gate, trials: Sequence[Trial], rival_of: Rivals, variants: Mapping[Trial, Variant], base: overlay.Base
+) -> None:
     rivals: dict[tuple[str, ...], Trial] = {}
     for _ in range(ATTEMPTS):
         if not (finalists := _finalists(trials)):
@@ -74,6 +100,17 @@ def _admit_fastest(gate: Gate, trials: Sequence[Trial], rival_of: Rivals) -> Non
                 if rival := rival_of(trial.candidate, name):
                     trial.incumbents[name] = rivals.setdefault((rival.name, *rival.classes), Trial(rival))
         gate.admit(finalists)
+        for trial in alive(finalists):
+            if any(_wins(trial, name) for name in trial.candidate.classes):
+                _judge_dependents(gate, variants[trial], trial, base)
+
+
+def _dependent_record(trial: Trial, sources: list[ledger.Record]) -> ledger.Record:
+    """Adds its source to `sources`."""
+    sources += ledger.source_records(trial.candidate.source)
+    before = next(iter(trial.incumbents.values())).candidate.hashes["source"]
+    record = {"before": before, "source": sources[-1]["id"], "gate": VERSION, "hashes": trial.candidate.hashes}
+    return record | trial.findings
 
 
 def _wins(trial: Trial, shape_class: str) -> bool:
@@ -99,10 +136,10 @@ def _fault(incumbent: Trial) -> str | None:
 
 def _verdict(variant: Variant, trial: Trial, machine: dict[str, Any] | None, finished: bool) -> list[ledger.Record]:
     candidate, findings = trial.candidate, trial.findings
-    source = ledger.source_record(variant.template, candidate.cuda)
+    sources = ledger.source_records(candidate.source._replace(python=variant.template))
     verdict: dict[str, Any] = {
         **{key: getattr(candidate, key) for key in ("name", "op", "spec", "arch", "classes", "origin")},
-        "source": source["id"],
+        "source": sources[-1]["id"],
         "constants": {name: repr(value) for name, value in variant.constants.items()},
         "gate": VERSION,
         "machine": machine,
@@ -118,19 +155,28 @@ def _verdict(variant: Variant, trial: Trial, machine: dict[str, Any] | None, fin
         verdict |= {"status": "passed", "wins": wins, "incumbents": incumbents, "hashes": candidate.hashes}
         hidden = [n for n, each in trial.incumbents.items() if candidate.shape or each.candidate.arch != candidate.arch]
         verdict |= {"rivals": {name: incumbents[name] for name in hidden}} if hidden else {}
+        if trial.dependents:
+            verdict["dependents"] = {name: _dependent_record(each, sources) for name, each in trial.dependents.items()}
     else:
         verdict["status"] = "screened" if "screen" in findings else "compiled" if "compiled" in findings else "unrun"
     kept = {key: value for key, value in findings.items() if key != "errors" or verdict["status"] == "passed"}
-    return [source, ledger.verdict_record(verdict | kept)]
+    return [*sources, ledger.verdict_record(verdict | kept)]
 
 
 def evaluate(
-    variants: Sequence[Variant], tree: Path | Rivals, path: Path, depth: str, jobs: int | None, timeout: float,
+    variants: Sequence[Variant],
+    tree: Path | Rivals,
+    path: Path,
+    depth: str,
+    jobs: int | None,
+    timeout: float,
+    base: overlay.Base,
     pick: Pick | None = None,
-) -> list[ledger.Record]:  # fmt: skip
+) -> list[ledger.Record]:
     """Appends a verdict for each variant to the ledger at `path`, also when interrupted, and returns the verdicts.
 
     `tree` holds the kernels to beat, or is a function that names them. `depth` is "compile", "screen" or "admit".
+    `base` is what the variants were laid over.
     """
     card = None if depth == "compile" else require_gpu()
     ledger.append(path, [])  # a ledger that cannot be written should fail before the work, not after it
@@ -146,14 +192,18 @@ def evaluate(
                 gate.screen(chosen)
             if card and depth == "admit":
                 rivals = functools.partial(_holder, tree, card.arch) if isinstance(tree, Path) else tree
-                _admit_fastest(gate, chosen, rivals)
+                variant_of = dict(zip(trials, variants, strict=True))
+                _admit_fastest(gate, chosen, rivals, variant_of, base)
                 if isinstance(tree, Path):
                     _recheck_incumbents(gate, chosen, tree)
+                for trial in alive(chosen):  # those that win only because an incumbent has proved wrong
+                    if any(map(_fault, trial.incumbents.values())) and not trial.dependents:
+                        _judge_dependents(gate, variant_of[trial], trial, base)
         finished = True
     finally:
         pairs = [_verdict(variant, trial, machine, finished) for variant, trial in zip(variants, trials, strict=True)]
         ledger.append(path, [record for pair in pairs for record in pair])
-    return [verdict for _, verdict in pairs]
+    return [records[-1] for records in pairs]
 
 
 def describe(verdict: ledger.Record) -> str:
@@ -170,6 +220,8 @@ def describe(verdict: ledger.Record) -> str:
                 f"{name} {times[name]:.1f}" for name in ("incumbent", "torch", "compile") if name in times
             )
             lines.append(f"    {case}: {times['us']:.1f} us; {rivals}")
+        if dependents := verdict.get("dependents"):
+            lines.append(f"    it changes {', '.join(dependents)}, which pass and are no slower")
         return "\n".join(lines)
     functions = [function for case in verdict.get("compiled", {}).values() for function in case]
     registers, spilled, shared = (max((each[index] for each in functions), default=0) for index in (1, 2, 3))

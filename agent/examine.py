@@ -11,11 +11,13 @@ from typing import Any
 from justgoal_kernels.console import showing_progress
 from justgoal_kernels.gate.candidate import Candidate
 from justgoal_kernels.gate.stages import Gate, Trial, require_gpu
+from justgoal_kernels.runtime import records
 from justgoal_kernels.runtime.cuda_backend import find_tool
 from justgoal_kernels.runtime.errors import UsageError
 
 from . import evaluate, ledger, workspace
 from .forecast.triage import follow
+from .overlay import Base
 
 
 def _verify(request: dict[str, Any], folder: Path) -> dict[str, Any]:
@@ -40,17 +42,17 @@ def _card(request: dict[str, Any], folder: Path) -> dict[str, Any]:
 
 def _evaluate(request: dict[str, Any], folder: Path) -> dict[str, Any]:
     rivals = {spec: Candidate(**each) for spec, each in request["rivals"].items()}
-    variants, skipped = [], []
-    for file in sorted((folder / "candidates").glob("*.py")):
+    base, variants, skipped = records.check(request["base"], Base), [], []
+    for file in workspace.entry_points(folder):
         try:
-            variants += workspace.read_variants([file], {}, {})
+            variants += workspace.read_variants([file], {}, {}, base)
         except UsageError as error:  # it must not cost the other files their verdicts
             skipped.append(str(error).replace(f"{folder}/", ""))
     if not variants:
         return {"records": [], "skipped": skipped}
     path = folder / ledger.NAME
     pick = None if request["forecasts"] is None else functools.partial(follow, request["forecasts"])
-    evaluate.evaluate(variants, lambda candidate, _: rivals.get(candidate.spec), path, "admit", None, 60, pick)
+    evaluate.evaluate(variants, lambda candidate, _: rivals.get(candidate.spec), path, "admit", None, 60, base, pick)
     return {"records": ledger.read(path), "skipped": skipped}
 
 

@@ -1,5 +1,6 @@
 """Runs the gate in a sandbox of its own, which has the held-out cases and shares no folder with the model's."""
 
+import contextlib
 import dataclasses
 import json
 import os
@@ -14,9 +15,11 @@ from typing import Any, NamedTuple
 from justgoal_kernels.gate.candidate import Candidate
 from justgoal_kernels.runtime.errors import UsageError, lacks_memory
 from justgoal_kernels.runtime.files import CSRC, PACKAGE, ROOT, write_atomically
+from justgoal_kernels.runtime.sources import SUFFIXES, is_entry_point
 from justgoal_kernels.runtime.target import Target
 
 from . import ledger, progress, sandbox, workspace
+from .overlay import Base
 
 SECONDS = 1800  # for one submission, or one op's kernels
 MAX_FILES, MAX_BYTES = 200, 2**20
@@ -44,33 +47,38 @@ def is_accident(reason: str) -> bool:
     return reason.endswith(f"with exit code -{signal.SIGKILL:d}") or lacks_memory(reason)
 
 
-def _read_plain(path: Path, limit: int) -> bytes:
-    """Model-written code could write there, so a link or a pipe must not lead the reader elsewhere."""
-    try:
-        folder = os.open(path.parent, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
-        try:
-            handle = os.open(path.name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=folder)
-        finally:
-            os.close(folder)
+def _read_plain(root: Path, name: str, limit: int) -> bytes:
+    """Model-written code could write below `root`, so a link or a pipe must not lead the reader elsewhere."""
+    *folders, file_name = name.split("/")
+    with contextlib.suppress(OSError), contextlib.ExitStack() as stack:
+        folder = None
+        for part in (str(root), *folders):
+            folder = os.open(part, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW, dir_fd=folder)
+            stack.callback(os.close, folder)
+        handle = os.open(file_name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=folder)
         with open(handle, "rb") as file:
             if stat.S_ISREG(os.fstat(handle).st_mode) and len(data := file.read(limit + 1)) <= limit:
                 return data
-    except OSError:
-        pass
-    raise Unjudged(f"{path.parent.name}/{path.name} must be a plain file of at most {limit} bytes, and no link")
+    raise Unjudged(f"{root.name}/{name} must be a plain file of at most {limit} bytes, and no link")
 
 
 def snapshot(folder: Path) -> tuple[dict[str, bytes], list[str]]:
     """The files in a workspace's candidates/, and why any were left out."""
-    paths = sorted(path for pattern in ("*.py", "*.cu") for path in (folder / "candidates").glob(pattern))
-    if not any(path.suffix == ".py" for path in paths):
-        raise Unjudged("candidates/ holds no .py file")
+    root = folder / "candidates"
+    paths = [path for pattern in ("*", "*/*/*") for path in root.glob(pattern) if path.suffix in SUFFIXES]
+    if not workspace.entry_points(folder):
+        raise Unjudged("candidates/ holds no .py file whose name starts with forward or backward")
     if len(paths) > MAX_FILES:
         raise Unjudged(f"candidates/ holds {len(paths)} files, and the limit is {MAX_FILES}")
     files, skipped = {}, []
-    for path in paths:
+    for name in sorted(str(path.relative_to(root)) for path in paths):
         try:
-            files[path.name] = _read_plain(path, MAX_BYTES)
+            data = _read_plain(root, name, MAX_BYTES)
+            if not is_entry_point(name):
+                data.decode()  # or every candidate would fail on it
+            files[name] = data
+        except UnicodeDecodeError:
+            skipped.append(f"candidates/{name} is not UTF-8 text")
         except Unjudged as error:
             skipped.append(str(error))
     return files, skipped
@@ -107,7 +115,7 @@ class Judge:
         write_atomically(folder / "request.json", json.dumps(request).encode())
         self._start(folder, home, label)
         try:
-            return json.loads(_read_plain(folder / "answer.json", 2**28))
+            return json.loads(_read_plain(folder, "answer.json", 2**28))
         except ValueError as error:
             raise GateFailed(f"the gate left no answer: {error}") from None
 
@@ -128,6 +136,7 @@ class Judge:
         goal: workspace.Goal,
         files: Mapping[str, bytes],
         rivals: Mapping[str, Candidate],
+        base: Base,
         home: Path,
         label: str,
         forecasts: Mapping[str, Any] | None = None,
@@ -141,4 +150,6 @@ class Judge:
             workspace.write_goal(folder := Path(name), goal)  # the model may have edited its own
             for file, data in files.items():
                 write_atomically(folder / "candidates" / file, data)
-            return Judgement(**self._ask(request | {"forecasts": forecasts}, folder, home, label))
+            return Judgement(
+                **self._ask(request | {"forecasts": forecasts, "base": dataclasses.asdict(base)}, folder, home, label)
+            )

@@ -1,31 +1,34 @@
 """The ledger: every verdict, losers too, as JSON lines that are only ever appended.
 
-A `source` line holds a file's text once. A `verdict` line names its source and the constants that were put into it.
-A `comparison` line holds a result of `jg-agent compare`.
+A `source` line holds an entry point's text, and names a `file` line for each other file that it reaches. A `verdict`
+line names its source and the constants that were put into it. A `renewal` line names the source that took over a
+kernel's evidence. A `comparison` line holds a result of `jg-agent compare`.
 """
 
 import json
 import os
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from typing_extensions import NotRequired, TypedDict
 
 from justgoal_kernels.gate.candidate import Candidate
+from justgoal_kernels.migration.sources import upgraded
 from justgoal_kernels.runtime.errors import UsageError
 from justgoal_kernels.runtime.files import locked, read_text, writing
 from justgoal_kernels.runtime.fingerprint import digest
 from justgoal_kernels.runtime.records import NOT_EMPTY, NonNegative, Positive, Rule, check, parse
 from justgoal_kernels.runtime.shapes import Shape
-from justgoal_kernels.runtime.tree import Classes, Hashes, Machine, Resources, Timing
+from justgoal_kernels.runtime.sources import Source
+from justgoal_kernels.runtime.tree import LEDGER, Behaviour, Classes, Hashes, Machine, Resources, Timing
 from justgoal_kernels.runtime.workload import checked_shape
 
 from . import sweep
 
 FORMAT = 1
-NAME = "ledger.jsonl"
+NAME = LEDGER
 Record = dict[str, Any]
 Constants = dict[str, Annotated[str, Rule("a Python literal", sweep.is_literal)]]
 
@@ -38,6 +41,18 @@ class _Line(TypedDict):
 class _Source(TypedDict):
     python: str
     cuda: str | None
+    files: NotRequired[dict[str, str]]  # the ids of `file` lines, by name. Release 0.1.0 wrote none.
+
+
+class _File(TypedDict):
+    text: str
+
+
+class _Renewal(TypedDict):
+    kernel: str
+    admitted: str
+    source: str
+    hashes: Hashes
 
 
 class _Verdict(TypedDict):
@@ -68,6 +83,20 @@ class _Screened(TypedDict):
     constants: Constants
 
 
+class _Dependent(TypedDict):
+    """Another kernel that a candidate changes, and what the gate found out about its new form."""
+
+    before: str
+    source: str
+    gate: int
+    hashes: Hashes
+    times: dict[str, Timing]
+    errors: dict[str, Any]
+    sanitizer: dict[str, str]
+    compiled: dict[str, Resources]
+    behaviour: Behaviour
+
+
 class _Passed(_Screened):
     gate: int
     hashes: Hashes
@@ -77,6 +106,8 @@ class _Passed(_Screened):
     wins: list[str]
     incumbents: dict[str, str]
     rivals: NotRequired[dict[str, str]]
+    behaviour: NotRequired[Behaviour]
+    dependents: NotRequired[dict[str, _Dependent]]
 
 
 class _Comparison(TypedDict):
@@ -88,7 +119,7 @@ class _Comparison(TypedDict):
     interval: tuple[NonNegative, NonNegative]
 
 
-_BY_KIND = {"source": _Source, "verdict": _Verdict, "comparison": _Comparison}
+_BY_KIND = {"source": _Source, "file": _File, "renewal": _Renewal, "verdict": _Verdict, "comparison": _Comparison}
 _BY_STATUS = {"rejected": _Rejected, "screened": _Screened, "passed": _Passed}  # what a verdict has besides
 
 
@@ -96,8 +127,15 @@ def _record(kind: str, content: Record) -> Record:
     return {"format": FORMAT, "kind": kind, "id": digest([json.dumps(content, sort_keys=True)]), **content}
 
 
-def source_record(python: str, cuda: str | None) -> Record:
-    return _record("source", {"python": python, "cuda": cuda})
+def source_records(source: Source) -> list[Record]:
+    """The last one stands for the whole."""
+    files = {name: _record("file", {"text": text}) for name, text in source.files.items()}
+    ids = {name: record["id"] for name, record in files.items()}
+    return [*files.values(), _record("source", {"python": source.python, "cuda": source.cuda, "files": ids})]
+
+
+def renewal_record(content: Record) -> Record:
+    return _record("renewal", content)
 
 
 def verdict_record(content: Record) -> Record:
@@ -113,7 +151,8 @@ def _parse(line: str, where: str) -> Record:
     record: Record = dict(parse(line, where, _Line, FORMAT))
     try:
         check(record, _BY_KIND.get(record["kind"], Any))
-        if record["kind"] == "source" and record["id"] != source_record(record["python"], record["cuda"])["id"]:
+        content: Record = {key: record[key] for key in ("python", "cuda", "files", "text") if key in record}
+        if record["kind"] in ("source", "file") and record["id"] != _record(record["kind"], content)["id"]:
             raise UsageError("the source was changed after it was recorded")
         if record["kind"] == "verdict":
             check(record, _BY_STATUS.get(record["status"], Any))
@@ -156,11 +195,24 @@ def append(path: Path, records: Iterable[Record]) -> None:
             os.fsync(file.fileno())
 
 
+def by_id(records: Iterable[Record]) -> dict[str, Record]:
+    return {record["id"]: record for record in records if record["kind"] in ("source", "file")}
+
+
+def source_of(id: str, texts: Mapping[str, Record], kernel: str) -> Source:
+    """`texts` come from `by_id`. `kernel` is for the error."""
+    record = texts.get(id, {})
+    files = {name: texts.get(each, {}).get("text") for name, each in record.get("files", {}).items()}
+    if "python" not in record or None in files.values():
+        raise UsageError(f"the ledger lacks the source of {kernel}")
+    if "files" not in record:
+        return upgraded(record["python"], record["cuda"])
+    return Source.resolve(record["python"], record["cuda"], files.get)
+
+
 def candidate_of(verdict: Record, records: Sequence[Record]) -> Candidate:
-    source = next((record for record in records if record["id"] == verdict["source"]), None)
-    if source is None:
-        raise UsageError(f"the ledger lacks the source of {verdict['name']}")
+    source = source_of(verdict["source"], by_id(records), verdict["name"])
     constants = {name: sweep.parse_option(f"{name}={text}")[1][0] for name, text in verdict["constants"].items()}
     shape = checked_shape(verdict["shape"]) if "shape" in verdict else None
     claim = (verdict["name"], verdict["op"], verdict["spec"], verdict["arch"], tuple(verdict["classes"]))
-    return Candidate(*claim, sweep.apply(source["python"], constants), source["cuda"], verdict["origin"], shape)
+    return Candidate(*claim, sweep.apply(source.python, constants), source.cuda, verdict["origin"], shape, source.files)

@@ -37,7 +37,7 @@ class Slot:
     holder: str | None = None  # the hash of the kernel that a winner replaces
     rival: Candidate | None = None  # the working kernel that a winner replaces or hides, and so must beat
     times: Times = dataclasses.field(default_factory=dict)  # the rival's
-    start: bool = False  # whether the model is given the rival's source
+    start: bool = True  # whether the model is given the rival's source, unless it starts from scratch
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,10 +52,11 @@ class Task:
     state: str = "missing"
     reason: str = ""
     shape: Shape | None = None  # a recorded shape, which `shape_class` then names
+    from_scratch: bool = False
 
     @property
     def goal(self) -> workspace.Goal:
-        return workspace.make_goal(self.op, self.arch, [self.shape_class], self.shape)
+        return workspace.make_goal(self.op, self.arch, [self.shape_class], self.shape, self.from_scratch)
 
     @property
     def gap(self) -> float | None:
@@ -96,14 +97,14 @@ def _task(tree: Path, op: Op, arch: str, shape_class: str, standings: Mapping[Ke
         own = next((k for k in kernels if k.arch == arch), None)
         rival = next((k for k in kernels if standings[k].runs), None)
         if own is None:
-            faults.append(("missing", f"{spec} starts from {rival.label}" if rival else f"no {spec} kernel"))
+            faults.append(("missing", f"{spec} is left to {rival.label}" if rival else f"no {spec} kernel"))
         elif standings[own].state != "ok":
             faults.append((standings[own].state, f"{own.label}: {standings[own].reason}"))
         holder = own.hash if own and own.path.parents[2] == tree else None
         times = standings[rival].times if rival else {}
         times = {case: each for case, each in times.items() if each["class"] == shape_class}
         source = dataclasses.replace(Candidate.of(rival), classes=(shape_class,)) if rival else None
-        slots[spec] = Slot(holder, source, times, start=bool(rival and not own))
+        slots[spec] = Slot(holder, source, times)
     state = min((state for state, _ in faults), key=STATES.index, default="challenge")
     reason = "; ".join(reason for _, reason in faults)
     return Task(f"{op.name}-{shape_class}", op.name, arch, shape_class, slots, state, reason)

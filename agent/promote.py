@@ -8,13 +8,13 @@ from typing import Any, NamedTuple
 
 from justgoal_kernels.gate import recorded
 from justgoal_kernels.gate.candidate import Candidate
-from justgoal_kernels.gate.evidence import evidence_of, staleness
+from justgoal_kernels.gate.evidence import staleness
 from justgoal_kernels.runtime.definition import find_op
 from justgoal_kernels.runtime.errors import UsageError
-from justgoal_kernels.runtime.files import GENERATED, locked, write_atomically, write_record
-from justgoal_kernels.runtime.tree import Kernel, read_tree
+from justgoal_kernels.runtime.files import GENERATED
+from justgoal_kernels.runtime.tree import Kernel, locked_tree, require_migrated
 
-from . import ledger, plan, swap
+from . import install, ledger, plan
 from .evaluate import MIN_GAIN, beats_incumbent, incumbent_of
 from .workspace import ARCHS
 
@@ -25,36 +25,13 @@ def _time(verdict: ledger.Record, shape_class: str) -> float:
     return float(math.prod(case["us"] for case in verdict["times"].values() if case["class"] == shape_class))
 
 
-def _install(tree: Path, candidate: Candidate, verdict: ledger.Record, classes: Sequence[str]) -> Path:
-    """Takes these classes from the kernels that had them. One that is left with none is deleted."""
-    spec = candidate.spec
-    with swap.drafting(tree, candidate.op, candidate.arch) as draft:
-        for kernel in read_tree(tree, candidate.op):
-            if kernel.arch == candidate.arch and any(kernel.serves(spec, name) for name in classes):
-                path = draft / kernel.path.name
-                if left := [name for name in kernel.evidence["classes"] if name not in classes]:
-                    write_record(path.with_suffix(".json"), kernel.evidence | {"classes": left})
-                else:
-                    for suffix in (".py", ".cu", ".json"):
-                        path.with_suffix(suffix).unlink(missing_ok=True)
-        names = (spec, f"{spec}_{classes[0].replace('-', '_')}", f"{spec}_{verdict['id'][:8]}")
-        path = next(
-            draft / f"{name}.py" for name in names[bool(candidate.shape) :] if not (draft / f"{name}.py").exists()
-        )
-        write_record(path.with_suffix(".json"), evidence_of(candidate, classes, verdict["machine"], verdict))
-        if candidate.cuda is not None:
-            write_atomically(path.with_suffix(".cu"), candidate.cuda.encode())
-        write_atomically(path, candidate.python.encode())
-    return tree / candidate.op / candidate.arch / path.name
-
-
 def _newcomer(tree: Path, candidate: Candidate, verdict: ledger.Record, shape_class: str) -> Kernel | None:
     """The kernel that it would now replace or hide, if it was not timed against that one.
 
     A verdict's `rivals` are the working kernels that it had to beat, also those of other folders.
     """
     holder = incumbent_of(tree, candidate, shape_class)
-    if holder and holder.hash != verdict["incumbents"].get(shape_class):
+    if holder and not holder.has_hash(verdict["incumbents"].get(shape_class)):
         return holder
     if not (rival := verdict.get("rivals", {}).get(shape_class)):
         return None
@@ -62,7 +39,7 @@ def _newcomer(tree: Path, candidate: Candidate, verdict: ledger.Record, shape_cl
     names = {shape_class, recorded.general_class(candidate.shape) if candidate.shape else shape_class}
     kernels = plan.contested(tree, candidate.op, candidate.arch, card_arch)
     kernels = [kernel for kernel in kernels if any(kernel.serves(candidate.spec, name) for name in names)]
-    if any(kernel.hash == rival for kernel in kernels):
+    if any(kernel.has_hash(rival) for kernel in kernels):
         return None
     return next((kernel for kernel in kernels if kernel.path != (holder and holder.path)), None)
 
@@ -99,8 +76,8 @@ class _History:
         lost = any(shape_class in each["wins"] and each["incumbents"].get(shape_class) == own for each in self._passed)
         # The tree's own ledger also has the kernels of long ago, which may have been replaced for other reasons.
         before = itertools.takewhile(lambda each: each["id"] != verdict["id"], self._passed)
-        is_news = self._named or any(each["hashes"]["source"] == kernel.hash for each in before)
-        return kernel.hash == own or lost or not is_news
+        is_news = self._named or any(kernel.has_hash(each["hashes"]["source"]) for each in before)
+        return kernel.has_hash(own) or lost or not is_news
 
 
 def _claim(tree: Path, candidate: Candidate, verdict: ledger.Record, history: _History) -> tuple[list[str], str | None]:
@@ -139,8 +116,8 @@ def promote(tree: Path, files: Sequence[Path]) -> Promotion:
     path, result = tree / ledger.NAME, Promotion([], [])
     given = [record for file in files or [path] for record in ledger.read(file)]
     ledger.append(path, given)
-    with locked(path):
-        swap.recover(tree)
+    with locked_tree(tree):
+        require_migrated(tree)
         records = ledger.read(path)
         history = _History(records, named=bool(files))
         contenders: dict[tuple[str, ...], list[tuple[Candidate, ledger.Record]]] = {}
@@ -161,6 +138,9 @@ def promote(tree: Path, files: Sequence[Path]) -> Promotion:
             candidate, verdict = min(each, key=lambda pair: _time(pair[1], name))
             winners.setdefault(candidate, (verdict, []))[1].append(name)
         for candidate, (verdict, classes) in winners.items():
-            place = _install(tree, candidate, verdict, classes)
-            result.promoted.append(f"promoted {candidate.name} to {place} for {', '.join(classes)}")
+            try:
+                place = install.install(tree, candidate, verdict, classes, records)
+                result.promoted.append(f"promoted {candidate.name} to {place} for {', '.join(classes)}")
+            except install.UnjudgedChange as error:
+                result.skipped.append(f"skipped {candidate.op}/{candidate.arch}/{candidate.name}: {error}")
     return result

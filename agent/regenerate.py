@@ -9,12 +9,13 @@ from pathlib import Path
 from justgoal_kernels.gate.evidence import problems
 from justgoal_kernels.runtime.definition import Op
 from justgoal_kernels.runtime.errors import UsageError
-from justgoal_kernels.runtime.files import locked, make_folder, write_atomically
+from justgoal_kernels.runtime.files import make_folder, write_atomically
+from justgoal_kernels.runtime.sources import read_source
 from justgoal_kernels.runtime.target import TARGETS, Target, current_target
-from justgoal_kernels.runtime.tree import Kernel, read_sources
+from justgoal_kernels.runtime.tree import Kernel, locked_tree, require_migrated
 from justgoal_kernels.runtime.workload import Call
 
-from . import ledger, plan, progress, promote, report, runs, specialise, submissions, survey, swap
+from . import ledger, plan, progress, promote, report, runs, specialise, submissions, survey
 from .attempt import Attempt, Outcome
 from .author import Author
 from .budget import Limits
@@ -31,6 +32,7 @@ class Scope:
     tree: Path
     calls: Sequence[Call] = ()  # of a workload, whose shapes are then the goals
     top: int = 0  # how many of them
+    from_scratch: bool = False
 
     def arch_on(self, card: Target | None) -> str:
         return self.arch or (card.arch if card and card.arch in TARGETS else "portable")
@@ -38,7 +40,8 @@ class Scope:
     @property
     def identity(self) -> dict[str, object]:
         workload = {"workload": list(map(dataclasses.asdict, self.calls)), "top": self.top} if self.calls else {}
-        return {"goals": [f"{op.name} {name}" for op, name in self.chosen], "tree": str(self.tree)} | workload
+        start = {"from_scratch": True} if self.from_scratch else {}
+        return {"goals": [f"{op.name} {name}" for op, name in self.chosen], "tree": str(self.tree)} | workload | start
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,6 +60,7 @@ class Site:
 
 
 def dry_run(scope: Scope) -> None:
+    require_migrated(scope.tree)
     arch = scope.arch_on(card := current_target())
     card_arch = card.arch if card and arch == "portable" else arch
     if scope.calls:
@@ -115,7 +119,7 @@ def _make_plan(scope: Scope, site: Site, card: Target, run: runs.Run) -> None:
     for kernel, standing in standings.items():
         if not standing.runs:  # it may be replaced, and an edit of it is on no record yet
             with contextlib.suppress(UsageError):
-                ledger.append(scope.tree / ledger.NAME, [ledger.source_record(*read_sources(kernel.path))])
+                ledger.append(scope.tree / ledger.NAME, ledger.source_records(read_source(kernel.path)))
     tasks = plan.tasks(scope.tree, scope.arch_on(card), scope.chosen, standings)
     run.save(
         kernels={kernel.label: (each.state, each.reason, kernel.hash) for kernel, each in standings.items()},
@@ -131,7 +135,7 @@ def _unmended(scope: Scope, card: Target, run: runs.Run) -> list[str]:
     standings = survey.on_record(scope.tree, arch, card.arch, scope.chosen)
     for kernel, standing in standings.items():
         state, reason, source = run.record["kernels"].get(kernel.label, ("ok", "", None))
-        if standing.runs and state == "broken" and source == kernel.hash:
+        if standing.runs and state == "broken" and kernel.has_hash(source):
             standings[kernel] = standing = plan.Standing(state, reason, {}, runs=False)
         if standing.state != "ok" and kernel.path.parents[2] == scope.tree:
             found.append(f"{kernel.label} is {standing.state}: {standing.reason}")
@@ -182,13 +186,13 @@ def regenerate(scope: Scope, site: Site, author: Author, limits: Limits, restart
     card, tree = site.card(scope), scope.tree
     author = site.executor.probe(author.checked)
     ledger.append(tree / ledger.NAME, [])  # a tree that cannot be written should fail before the work
-    with locked(tree / ledger.NAME):
-        swap.recover(tree)
+    with locked_tree(tree):
+        require_migrated(tree)
     identity = scope.identity | author.identity | {"arch": scope.arch_on(card), "gpu": card.name}
     with runs.opened(site.work, "regenerate", identity, restart) as run:
         if "tasks" not in run.record:
             (_plan_workload if scope.calls else _make_plan)(scope, site, card, run)
-        tasks = list(run.record["tasks"].values())
+        tasks = [dataclasses.replace(task, from_scratch=scope.from_scratch) for task in run.record["tasks"].values()]
         print(report.plan_table(tasks), flush=True)
         attempts = [Attempt(task, run.folder, author, site.judge, limits, tree) for task in tasks]
         faults, finished = _work(attempts, site.executor)

@@ -34,7 +34,7 @@ def _case_rows(task: Task, folder: Path, tree: Path) -> Iterator[list[str]]:
     kernels = [kernel for kernel in read_tree(tree, task.op) if kernel.arch == task.arch]
     passed = {verdict["hashes"]["source"] for verdict in verdicts_in(folder) if verdict.get("wins")}
     for spec, slot in task.slots.items():
-        new = next((k for k in kernels if k.serves(spec, task.shape_class) and k.hash in passed), None)
+        new = next((k for k in kernels if k.serves(spec, task.shape_class) and passed & {k.hash, k.admitted}), None)
         for case, times in (new.evidence["times"] if new else slot.times).items():
             before, after = times.get("incumbent", times["torch"]) if new else times["us"], times["us"]
             result = f"promoted {task.arch}/{new.path.stem}" if new else "kept"

@@ -1,6 +1,7 @@
 """The options of `jg-agent regenerate` and `jg-agent compare`."""
 
 import argparse
+import dataclasses
 import math
 import time
 from pathlib import Path
@@ -94,6 +95,7 @@ def _regenerate(options: argparse.Namespace) -> int:
     if options.top and not options.workload:
         raise UsageError("--top needs --workload")
     scope = _workload_scope(options) if options.workload else _scope(options)
+    scope = dataclasses.replace(scope, from_scratch=options.from_scratch)
     if options.dry_run:
         regenerate.dry_run(scope)
         return 0
@@ -158,6 +160,10 @@ def _add_shared(parser: argparse.ArgumentParser) -> None:
     _add_limits(parser, "goal", 20_000_000, 200, 60)
 
 
+def add_from_scratch(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--from-scratch", action="store_true", help="show the model no generated code at all")
+
+
 def add_commands(commands: Any) -> list[argparse.ArgumentParser]:
     release = commands.add_parser("regenerate", help="verify the kernels, and have a model mend and challenge them")
     mode = release.add_mutually_exclusive_group()
@@ -167,6 +173,7 @@ def add_commands(commands: Any) -> list[argparse.ArgumentParser]:
     add("--workload", type=Path, metavar="FILE", help="what jg.record wrote; each shape becomes a goal")
     add("--out", dest="tree", type=Path, default=GENERATED, metavar="DIR", help="the tree to write, as --tree")
     add("--top", type=positive, metavar="N", help=f"the shapes that take most time; default: {TOP}")
+    add_from_scratch(release)
     _add_shared(release)
     _add_limits(release, "run", math.inf, math.inf, math.inf)
     release.set_defaults(run=_regenerate)

@@ -80,7 +80,7 @@ def _task(call: Call, tree: Path, arch: str, card_arch: str) -> Task:
         own = next((k for k in kernels if k.serves(spec, name) and k.path.parents[2] == tree and k.arch == arch), None)
         rival = next((k for k in kernels if survey.standing_of(k).runs), None)
         source = Candidate.of(rival).confined(shape, name) if rival else None
-        slots[spec] = Slot(own.hash if own else None, source, start=bool(rival and not own))
+        slots[spec] = Slot(own.hash if own else None, source)
     state = "challenge" if all(slot.holder for slot in slots.values()) else "missing"
     return Task(f"{shape['op']}-{name}", shape["op"], arch, name, slots, state, shape=shape)
 

@@ -12,14 +12,17 @@ from typing import Annotated, Any
 from typing_extensions import NotRequired, TypedDict
 
 from justgoal_kernels.runtime import records
+from justgoal_kernels.runtime.definition import OPS
 from justgoal_kernels.runtime.files import write_record
 from justgoal_kernels.runtime.fingerprint import digest
 
 from . import evaluate, ledger, progress
 from .forecast.triage import Triage
 from .judge import GateTimedOut, Judge, Judgement, Unjudged, is_accident, snapshot
+from .overlay import Base
 from .plan import Task
 from .sandbox import MAX_OUTPUT
+from .workspace import entry_points
 
 FORMAT = 1
 NAME = "verdicts.jsonl"
@@ -62,15 +65,20 @@ class Submissions:
     folder: Path
     judge: Judge
     triage: Triage | None = None
+    tree: Path | None = None  # that candidates are laid over
 
     def has_won(self) -> bool:
         return any(verdict.get("wins") for verdict in verdicts_in(self.folder))
 
     def _for_the_model(self, verdict: ledger.Record) -> str:
-        reason = verdict.get("reason", "")
-        for case in self.task.goal.op.cases:
+        """Without the name of a held-out case. Where a dependent failed, its own reason is on the second line."""
+        reason, head, ops = verdict.get("reason", ""), "", [self.task.goal.op]
+        if verdict.get("stage") == "dependents":
+            first, _, reason = reason.partition("\n")
+            head, ops = f"{first}\n", list(OPS.values())
+        for case in (case for op in ops for case in op.cases):
             if case.kind != "timed" and reason.startswith((f"{case.name}: ", f"{case.name} for sm")):
-                return evaluate.describe(verdict | {"reason": "a held-out case" + reason.removeprefix(case.name)})
+                return evaluate.describe(verdict | {"reason": f"{head}a held-out case{reason.removeprefix(case.name)}"})
         return evaluate.describe(verdict)
 
     def _save(self, workspace: Path, origin: Mapping[str, Any]) -> Path:
@@ -85,7 +93,8 @@ class Submissions:
     def _ask(self, files: Mapping[str, bytes]) -> Judgement:
         task = self.task
         rivals = {spec: slot.rival for spec, slot in task.slots.items() if slot.rival}
-        ask = functools.partial(self.judge.evaluate, task.goal, files, rivals, self.folder / "gate", task.name)
+        base = Base.of(self.tree) if self.tree else Base()
+        ask = functools.partial(self.judge.evaluate, task.goal, files, rivals, base, self.folder / "gate", task.name)
         return ask(self.triage.notes(ask({}).records)) if self.triage else ask()
 
     def _judge(self, path: Path, saved: _Submission) -> None:
@@ -130,7 +139,7 @@ class Submissions:
             self._save(workspace, origin)
         except Unjudged as error:
             progress.show(self.task.name, f"nothing was judged: {error}", None)
-            if any((workspace / "candidates").glob("*.py")):
+            if entry_points(workspace):
                 unjudged.append(f"{error}; remove some from {workspace}")
         for path in sorted((self.folder / _SAVED).glob("*.json")):
             try:

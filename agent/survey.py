@@ -10,10 +10,9 @@ from justgoal_kernels.gate.candidate import Candidate
 from justgoal_kernels.gate.evidence import evidence_of, staleness
 from justgoal_kernels.runtime.definition import Op
 from justgoal_kernels.runtime.errors import KernelError, UsageError
-from justgoal_kernels.runtime.files import locked, write_record
-from justgoal_kernels.runtime.tree import Kernel, read_tree
+from justgoal_kernels.runtime.files import write_record
+from justgoal_kernels.runtime.tree import Kernel, locked_tree, read_tree
 
-from . import ledger
 from .executors import Executor
 from .judge import Judge
 from .plan import Standing, contested
@@ -43,10 +42,10 @@ def on_record(tree: Path, arch: str, card_arch: str, chosen: Sequence[tuple[Op, 
 
 def _refresh(kernel: Kernel, evidence: dict[str, object]) -> bool:
     tree = kernel.path.parents[2]
-    with locked(tree / ledger.NAME):
+    with locked_tree(tree):
         now = read_tree(tree, kernel.path.parents[1].name)  # another run may have replaced it meanwhile
         if unchanged := any(each.path == kernel.path and each.evidence == kernel.evidence for each in now):
-            write_record(kernel.path.with_suffix(".json"), evidence)
+            write_record(kernel.path.with_suffix(".json"), evidence | {"admitted": kernel.admitted})
     return unchanged
 
 

@@ -22,7 +22,7 @@ from justgoal_kernels.runtime.target import TARGETS, Target
 from justgoal_kernels.runtime.tree import read_tree
 
 from . import mutations_seeds
-from .mutations_edits import mutants, with_helpers
+from .mutations_edits import mutants
 from .mutations_lab import Lab
 from .mutations_log import Log, Record
 from .mutations_workers import samples_of
@@ -52,7 +52,7 @@ def summary(results: Sequence[Record]) -> Record:
 
 
 def _mutate(options: argparse.Namespace, target: Target, log: Log) -> bool:
-    originals = [with_one_class(with_helpers(each), log.seed) for each in shipped(options.ops, target.arch)]
+    originals = [with_one_class(each, log.seed) for each in shipped(options.ops, target.arch)]
     chosen = mutants(originals, log.seed)[: options.mutants]
     for original in originals:  # meta tensors are not for many threads at once, and these lists are kept
         samples_of(original, log.seed), samples_of(original, log.seed + 1)

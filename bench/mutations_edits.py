@@ -1,33 +1,22 @@
 """Small faults, put into the GPU code of a kernel: masks, bounds, accumulator types and constants."""
 
 import ast
-import dataclasses
+import collections
+import functools
 import itertools
 import random
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from justgoal_kernels import triton_lib
-from justgoal_kernels.gate.candidate import TRITON_LIB, Candidate
-from justgoal_kernels.runtime.errors import UsageError
-from justgoal_kernels.runtime.files import CSRC, PACKAGE, read_text
-from justgoal_kernels.runtime.fingerprint import definitions
+from justgoal_kernels.gate.candidate import Candidate
+from justgoal_kernels.runtime.sources import Source
 
 KINDS = ("mask", "bound", "accumulator", "constant")
 _NEIGHBOURS: dict[type, str] = {ast.Lt: "<=", ast.LtE: "<", ast.Gt: ">=", ast.GtE: ">"}
 _MASK_PLACES = {"tl.load": 1, "tl.store": 2, "tl.where": 0}
 _HALVES = ("tl.bfloat16", "tl.float16")
 _ROUNDED = "__uint_as_float(__float_as_uint({}) & 0xffff0000u)"  # to bfloat16's digits
-_HELPERS_IMPORTS = """\
-import math
-from typing import Any, Callable, Iterator, NamedTuple, Sequence, cast
-import torch
-import triton
-import triton.language as tl
-from torch import Tensor
-from justgoal_kernels.launch import cdiv, matmul, next_power_of_2, run_triton, scratch, target, tiles
-"""
 _CUDA_RULES = (
     ("mask", r"(?<=if \()[^()&|]+ && ", ""),
     ("mask", r"\bmine\(\w+\)", "true"),
@@ -44,11 +33,15 @@ _CUDA_RULES = (
 
 class Mutation(NamedTuple):
     kind: str
-    file: str  # "python" or "cuda"
+    file: str  # its name in a tree
     line: int
     start: int
     end: int
     new: str
+
+
+def _files(candidate: Candidate) -> dict[str, str]:
+    return candidate.source.named(candidate.entry_point)
 
 
 class Mutant(NamedTuple):
@@ -57,14 +50,15 @@ class Mutant(NamedTuple):
 
     @property
     def candidate(self) -> Candidate:
-        edit, source = self.mutation, getattr(self.original, self.mutation.file)
-        return dataclasses.replace(self.original, **{edit.file: source[: edit.start] + edit.new + source[edit.end :]})
+        edit, entry_point, files = self.mutation, self.original.entry_point, _files(self.original)
+        files[edit.file] = files[edit.file][: edit.start] + edit.new + files[edit.file][edit.end :]
+        return self.original.with_source(Source.at(entry_point, files))
 
     @property
     def record(self) -> dict[str, str]:
-        edit, source = self.mutation, getattr(self.original, self.mutation.file)
-        where = f"{self.original.name}.{'py' if edit.file == 'python' else 'cu'}:{edit.line}"
-        claim = {"where": where, "class": self.original.classes[0], "kind": edit.kind}
+        edit, source, kernel = self.mutation, _files(self.original)[self.mutation.file], self.original.name
+        file = edit.file if edit.file in self.original.files else f"{kernel}.{edit.file.rpartition('.')[2]}"
+        claim = {"kernel": kernel, "where": f"{file}:{edit.line}", "class": self.original.classes[0], "kind": edit.kind}
         return claim | {
             "old": source[edit.start : edit.end],
             "new": edit.new,
@@ -110,7 +104,25 @@ def _edits(node: ast.AST) -> Iterator[tuple[str, ast.expr, str]]:
                 yield "constant", side, f"({side.id} + 1)" if side.id.isupper() else f"({side.id} * 2)"
 
 
-def _triton_mutations(source: str) -> Iterator[Mutation]:
+_parse = functools.cache(ast.parse)
+
+
+def _used_names(files: Mapping[str, str]) -> set[str]:
+    """Those that `launch` leads to. A fault in a shared function that the kernel never calls would test nothing."""
+    definitions = collections.defaultdict(list)
+    for text in (text for name, text in files.items() if name.endswith(".py")):
+        for node in _parse(text).body:
+            if isinstance(node, ast.FunctionDef | ast.ClassDef):
+                definitions[node.name].append(node)
+    used, pending = set(), ["launch"]
+    while pending:
+        if (name := pending.pop()) not in used:
+            used.add(name)
+            pending += [part.id for node in definitions[name] for part in ast.walk(node) if isinstance(part, ast.Name)]
+    return used
+
+
+def _triton_mutations(file: str, source: str, used: Collection[str]) -> Iterator[Mutation]:
     lines = source.splitlines(keepends=True)
     starts = [0, *itertools.accumulate(map(len, lines))]
 
@@ -118,75 +130,52 @@ def _triton_mutations(source: str) -> Iterator[Mutation]:
         assert line is not None
         return starts[line - 1] + len(lines[line - 1].encode()[:byte].decode())
 
-    for function in ast.parse(source).body:
-        if isinstance(function, ast.FunctionDef) and "triton.jit" in "".join(map(ast.unparse, function.decorator_list)):
+    for function in _parse(source).body:
+        if not isinstance(function, ast.FunctionDef) or function.name not in used:
+            continue
+        if "triton.jit" in "".join(map(ast.unparse, function.decorator_list)):
             for node in itertools.chain(*map(ast.walk, function.body)):
                 for kind, old, new in _edits(node):
                     start, end = place(old.lineno, old.col_offset), place(old.end_lineno, old.end_col_offset)
                     if source[start:end] != new:
-                        yield Mutation(kind, "python", old.lineno, start, end, new)
+                        yield Mutation(kind, file, old.lineno, start, end, new)
 
 
-def _cuda_mutations(source: str) -> Iterator[Mutation]:
+def _cuda_mutations(file: str, source: str) -> Iterator[Mutation]:
     code = re.sub(r"//.*|#.*", lambda comment: "\0" * len(comment[0]), source)
     for kind, pattern, new in _CUDA_RULES:
         for found in re.finditer(pattern, code):
-            yield Mutation(kind, "cuda", code.count("\n", 0, found.start()) + 1, *found.span(), found.expand(new))
+            yield Mutation(kind, file, code.count("\n", 0, found.start()) + 1, *found.span(), found.expand(new))
 
 
 def mutations(candidate: Candidate) -> list[Mutation]:
-    return list(dict.fromkeys([*_triton_mutations(candidate.python), *_cuda_mutations(candidate.cuda or "")]))
-
-
-def _helpers(names: Sequence[str]) -> list[str]:
-    """These parts of triton_lib, each after those it uses. Public classes would fail the gate, so are imported."""
-    texts: dict[str, str] = {}
-    for text in definitions(PACKAGE / "triton_lib" / "__init__.py", names):
-        name = re.findall(r"^(?:def |class )?(\w+)", text, re.MULTILINE)[0]
-        if texts.setdefault(name, text) != text:
-            raise UsageError(f"two files of triton_lib define {name}, so one kernel cannot hold both")
-    ordered: list[str] = []
-
-    def add(name: str) -> None:
-        if (text := texts.pop(name, None)) is None:
-            return
-        if text.startswith("class ") and name in triton_lib.__all__:
-            text = f"from {TRITON_LIB} import {name}"
-        for node in ast.walk(ast.parse(text)):
-            if isinstance(node, ast.Name):
-                add(node.id)
-        ordered.append(text)
-
-    for name in names:
-        add(name)
-    return ordered
-
-
-def with_helpers(candidate: Candidate) -> Candidate:
-    """For a kernel that leaves all its GPU code to headers or triton_lib: the same, with that code copied in."""
-    if mutations(candidate):
-        return candidate
-    if candidate.cuda:
-        cuda = re.sub(r'#include "(.+)"', lambda m: read_text(CSRC / m[1]).replace("#pragma once", ""), candidate.cuda)
-        return dataclasses.replace(candidate, name=f"{candidate.name}+helpers", cuda=cuda)
-    nodes = [node for node in ast.parse(candidate.python).body if getattr(node, "module", None) == TRITON_LIB]
-    if len(nodes) != 1 or not isinstance(node := nodes[0], ast.ImportFrom):
-        return candidate
-    helpers = _helpers([alias.name for alias in node.names])
-    lines = candidate.python.split("\n")
-    lines[node.lineno - 1 : node.end_lineno] = [_HELPERS_IMPORTS, *helpers]
-    return dataclasses.replace(candidate, name=f"{candidate.name}+helpers", python="\n".join(lines))
+    """In every file of its tree that the kernel reaches."""
+    files, found = _files(candidate), list[Mutation]()
+    used = _used_names(files)
+    for name, text in files.items():
+        found += _triton_mutations(name, text, used) if name.endswith(".py") else _cuda_mutations(name, text)
+    return list(dict.fromkeys(found))
 
 
 def _in_turns(lists: Sequence[Sequence[Mutant]]) -> list[Mutant]:
     return [each for turn in itertools.zip_longest(*lists) for each in turn if each]
 
 
+def _spread(mutants: Sequence[Mutant], key: Callable[[Mutation], str]) -> list[list[Mutant]]:
+    groups = collections.defaultdict(list)
+    for mutant in mutants:
+        groups[key(mutant.mutation)].append(mutant)
+    return list(groups.values())
+
+
 def mutants(originals: Sequence[Candidate], seed: int) -> list[Mutant]:
-    """All there are, in an order of which any beginning is spread evenly over kernels and kinds."""
+    """All there are, in an order of which any beginning is spread evenly over kernels, kinds and files."""
     chance, by_kernel = random.Random(seed), []
     for original in originals:
         chance.shuffle(found := [Mutant(original, each) for each in mutations(original)])
-        kinds = chance.sample(KINDS, len(KINDS))
-        by_kernel.append(_in_turns([[each for each in found if each.mutation.kind == kind] for kind in kinds]))
+        kinds = [_spread(same, lambda each: each.file) for same in _spread(found, lambda each: each.kind)]
+        chance.shuffle(kinds)
+        for files in kinds:
+            chance.shuffle(files)
+        by_kernel.append(_in_turns(list(map(_in_turns, kinds))))
     return _in_turns(by_kernel)

@@ -10,6 +10,7 @@ import select
 import sys
 from collections.abc import Sequence
 from importlib import metadata
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -144,6 +145,17 @@ def _precompile(options: argparse.Namespace) -> None:
     print(f"{precompile(work, targets, options.jobs)} binaries are in {cache_dir()}")
 
 
+def _migrate(options: argparse.Namespace) -> None:
+    from .migration.folders import migrate
+
+    done = False
+    for line in migrate(options.path):
+        print(line)
+        done = True
+    if not done:
+        print(f"{options.path} needs no migration")
+
+
 def _demo(options: argparse.Namespace) -> None:
     from .demo.train import demo
 
@@ -174,6 +186,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         "--shape", action="append", default=[], help="compile this call instead of the common ones: width=5120,..."
     )
     precompile.set_defaults(run=_precompile)
+
+    migrate = commands.add_parser("migrate", help="bring files of an earlier release up to date, and keep a copy")
+    migrate.add_argument("path", type=Path, metavar="PATH", help="a kernel tree, workspace or run, or a folder of them")
+    migrate.set_defaults(run=_migrate)
 
     for command in (verify, precompile):
         command.add_argument("ops", nargs="*", metavar="OP", help="default: every op")

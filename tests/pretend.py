@@ -5,6 +5,7 @@
 As a program, this is what the judge starts in its sandbox.
 """
 
+import math
 import re
 import shutil
 import sys
@@ -19,11 +20,13 @@ from justgoal_kernels.runtime.target import TARGETS
 
 CARD = TARGETS["sm90"]._replace(name="Pretend H100")
 TORCH_US = 200.0
+NO_BEHAVIOUR = {"toolchain": {}, "card": CARD[:3], "seed": 0, "reference": "", "cases": "", "bounds": ""}
 
 
 def _microseconds(trial):
-    found = re.search(r"^SPEED = (.+)", trial.candidate.python, re.MULTILINE)
-    return 100 / float(found[1]) if found else 100.0
+    texts = [trial.candidate.python, *trial.candidate.files.values()]
+    speeds = [found[1] for text in texts if (found := re.search(r"^SPEED = (.+)", text, re.MULTILINE))]
+    return 100 / math.prod(map(float, speeds))
 
 
 class PretendGate(Gate):
@@ -47,6 +50,7 @@ class PretendGate(Gate):
                 trial.failure = "parity", f"{self._cases(trial, 'parity')[1][0].name}: output has an error of 0.5"
                 continue
             trial.findings |= {"compiled": {}, "errors": {}, "sanitizer": {}}
+            trial.findings["behaviour"] = NO_BEHAVIOUR | {"classes": {name: {} for name in trial.candidate.classes}}
             for case, name in self._cases(trial, "timed"):
                 times = {"class": name, "us": _microseconds(trial), "torch": TORCH_US, "noise": 0.01}
                 rival = {"incumbent": _microseconds(trial.incumbents[name])} if name in trial.incumbents else {}

@@ -1,7 +1,6 @@
 """What the tests of regeneration share."""
 
 import contextlib
-import functools
 import importlib.util
 import json
 import os
@@ -14,7 +13,6 @@ from justgoal_kernels.agent.cli import main
 from pretend import PretendJudge
 from scripted import KEY, Server, call, in_turn, reply, text
 
-from justgoal_kernels.gate import candidate
 from justgoal_kernels.runtime.errors import UsageError
 from justgoal_kernels.runtime.files import GENERATED
 from justgoal_kernels.runtime.tree import read_tree
@@ -31,12 +29,6 @@ def _no_sandbox():
 NO_SANDBOX = _no_sandbox()
 needs_sandbox = pytest.mark.skipif(bool(NO_SANDBOX), reason=str(NO_SANDBOX))
 needs_sdk = pytest.mark.skipif(not importlib.util.find_spec("anthropic"), reason="needs the `agent` extra")
-# Every run hashes the same few sources, which would take a third of these tests' time.
-_REMEMBERED = {
-    (candidate, "source_hash"): functools.cache(candidate.source_hash),
-    (candidate, "definitions"): lambda path, names: _definitions(path, tuple(names)),
-}
-_definitions = functools.cache(candidate.definitions)
 DONE = reply(text("Done."))
 IDLE = 1  # the exit code of a run in which no candidate was judged
 
@@ -53,6 +45,12 @@ def write(extra, spec="forward"):
 def hands_in(extra):
     """A model that, for any goal, writes this forward kernel, submits it and stops."""
     return in_turn(reply(write(extra), call("submit")), DONE)
+
+
+def hands_in_from_scratch(extra):
+    """As `hands_in`, with a kernel that uses no generated code. Only the pretend gate can pass it."""
+    source = f'"""Nothing."""\ndef supports(): ...\ndef launch(): ...\n{extra}\n'
+    return in_turn(reply(call("write_file", path="candidates/forward.py", content=source), call("submit")), DONE)
 
 
 def command_that_writes(source, name="forward"):
@@ -117,7 +115,5 @@ def workbench(folder, monkeypatch, judge=PretendJudge):
 
 @pytest.fixture(name="bench")
 def bench_fixture(tmp_path, monkeypatch):
-    for (module, name), function in _REMEMBERED.items():
-        monkeypatch.setattr(module, name, function)
     with workbench(tmp_path, monkeypatch) as bench:
         yield bench

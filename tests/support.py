@@ -2,7 +2,6 @@
 
 import itertools
 import os
-import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -13,11 +12,13 @@ import torch
 import torch.nn.functional as F
 
 import justgoal_kernels as jg
+from justgoal_kernels.gate.candidate import Candidate
+from justgoal_kernels.runtime import sources
 from justgoal_kernels.runtime.dispatch import DISPATCHERS
 from justgoal_kernels.runtime.files import GENERATED, write_record
-from justgoal_kernels.runtime.fingerprint import source_hash
+from justgoal_kernels.runtime.sources import read_source
 from justgoal_kernels.runtime.target import INTERPRETING, current_target, triton_version
-from justgoal_kernels.runtime.tree import EVIDENCE_FORMAT, read_kernel
+from justgoal_kernels.runtime.tree import EVIDENCE_FORMAT, read_kernel, read_tree
 
 ROOT = Path(__file__).resolve().parents[1]
 DEVICE = "cpu" if INTERPRETING else "cuda" if current_target() else None
@@ -276,14 +277,28 @@ def python(*args, cwd=ROOT, check=True, **environment):
     return done
 
 
+def write_files(tree, files):
+    for name, text in files.items():
+        (tree / name).parent.mkdir(parents=True, exist_ok=True)
+        (tree / name).write_text(text)
+
+
+def copy_kernels(tree, op, arch=None):
+    """Copies shipped kernels, with all that they reach, as if their evidence were fresh."""
+    for kernel in read_tree(GENERATED, op):
+        if arch in (None, kernel.arch):
+            candidate = Candidate.of(kernel)
+            write_files(tree, candidate.source.named(kernel.name))
+            write_record((tree / kernel.name).with_suffix(".json"), kernel.evidence | {"hashes": candidate.hashes})
+
+
 def user_kernel(tree, shipped, edit=lambda text: text, **evidence):
     """Puts an edited copy of a shipped portable kernel in a user's tree, as if the gate had admitted it."""
-    source, path = GENERATED / f"{shipped}.py", tree / f"{shipped}.py"
-    path.parent.mkdir(parents=True, exist_ok=True)
-    shutil.copy(source, path)
+    kernel, path = read_kernel(GENERATED / f"{shipped}.py"), tree / f"{shipped}.py"
+    write_files(tree, read_source(kernel.path).named(kernel.name))
     path.write_text(edit(path.read_text()))
-    record = read_kernel(source).evidence
-    record["hashes"]["source"] = source_hash(path.read_text(), None)
+    record = {key: value for key, value in kernel.evidence.items() if key != "admitted"}
+    record["hashes"]["source"] = read_source(path).hash
     if card := current_target():  # or it would have to check itself
         record["machine"] |= {"capability": card.capability, "triton": triton_version()}
     write_record(path.with_suffix(".json"), record | evidence)
@@ -291,11 +306,24 @@ def user_kernel(tree, shipped, edit=lambda text: text, **evidence):
 
 
 def pretend_admitted(tree, candidate):
-    path = tree / candidate.op / candidate.arch / f"{candidate.name}.py"
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_text(candidate.python)
-    if candidate.cuda:
-        path.with_suffix(".cu").write_text(candidate.cuda)
+    name = f"{candidate.op}/{candidate.arch}/{candidate.name}.py"
+    write_files(tree, candidate.source.named(name))
     record = {"format": EVIDENCE_FORMAT, "gate": 0, "spec": candidate.spec, "classes": candidate.classes}
     record["times"] = {name: {"class": name, "us": 1, "torch": 2} for name in candidate.classes}
-    write_record(path.with_suffix(".json"), record | {"hashes": candidate.hashes, "machine": {"capability": 90}})
+    record |= {"hashes": candidate.hashes, "machine": {"capability": 90}}
+    write_record((tree / name).with_suffix(".json"), record)
+
+
+def patch_kernel_file(monkeypatch, name, **values):
+    """Replaces globals of a file of the tree, in every kernel that is loaded from now on."""
+    run = sources._run
+
+    def patched(path, importer):
+        module = run(path, importer)
+        if path.match(name):
+            assert values.keys() <= vars(module).keys()
+            vars(module).update(values)
+        return module
+
+    assert (GENERATED / name).is_file()
+    monkeypatch.setattr(sources, "_run", patched)

@@ -10,12 +10,15 @@ import pytest
 from justgoal_kernels.agent import evaluate, ledger, workspace
 from justgoal_kernels.agent.cli import main
 from justgoal_kernels.agent.evaluate import beats_incumbent
+from justgoal_kernels.agent.overlay import Base
 from pretend import CARD, PretendGate
+from support import copy_kernels
 
 from justgoal_kernels.gate.evidence import problems
 from justgoal_kernels.runtime.definition import OPS
 from justgoal_kernels.runtime.errors import UsageError
 from justgoal_kernels.runtime.files import GENERATED
+from justgoal_kernels.runtime.sources import Source, read_source
 from justgoal_kernels.runtime.tree import read_kernel, read_tree
 
 SHIPPED = GENERATED / "rms_norm/sm90/forward.py"
@@ -56,8 +59,14 @@ def test_sweeps_expand_and_every_verdict_reaches_the_ledger(folder, tmp_path, ca
     records = ledger.read(tmp_path / ledger.NAME)
     verdicts = [record for record in records if record["kind"] == "verdict"]
     assert [verdict["status"] for verdict in verdicts] == ["rejected"] + ["compiled"] * 6
-    assert len(records) - len(verdicts) == 2
-    assert verdicts[-1]["origin"] == {"driver": "workspace", "model": "some-model", "parent": None, "given": None}
+    assert sum(record["kind"] == "source" for record in records) == 2
+    assert verdicts[-1]["origin"] == {
+        "driver": "workspace",
+        "model": "some-model",
+        "parent": None,
+        "given": None,
+        "start": "the op's present code",
+    }
     last = ledger.candidate_of(verdicts[-1], records)
     assert last.classes == ("narrow",)
     assert "PACKS = 4\nBLOCK = 256\n" in last.python
@@ -67,10 +76,10 @@ def test_sweeps_expand_and_every_verdict_reaches_the_ledger(folder, tmp_path, ca
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 def test_files_saved_on_windows_read_the_same(folder, encoding):
-    (before,) = workspace.read_variants([folder], {}, {})
+    (before,) = workspace.read_variants([folder], {}, {}, Base())
     for path in [folder / "goal.json", *(folder / "candidates").iterdir()]:
         path.write_text(path.read_text(), encoding=encoding, newline="\r\n")
-    (after,) = workspace.read_variants([folder], {}, {})
+    (after,) = workspace.read_variants([folder], {}, {}, Base())
     assert vars(after.candidate) == vars(before.candidate)
 
 
@@ -81,7 +90,6 @@ def test_files_saved_on_windows_read_the_same(folder, encoding):
         ("goal.json", '{"format": 2}', [], "has format 2"),
         ("goal.json", '{"format": 1, "op": "norm", "arch": "sm90", "classes": []}', [], "unknown op 'norm'"),
         ("goal.json", '{"format": 1, "op": "rms_norm", "arch": "h100", "classes": []}', [], "unknown architecture"),
-        ("candidates/kernel.py", "", [], "must start with forward or backward"),
         ("candidates/forward.py", "A = 1\nSWEEP = {'B': [1]}", [], "names B, which is no top-level constant"),
         ("candidates/forward.py", "A = 1\nSWEEP = {'A': 2}", [], "non-empty lists"),
         ("candidates/forward.py", "A = 1\nSWEEP = {'A': range(3)}", [], "line 2: SWEEP must be a literal"),
@@ -99,13 +107,23 @@ def test_bad_input_gets_one_line_with_the_cause(folder, capsys, monkeypatch, fil
     assert (folder / file).read_text() == text
 
 
+def test_a_file_of_another_name_is_no_candidate(folder, tmp_path, capsys):
+    path = (folder / "candidates/forward.py").rename(folder / "candidates/kernel.py")
+    for given in (folder, path):
+        assert main(["evaluate", str(given), "--compile-only", "--tree", str(tmp_path / "tree")]) == 2
+        assert "with forward or backward" in capsys.readouterr().err
+
+
 def test_a_goal_does_not_overwrite_another(folder, capsys):
     assert main(["goal", "attention", "--out", str(folder)]) == 2
     assert "another goal" in capsys.readouterr().err
 
 
 def test_the_ledger_survives_a_cut_line_and_parallel_writers(tmp_path):
-    path, records = tmp_path / ledger.NAME, [ledger.source_record(f"a = {n}" * 3000, None) for n in range(40)]
+    path, records = (
+        tmp_path / ledger.NAME,
+        [ledger.source_records(Source(f"a = {n}" * 3000, None, {}))[0] for n in range(40)],
+    )
     with ThreadPoolExecutor(8) as pool:
         list(pool.map(lambda record: ledger.append(path, [record, records[0]]), records[:-1]))
     with path.open("a") as file:
@@ -134,16 +152,17 @@ def verdict_file(tmp_path):
     """Writes a ledger with the shipped kernel's verdict, changed as asked, and returns its path."""
     kernel = read_kernel(SHIPPED)
     records = ledger.read(GENERATED / ledger.NAME)
-    real = next(record for record in records if record.get("hashes", {}).get("source") == kernel.hash)
+    real = next(record for record in records if record.get("hashes", {}).get("source") == kernel.admitted)
 
     def write(extra="", **changes):
-        source = ledger.source_record(SHIPPED.read_text() + extra, SHIPPED.with_suffix(".cu").read_text())
+        sources = ledger.source_records(read_source(SHIPPED)._replace(python=SHIPPED.read_text() + extra))
         content = {key: value for key, value in real.items() if key not in ("id", "format", "kind")}
-        content |= {"source": source["id"], "constants": {}, "incumbents": {}, "gate": kernel.evidence["gate"]}
+        content |= {"source": sources[-1]["id"], "constants": {}, "incumbents": {}, "gate": kernel.evidence["gate"]}
         content["wins"] = content["classes"]  # whatever it won against the incumbent of its day
-        content["hashes"] = ledger.candidate_of(content, [source]).hashes
+        content["hashes"] = ledger.candidate_of(content, sources).hashes
+        content["behaviour"] = kernel.evidence["behaviour"]
         verdict = ledger.verdict_record(content | changes)
-        ledger.append(tmp_path / f"{verdict['id']}.jsonl", [source, verdict])
+        ledger.append(tmp_path / f"{verdict['id']}.jsonl", [*sources, verdict])
         return str(tmp_path / f"{verdict['id']}.jsonl")
 
     return write
@@ -171,7 +190,7 @@ def test_promotion_installs_replaces_and_retires(verdict_file, tmp_path):
     assert holders(tree) == {"forward": ["narrow", "medium"], "forward_wide": ["wide"]}
     assert (tree / "rms_norm/sm90/forward.py").read_text().endswith("A = 4\n")
     assert problems(tree) == []
-    assert len(ledger.read(tree / ledger.NAME)) == 10
+    assert sum(record["kind"] != "file" for record in ledger.read(tree / ledger.NAME)) == 10
 
 
 @pytest.mark.parametrize(("still_there", "wins"), [(True, ["wide"]), (True, []), (False, ["wide"])])
@@ -241,7 +260,7 @@ def test_the_first_kernel_for_an_architecture_must_beat_the_portable_one(folder,
     monkeypatch.setattr(evaluate, "Gate", PretendGate)
     monkeypatch.setattr(evaluate, "require_gpu", lambda: CARD)
     tree, path = tmp_path / "tree", folder / "candidates/forward.py"
-    shutil.copytree(GENERATED / "rms_norm/portable", tree / "rms_norm/portable")
+    copy_kernels(tree, "rms_norm", "portable")
     for speed, archs in ((0.9, {"portable"}), (1.1, {"portable", "sm90"})):
         path.write_text(f"{SHIPPED.read_text()}SPEED = {speed}\n")
         assert main(["evaluate", str(folder), "--tree", str(tree)]) == main(["promote", "--tree", str(tree)]) == 0

@@ -7,10 +7,19 @@ import itertools
 import pytest
 import torch
 import torch.nn.functional as F
-from support import DEVICE, HALF, assert_near, assert_same_function, leaf, naive_attention, naive_varlen, strictly
+from support import (
+    DEVICE,
+    HALF,
+    assert_near,
+    assert_same_function,
+    leaf,
+    naive_attention,
+    naive_varlen,
+    patch_kernel_file,
+    strictly,
+)
 
 import justgoal_kernels as jg
-from justgoal_kernels import triton_lib
 from justgoal_kernels.ops.attention import fallback, reference
 from justgoal_kernels.runtime.target import TARGETS
 
@@ -82,7 +91,7 @@ def test_odd_sizes(place, heads, dims):
 @pytest.mark.parametrize("dim", [64, 128, 256, 512])
 @pytest.mark.parametrize("length", [1, 140])
 def test_the_tile_sizes_of_smaller_cards(monkeypatch, settings, length, dim):
-    monkeypatch.setattr(triton_lib.attention, "target", lambda: TARGETS["sm86"])
+    patch_kernel_file(monkeypatch, "attention/portable/tiles.py", target=lambda: TARGETS["sm86"])
     settings()
     place = Place(DEVICE, HALF, strict=True)
     mask = torch.randn(length, 150, device=DEVICE)

@@ -3,7 +3,7 @@
 import os
 
 import pytest
-from support import python
+from support import python, write_files
 
 from justgoal_kernels.cli import main
 from justgoal_kernels.runtime import cache, cuda_backend
@@ -102,11 +102,12 @@ def test_precompile_fills_the_cache_and_mends_it(compiler, tmp_path, monkeypatch
 
 
 def test_a_changed_header_changes_the_key_and_a_comment_does_not(tmp_path, monkeypatch):
-    monkeypatch.setattr("justgoal_kernels.runtime.fingerprint.CSRC", tmp_path)
-    (tmp_path / "kernel.cu").write_text('#include "outer.cuh"')
-    (tmp_path / "outer.cuh").write_text('#include "inner.cuh"')
+    monkeypatch.setattr("justgoal_kernels.runtime.sources.CSRC", tmp_path)
+    write_files(
+        tmp_path, {"op/arch/kernel.cu": '#include "_shared/a/outer.cuh"', "_shared/a/outer.cuh": '#include "inner.cuh"'}
+    )
     hashes = []
-    for text in ("int a = 1;", "int a = 1;  // one", "int a = 2;"):
+    for text in ("#define A 1\n+ 2", "#define A 1  // one\n + 2", "#define A 1 + 2", "#define A 1\n+ 3"):
         (tmp_path / "inner.cuh").write_text(text)
-        hashes.append(cuda_backend.CudaSource(tmp_path / "kernel.cu").hash)
-    assert hashes[0] == hashes[1] != hashes[2]
+        hashes.append(cuda_backend.CudaSource(tmp_path / "op/arch/kernel.cu").hash)
+    assert hashes[0] == hashes[1] and len(set(hashes)) == 3

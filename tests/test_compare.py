@@ -4,7 +4,7 @@ import math
 
 import pytest
 from justgoal_kernels.agent.compare import ratio_of
-from regeneration import DONE, IDLE, bench_fixture, hands_in, needs_sdk  # noqa: F401
+from regeneration import DONE, IDLE, bench_fixture, hands_in_from_scratch, needs_sdk  # noqa: F401
 from scripted import MODEL, in_turn, reply, text
 
 pytestmark = pytest.mark.slow
@@ -35,7 +35,7 @@ def test_a_comparison_is_recorded_and_release_reports_follow_it(bench):
     def script(request):
         brief, opening = request["messages"][0]["content"][0]["text"], len(request["messages"]) == 1
         helped = brief.endswith("`occupancy`.\n\n## Notes\n\nUse wide loads.\n")
-        return hands_in(f"SPEED = {next(speeds) if helped and opening else 1}")(request)
+        return hands_in_from_scratch(f"SPEED = {next(speeds) if helped and opening else 1}")(request)
 
     bench.server.script = script
     assert bench.run(*variant, "--repeats", 3, command="compare") == 0
@@ -45,6 +45,7 @@ def test_a_comparison_is_recorded_and_release_reports_follow_it(bench):
     assert "| variant | 6 turns, 660 tokens" in bench.report() and "| 3x the model finished |" in bench.report()
     assert [record["answered"] for record in bench.records("comparison")] == [[MODEL]]
     assert bench.records("verdict") == [] and bench.holder() is None
+    assert not list(bench.work.glob("*/goals/*/workspace/start"))
 
     bench.server.script = in_turn(DONE)
     assert bench.run(*variant) == IDLE

@@ -2,11 +2,20 @@
 
 import pytest
 import torch
-from support import DEVICE, HALF, assert_near, assert_same_function, each_route, naive_delta_rule, strictly, wide
+from support import (
+    DEVICE,
+    HALF,
+    assert_near,
+    assert_same_function,
+    each_route,
+    naive_delta_rule,
+    patch_kernel_file,
+    strictly,
+    wide,
+)
 
 import justgoal_kernels as jg
-from justgoal_kernels import triton_lib
-from justgoal_kernels.ops.recurrent.delta_cases import example
+from justgoal_kernels.ops.recurrent.delta_example import example
 from justgoal_kernels.runtime import target
 from justgoal_kernels.runtime.cases import Case, Draw
 
@@ -75,8 +84,9 @@ def test_a_token_at_a_time(route, channels):
 
 @pytest.mark.kernels
 def test_few_heads_are_cut_into_segments(monkeypatch, settings):
-    monkeypatch.setattr(triton_lib.delta_scan, "LEAST_SEGMENT", 1)
-    monkeypatch.setattr(triton_lib.delta_scan, "target", lambda: target.TARGETS["sm86"])
+    patch_kernel_file(
+        monkeypatch, "gated_delta_rule/portable/scan.py", LEAST_SEGMENT=1, target=lambda: target.TARGETS["sm86"]
+    )
     settings()
     check(strictly(jg.gated_delta_rule), draw(DEVICE, HALF, length=200, decay=0.002, states=True))
 

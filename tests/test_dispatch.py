@@ -86,7 +86,7 @@ def test_an_untimed_card_keeps_fused_attention_with_torch_until_it_is_verified(s
 
     for us, reason in ((1.0, None), (3.0, "torch's own kernel is 1.50x as fast on the class d128")):
         result = {"failure": None, "times": {"case": {"class": "d128", "us": us, "torch": 2.0}}}
-        results = {kernel.hash: result for kernel in installed("attention")}
+        results = {kernel.key: result for kernel in installed("attention")}
         write_record(selection.verified_path(card), {"format": 1, "kernels": results})
         settings()
         assert never_slower("attention", "d128", card) == reason
@@ -95,7 +95,7 @@ def test_an_untimed_card_keeps_fused_attention_with_torch_until_it_is_verified(s
 @kernels
 def test_a_kernel_that_failed_verification_is_not_selected(settings, tmp_path):
     settings(JG_CACHE_DIR=tmp_path)
-    results = {kernel.hash: {"failure": "wrong output"} for kernel in installed("rms_norm")}
+    results = {kernel.key: {"failure": "wrong output"} for kernel in installed("rms_norm")}
     write_record(selection.verified_path(target_of(leaf(1).device)), {"format": 1, "kernels": results})
     assert "failed `jg verify` on this card (wrong output)" in jg.explain(jg.rms_norm, leaf(2, 8)).reason
 

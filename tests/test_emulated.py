@@ -10,7 +10,7 @@ import pytest
 import test_delta
 import torch
 from random_calls import check, draw
-from support import assert_same_function, leaf, naive_grouped_mm, pretend_admitted, strictly
+from support import assert_same_function, leaf, naive_grouped_mm, patch_kernel_file, pretend_admitted, strictly
 
 import justgoal_kernels as jg
 from justgoal_kernels import launch
@@ -18,7 +18,6 @@ from justgoal_kernels.gate.candidate import Candidate
 from justgoal_kernels.runtime.definition import find_op
 from justgoal_kernels.runtime.target import INTERPRETER, INTERPRETING
 from justgoal_kernels.runtime.tree import installed
-from justgoal_kernels.triton_lib import hopper_products
 
 pytestmark = [pytest.mark.kernels, pytest.mark.skipif(not INTERPRETING, reason="needs TRITON_INTERPRET=1")]
 
@@ -34,7 +33,7 @@ def emulate(tmp_path, settings, monkeypatch):
             pretend_admitted(tmp_path, dataclasses.replace(kernel, name=kernel.spec, arch="portable"))
         settings(JG_KERNEL_PATH=tmp_path)
         monkeypatch.setattr(launch, "CudaProgram", lambda *args: launched.append(args) or emulator.emulated(*args))
-        monkeypatch.setattr(hopper_products, "target", lambda: card)
+        patch_kernel_file(monkeypatch, "_shared/gemm/hopper.py", target=lambda: card)
         return launched
 
     return install
@@ -59,14 +58,14 @@ def test_a_random_call(name, example, emulate):
     ("right", "wrong", "words"),
     [
         ("", "", None),
-        ("min(k - place.begin, 0)", "0", "relative error|outside every buffer"),
+        ("min(k - coord.begin, 0)", "0", "relative error|outside every buffer"),
         ("wait_for_products<1>();", "wait_for_products<2>();", "relative error"),
-        ("shared.steps.wait(at);", "", "relative error|barrier|hangs|in flight"),
-        ("if (step) release(before);", "", "hangs"),
+        ("shared.pipeline.wait(at);", "", "relative error|barrier|hangs|in flight"),
+        ("if (k_block) release(before);", "", "hangs"),
     ],
     ids=["none", "another group's rows", "an early release", "an early read", "no release"],
 )
-def test_a_fault_in_the_core_shows(right, wrong, words, emulate, monkeypatch):
+def test_a_fault_in_the_mainloop_shows(right, wrong, words, emulate, monkeypatch):
     translate, offs = emulator.translate, torch.tensor([700, 700, 900])
     emulate("grouped_mm", 0)
     monkeypatch.setattr(emulator, "translate", lambda text: translate(text.replace(right, wrong)))

@@ -20,6 +20,7 @@ from regeneration import bench_fixture, command_that_writes, kernel  # noqa: F40
 from justgoal_kernels.gate.stages import Gate, alive
 from justgoal_kernels.runtime.errors import UsageError
 from justgoal_kernels.runtime.files import GENERATED
+from justgoal_kernels.runtime.sources import Source
 
 pytestmark = pytest.mark.slow
 needs_extra = pytest.mark.skipif(not importlib.util.find_spec("sklearn"), reason="needs the `forecast` extra")
@@ -34,7 +35,7 @@ def made_up(ops=6, each=40):
         setting = Setting(CARD.name, 90, f"op{op}", "forward", "case", 1024, 0, 10**8)
         for index in range(each):
             spilled = 64 * (index % 5 < 2)
-            code = code_of(f"TILE = {index + 1}\nload({op}, TILE)", None)
+            code = code_of(Source(f"TILE = {index + 1}\nload({op}, TILE)", None, {}))
             rows.append(
                 data.Measurement(setting, code, [["f", 32, spilled, 0]], (333 if spilled else 100) + index / 99)
             )
@@ -98,15 +99,16 @@ def test_the_bins_cover_every_speedup_in_order():
 def test_comments_and_docstrings_are_stripped():
     python = '"""Twice as fast."""\nTILE = 4  # the best\ndef f():\n    "Slow."\n    return "# kept"\n'
     cuda = 'int a; // fast \\\n still fast\n/* 9 us\n */ asm("// kept"); char c = \'"\'; // "fast"'
-    code = code_of(python, cuda, {"TILE": "8"})
+    code = code_of(Source(python, cuda, {}), {"TILE": "8"})
     assert code.lines == ["def f():", "    return '# kept'", "int a;", '  asm("// kept"); char c = \'"\';']
-    assert code.constants == {"TILE": "8"} and code.structure == code_of(python, cuda).structure
+    assert code.constants == {"TILE": "8"} and code.structure == code_of(Source(python, cuda, {})).structure
 
 
 def test_a_short_context_gets_the_lines_that_matter_from_anywhere_in_the_file():
     filler = "".join(f"x{index} = y + {index}\n" for index in range(500))
     old, new = (
-        Entry(code_of(f"TILE = {n}\n{filler}use(TILE)\n{end}", None), []) for n, end in ((2, ""), (8, "sync()"))
+        Entry(code_of(Source(f"TILE = {n}\n{filler}use(TILE)\n{end}", None, {})), [])
+        for n, end in ((2, ""), (8, "sync()"))
     )
     question = Question(FAST.setting, new, old)
     wanted = [*contrasts(question), *facts(question), "use(TILE)", "+ sync()"]
@@ -115,8 +117,8 @@ def test_a_short_context_gets_the_lines_that_matter_from_anywhere_in_the_file():
 
 
 def test_contrasts_say_in_words_how_a_candidate_differs():
-    old = Entry(code_of("TILE = 8\nPER_THREAD = 4\nHINT = 0\nf()", None), [["f", 64, 0, 0]])
-    new = Entry(code_of("TILE = 8\nPER_THREAD = 16\nHINT = 1\nf()", None), [["f", 255, 512, 0]])
+    old = Entry(code_of(Source("TILE = 8\nPER_THREAD = 4\nHINT = 0\nf()", None, {})), [["f", 64, 0, 0]])
+    new = Entry(code_of(Source("TILE = 8\nPER_THREAD = 16\nHINT = 1\nf()", None, {})), [["f", 255, 512, 0]])
     assert contrasts(Question(FAST.setting, new, old)) == [
         "same code, moved",
         "heavy spills, against none",
@@ -374,3 +376,11 @@ def test_a_collection_compiles_with_no_gpu_and_resumes(tmp_path, monkeypatch, ca
     assert [run(*command) for _ in range(3)] == [130, 0, 0]
     assert [list(each["screen"].values()) for each in verdicts(path)[1:]] == [[50], [60]]
     assert sorted(row.us for row in data.read([path]) if row.seconds is not None) == [50, 60]
+
+
+def test_a_forecaster_sees_every_file_of_a_candidate():
+    files = {"_shared/a/b.py": '"""Fast."""\nSTAGES = 2', "_shared/a/c.cuh": "int a;  // fast"}
+    code = code_of(Source("TILE = 1\nf()", "int b;", files))
+    assert code.lines == ["f()", "STAGES = 2", "int b;", "int a;"] and code.constants == {"TILE": "1"}
+    other = code_of(Source("TILE = 1\nf()", "int b;", files | {"_shared/a/c.cuh": "int c;"}))
+    assert other.structure != code.structure

@@ -40,7 +40,11 @@ def edited(arch="portable", old="", new="", cuda=("", "")):
         ("import torch\ntorch.cuda.Stream()", r"torch\.cuda"),
         ("import torch as t\nalias = t", "the module itself"),
         ("from torch import rms_norm", r"torch\.rms_norm"),
-        ("from justgoal_kernels.triton_lib import torch", r"triton_lib\.torch"),
+        ("from justgoal_kernels.triton_lib import exp", "run `jg migrate`"),
+        ("from generated._shared.rows.tiles import triton", r"tiles\.triton"),
+        ("from generated._shared.rows.other import tile", r"imports _shared/rows/other\.py, which is neither"),
+        ("import generated._shared.rows.tiles", "write `from generated"),
+        ("class A:\n    def keep(self):\n        self.calls = 1", "assign to self.calls"),
         ("from justgoal_kernels.gate import parity", r"justgoal_kernels\.gate"),
         ("import justgoal_kernels.launch", "write `from"),
         ("tuned = triton.autotune([], [])", r"triton\.autotune"),
@@ -64,7 +68,22 @@ def test_cuda_is_for_one_architecture_and_its_own_headers():
     with pytest.raises(Rejection, match="Triton alone"):
         static.check(dataclasses.replace(edited("sm90"), arch="portable"))
     with pytest.raises(Rejection, match=r"includes cublas\.h"):
-        static.check(edited("sm90", cuda=('"rows.cuh"', "<cublas.h>")))
+        static.check(edited("sm90", cuda=('"_shared/rows/rows.cuh"', "<cublas.h>")))
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "reason"),
+    [
+        ("_shared/mine/a.py", '"""Doc."""\nimport os\nA = 1', r"_shared/mine/a\.py: line 2: a kernel may not use os"),
+        ("_shared/mine/a.py", "A = (", r"_shared/mine/a\.py: .*never closed"),
+        ("rms_norm/portable/backward.py", '"""Doc."""\nA = 1', "imports the entry point"),
+        ("no_op/portable/a.py", '"""Doc."""\nA = 1', "its folder is neither"),
+    ],
+)
+def test_every_file_of_a_candidate_is_checked(name, text, reason):
+    candidate = edited(new=f"from generated.{name.removesuffix('.py').replace('/', '.')} import A\n")
+    with pytest.raises(Rejection, match=reason):
+        static.check(dataclasses.replace(candidate, files={**candidate.files, name: text}))
 
 
 def test_compile_rejections_leave_the_other_candidates_alone():

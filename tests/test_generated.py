@@ -2,13 +2,12 @@
 
 import contextlib
 import dataclasses
-import shutil
 
 import pytest
 import torch
 from justgoal_kernels.agent import ledger
 
-from justgoal_kernels.gate import Rejection, candidate, evidence, stages
+from justgoal_kernels.gate import Rejection, evidence, stages
 from justgoal_kernels.gate.candidate import Candidate
 from justgoal_kernels.gate.compiling import compile_sample
 from justgoal_kernels.gate.processes import in_parallel
@@ -16,7 +15,6 @@ from justgoal_kernels.gate.samples import Sample, cases_of
 from justgoal_kernels.gate.stages import Gate, Trial
 from justgoal_kernels.runtime.definition import OPS
 from justgoal_kernels.runtime.files import GENERATED
-from justgoal_kernels.runtime.fingerprint import source_hash
 from justgoal_kernels.runtime.target import TARGETS
 from justgoal_kernels.runtime.tree import installed, read_tree
 
@@ -25,7 +23,7 @@ each_kernel = pytest.mark.parametrize("kernel", KERNELS, ids=[kernel.label for k
 
 
 def test_all_evidence_is_fresh():
-    assert evidence.problems(GENERATED) == [], "run `jg verify --refresh` on a GPU"
+    assert evidence.problems(GENERATED) == [], "run `jg-agent renew` on the toolchain that the evidence names"
 
 
 @pytest.mark.parametrize("op", OPS.values(), ids=OPS)
@@ -42,8 +40,12 @@ def records():
 
 @each_kernel
 def test_the_ledger_has_its_verdict_and_its_source(kernel, records):
-    verdict = next(record for record in records if record.get("hashes", {}).get("source") == kernel.hash)
-    assert ledger.candidate_of(verdict, records).hashes["source"] == kernel.hash
+    verdicts = [each for each in records if each["kind"] == "verdict"]
+    judged = [*verdicts, *(each for verdict in verdicts for each in verdict.get("dependents", {}).values())]
+    assert kernel.admitted in [each.get("hashes", {}).get("source") for each in judged]
+    latest = next(each for each in [*records, *judged] if each.get("hashes", {}).get("source") == kernel.hash)
+    source = ledger.source_of(latest["source"], ledger.by_id(records), kernel.label)
+    assert (ledger.candidate_of(latest, records).source if "constants" in latest else source).hash == kernel.hash
 
 
 @pytest.mark.slow  # the evidence has the same for the oldest Triton
@@ -78,42 +80,3 @@ def test_attentions_parity_cases_fit_the_smallest_card(kernel):
     results = in_parallel(compile_sample, jobs, stages.cpu_count(), stages.COMPILE_SECONDS)
     assert [str(result) for result in results if isinstance(result, Rejection)] == []
     assert max(each["shared"] for result in results for each in result["resources"]) <= card.shared_memory
-
-
-@pytest.mark.parametrize(
-    ("file", "edit", "problem"),
-    [
-        ("forward.py", lambda text: text.replace('"""RMSNorm', '# A note.\n"""Reworded. RMSNorm'), None),
-        ("forward.cu", lambda text: "/* A note. */\n" + text.replace("\n", "\r\n"), None),
-        ("forward.py", lambda text: text + "EXTRA = 1\n", "its source changed"),
-        ("forward.cu", lambda text: text.replace("+ eps", "- eps"), "its source changed"),
-        ("forward.json", lambda text: text.replace('"gate": ', '"gate": 9'), "of the gate"),
-        ("forward.json", lambda text: text.replace('"helpers": "', '"helpers": "0'), "its helpers changed"),
-        ("forward.json", lambda text: text.replace('"reference": "', '"reference": "0'), "its reference changed"),
-        ("forward.json", lambda text: "", "not valid JSON"),
-    ],
-)
-def test_what_makes_evidence_stale(tmp_path, file, edit, problem):
-    path = shutil.copytree(GENERATED / "rms_norm", tmp_path / "rms_norm") / "sm90" / file
-    path.write_text(edit(path.read_text()))
-    found = evidence.problems(tmp_path)
-    assert len(found) == (problem is not None)
-    assert all(problem in each for each in found)
-
-
-def test_only_the_helpers_that_a_kernel_uses_count(tmp_path, monkeypatch):
-    monkeypatch.setattr(candidate, "PACKAGE", tmp_path)
-    library, hashes = "A = {}\nB = {}\n@jit({})\ndef used():\n    return A\ndef unused():\n    return B\n", []
-    (tmp_path / "triton_lib").mkdir()
-    (tmp_path / "triton_lib/__init__.py").write_text("from .inner import unused, used\n")
-    for values in ((1, 1, 1), (1, 2, 1), (2, 1, 1), (1, 1, 2)):
-        (tmp_path / "triton_lib/inner.py").write_text(library.format(*values))
-        source = "from justgoal_kernels.triton_lib import used"
-        hashes.append(Candidate("", "rms_norm", "forward", "portable", (), source).hashes["helpers"])
-    assert hashes[0] == hashes[1]
-    assert len(set(hashes)) == 3
-
-
-def test_hashes_are_the_same_under_every_python():
-    source = 'def f(x):\n    """Doc."""\n    return f"a{x!r:>{x}} {{b}}" + f"""\n{x}"""  # note\n'
-    assert source_hash(source, "int a; // note") == "308f9d0de1d86055"

@@ -9,11 +9,12 @@ import sys
 import threading
 
 import pytest
-from justgoal_kernels.agent import ledger, promote, submissions, swap
+from justgoal_kernels.agent import ledger, promote, submissions
 from regeneration import DONE, IDLE, bench_fixture, command_that_writes, kernel, needs_sdk, wait_for, write  # noqa: F401
 from scripted import call, in_turn, reply
 
 from justgoal_kernels.gate.evidence import problems
+from justgoal_kernels.runtime import swap
 from justgoal_kernels.runtime.tree import read_tree
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")]
@@ -123,5 +124,5 @@ def test_a_promotion_killed_at_any_step_leaves_the_old_kernel_or_the_new(bench, 
         assert problems(bench.tree) == []
         promote.promote(bench.tree, verdicts)
         assert bench.holder().hash == new
-        assert sorted(os.listdir(bench.tree)) == [f".{ledger.NAME}.lock", ledger.NAME, "rms_norm"]
+        assert sorted(os.listdir(bench.tree)) == [f".{ledger.NAME}.lock", "_shared", ledger.NAME, "rms_norm"]
     assert seen == {old, new} | (set() if exchange else {None})

@@ -14,6 +14,7 @@ from support import (
     leaf,
     naive_logprobs,
     naive_loss,
+    patch_kernel_file,
     python,
     strictly,
     wide,
@@ -145,11 +146,8 @@ def test_the_last_token_reaches_the_weights_gradient():
 @pytest.fixture
 def products(monkeypatch, settings):
     """The result shapes of the matrix products that new plans ask for, in blocks of 8 tokens."""
-    from justgoal_kernels.triton_lib import head
-
     shapes, product = [], trace.Trace.product
-    monkeypatch.setattr(head, "MOST_TOKENS", 8)
-    monkeypatch.setattr(head, "MOST_CLASSES", 64)
+    patch_kernel_file(monkeypatch, "_shared/losses/head.py", MOST_TOKENS=8, MOST_CLASSES=64)
     monkeypatch.setattr(trace.Trace, "product", lambda *args: shapes.append(tuple(args[3].shape)) or product(*args))
     settings()
     return shapes

@@ -4,7 +4,6 @@ import ast
 import collections
 import itertools
 import json
-import runpy
 from unittest import mock
 
 import pytest
@@ -13,6 +12,7 @@ import torch
 from bench import mutations, mutations_device, mutations_edits, mutations_lab, mutations_seeds, mutations_workers
 from justgoal_kernels.gate import Rejection, static
 from justgoal_kernels.runtime.definition import OPS
+from justgoal_kernels.runtime.sources import read_source
 from justgoal_kernels.runtime.target import TARGETS
 
 pytestmark = pytest.mark.slow
@@ -20,12 +20,12 @@ pytestmark = pytest.mark.slow
 
 @pytest.fixture(scope="module")
 def originals():
-    return [mutations.with_one_class(mutations_edits.with_helpers(each), 1) for each in mutations.shipped([], "sm90")]
+    return [mutations.with_one_class(each, 1) for each in mutations.shipped([], "sm90")]
 
 
 def test_mutants_are_distinct_and_spread_over_kernels_and_kinds(originals):
     chosen = mutations_edits.mutants(originals, 1)[:240]
-    sources = {(each.python, each.cuda) for each in [*originals, *(mutant.candidate for mutant in chosen)]}
+    sources = {repr(each.source) for each in [*originals, *(mutant.candidate for mutant in chosen)]}
     assert len(sources) == len(originals) + 240
     assert {mutant.original for mutant in chosen} == set(originals)
     kinds = collections.Counter(mutant.mutation.kind for mutant in chosen)
@@ -33,13 +33,16 @@ def test_mutants_are_distinct_and_spread_over_kernels_and_kinds(originals):
     for original in originals:  # or its mutants would be rejected for nothing
         static.check(original)
     for mutant in chosen:
-        ast.parse(mutant.candidate.python)
+        if mutant.mutation.file.endswith(".py"):
+            ast.parse(mutant.candidate.source.named(mutant.original.entry_point)[mutant.mutation.file])
 
 
-def test_a_kernel_with_its_helpers_copied_in_defines_all_that_it_uses(originals, tmp_path):
-    for index, original in enumerate(originals):
-        if original.name.endswith("+helpers"):
-            assert callable(runpy.run_path(str(original.write(tmp_path / str(index))))["launch"])
+def test_mutants_reach_every_file_that_has_device_code(originals):
+    reached = {each.file for original in originals for each in mutations_edits.mutations(original)}
+    shared = {name: text for original in originals for name, text in original.files.items()}
+    missed = {name for name, text in shared.items() if "@triton.jit" in text or "DEVICE" in text} - reached
+    assert missed == {"_shared/common/pdl.py"}  # it has no arithmetic
+    assert "_shared/gemm/mainloop.cuh" in {each.mutation.file for each in mutations_edits.mutants(originals, 1)[:240]}
 
 
 def test_a_change_is_seen_with_no_tolerance():
@@ -74,7 +77,7 @@ def test_only_a_real_rejection_counts_as_a_catch(originals, tmp_path, monkeypatc
             if isinstance(answer, str):
                 raise Rejection(answer)
             if name == "compile_sample":
-                return {"plan": "original" if args[0].read_text() == original.python else "mutant"}
+                return {"plan": "original" if read_source(args[0]) == original.source else "mutant"}
             return {"free_bytes": 2**40, "prepare": 0.0}.get(name, answer)
 
     monkeypatch.setenv("PYTORCH_NVML_BASED_CUDA_CHECK", "0")  # so that it is put back

@@ -1,7 +1,6 @@
 """Release runs, with the gate's GPU stages replaced: the plan, promotion, the report, and bad input."""
 
 import io
-import shutil
 
 import pytest
 import torch
@@ -10,15 +9,14 @@ from justgoal_kernels.agent.cli import main
 from pretend import CARD, SandboxedJudge
 from regeneration import DONE, IDLE, bench_fixture, command_that_writes, kernel, needs_sdk, write  # noqa: F401
 from scripted import MODEL, call, reply
-from support import ROOT, python
+from support import ROOT, copy_kernels, python
 
 import justgoal_kernels as jg
-from justgoal_kernels.gate import VERSION
 from justgoal_kernels.gate.candidate import Candidate
 from justgoal_kernels.gate.evidence import problems
 from justgoal_kernels.runtime import selection
 from justgoal_kernels.runtime.files import GENERATED, PACKAGE, write_record
-from justgoal_kernels.runtime.tree import read_kernel, read_tree
+from justgoal_kernels.runtime.tree import read_kernel
 
 pytestmark = pytest.mark.slow
 FORWARD = "rms_norm/portable/forward"
@@ -31,9 +29,7 @@ def amend(path, **evidence):
 @pytest.fixture
 def release(bench, monkeypatch):
     """The scratch tree stands for the shipped one, and has the portable rms_norm kernels alone."""
-    shutil.copytree(GENERATED / "rms_norm/portable", bench.tree / "rms_norm/portable")
-    for each in read_tree(bench.tree, "rms_norm"):  # whether the shipped evidence is fresh is another test's question
-        amend(each.path, gate=VERSION, hashes=Candidate.of(each).hashes)
+    copy_kernels(bench.tree, "rms_norm", "portable")
     for module in ("plan", "promote"):
         monkeypatch.setattr(f"justgoal_kernels.agent.{module}.GENERATED", bench.tree)
     return bench
@@ -68,7 +64,7 @@ def test_from_a_goal_to_a_selected_kernel(bench, monkeypatch, settings):
 
 
 def test_a_new_architecture_starts_from_the_portable_kernels_and_must_beat_them(release):
-    command = "cmp - BRIEF.md && for s in forward backward; do cp start/$s.py candidates; done; "
+    command = "cmp - BRIEF.md && for s in forward backward; do cp start/rms_norm/portable/$s.py candidates; done; "
     command += "echo 'SPEED = 1.5' >> candidates/forward.py; echo 'SPEED = 0.9' >> candidates/backward.py"
     assert release.run("--command", command, "--model", "their-model") == 0
     origin = release.holder().evidence["origin"]
@@ -84,7 +80,7 @@ def test_a_kernel_in_a_users_tree_must_beat_the_shipped_one_that_it_would_hide(b
     assert bench.run("--command", command_that_writes(kernel("SPEED = 0.9")), arch="portable") == 0
     (verdict,) = bench.records("verdict")
     assert verdict["rivals"] == {"medium": read_kernel(GENERATED / "rms_norm/sm90/forward.py").hash}
-    assert files(bench.tree) == {} and not (bench.goal() / "workspace/start").exists()
+    assert files(bench.tree) == {}
 
 
 @pytest.mark.parametrize(("second", "wins"), [({"incumbent": 100}, ["wide"]), ({"incumbent": 99.9}, []), ({}, [])])

@@ -35,7 +35,7 @@ def test_the_shell_has_its_workspace_and_little_else(bench):
         ),
         "touch ../library/justgoal_kernels/gate/new.py 2> /dev/null || echo refused": "refused\n",
         "ls -A ../library/justgoal_kernels/generated; echo kept > ~/file; echo *": (
-            "BRIEF.md candidates goal.json include\n"
+            "BRIEF.md candidates goal.json include start\n"
         ),
         "cat ~/file": "kept\n",
     }
@@ -163,21 +163,9 @@ def test_the_models_copy_of_the_library_has_no_held_out_case_and_no_kernel(tmp_p
     for path in (package / "ops").rglob("*.py"):
         calls = [node for node in ast.walk(ast.parse(path.read_text())) if isinstance(node, ast.Call)]
         assert "Case" not in [ast.unparse(call.func) for call in calls], path
-    loaded = {"__file__": str(package / "public_cases.py")}
-    exec((package / "public_cases.py").read_text(), loaded)
+    loaded = {"__file__": str(package / "ops/cases.py")}
+    exec((package / "ops/cases.py").read_text(), loaded)
     for name, op in OPS.items():
         timed = [case.params for case in op.cases if case.kind == "timed"]
-        assert [case.params for case in loaded["CASES"][name]] == timed * 2
-
-
-def test_redaction_follows_tables_and_imports_and_fails_closed():
-    sources = {
-        "ops/a.py": "from .b import cases, example\nOP = Op(name='a', example=example, cases=cases())",
-        "ops/b.py": "SHARED, WIDTHS = 1, 2\nODD = [769]\ndef example(): return SHARED\n"
-        "def _odd(): return [Case('x', 'parity', n) for n in ODD]\ndef cases(): return _odd()  # 769",
-    }
-    redacted = public.redact(sources)
-    assert redacted["ops/b.py"] == "SHARED, WIDTHS = (1, 2)\n\ndef example():\n    return SHARED\n"
-    assert "from .b import example\nOP = Op(name='a', example=example, cases=_PUBLIC['a'])" in redacted["ops/a.py"]
-    with pytest.raises(UsageError, match=r"line 4 of ops/b\.py would show"):
-        public.redact(sources | {"ops/c.py": "from .b import _odd\nprint(_odd())"})
+        assert [case.params for case in loaded["cases_in"](name)()] == timed * 2
+    assert not list(package.rglob("*.zip"))

@@ -5,6 +5,7 @@ import errno
 import fcntl
 import json
 import os
+import re
 import shutil
 import warnings
 from pathlib import Path
@@ -22,6 +23,7 @@ from justgoal_kernels.runtime.definition import OPS
 from justgoal_kernels.runtime.errors import UsageError
 from justgoal_kernels.runtime.files import GENERATED, locked, write_atomically
 from justgoal_kernels.runtime.shapes import shape_of
+from justgoal_kernels.runtime.sources import Source
 from justgoal_kernels.runtime.tree import read_kernel
 
 RELEASED = Path(__file__).parent / "stored" / "0.1.0"
@@ -37,8 +39,14 @@ def verify_results(path):
     return {"kernels": results}
 
 
+def evidence(path):
+    """Format 2 only adds to format 1, once `jg migrate` has given the kernel its files."""
+    path.write_bytes(re.sub(rb'"format": ?1', b'"format":2', path.read_bytes()))
+    return read_kernel(path.with_suffix(".py")).evidence
+
+
 def goal(path):
-    op, arch, classes, _ = workspace.read_goal(path.parent)
+    op, arch, classes, *_ = workspace.read_goal(path.parent)
     return {"op": op.name, "arch": arch, "classes": classes}
 
 
@@ -53,7 +61,7 @@ def calls(path):
 
 
 READERS = {
-    "evidence.json": lambda path: read_kernel(path.with_suffix(".py")).evidence,
+    "evidence.json": evidence,
     "ledger.jsonl": ledger.read,
     "verdicts.jsonl": ledger.read,
     "workload.json": calls,
@@ -160,7 +168,7 @@ def test_a_workload_takes_only_options_that_a_call_can_have(op, option, value, t
 def test_a_ledger_cut_by_a_power_failure_keeps_its_whole_lines(tail, tmp_path):
     (path := tmp_path / ledger.NAME).write_bytes((RELEASED / ledger.NAME).read_bytes() + tail)
     with pytest.warns(UserWarning, match="line 3 .* cut short"):
-        ledger.append(path, [added := ledger.source_record("A = 1", None)])
+        ledger.append(path, [added := ledger.source_records(Source("A = 1", None, {}))[0]])
         assert ledger.read(path) == [*ledger.read(RELEASED / ledger.NAME), added]
 
 
@@ -198,5 +206,5 @@ def test_nothing_is_written_without_its_lock(tmp_path, monkeypatch):
         pass
     monkeypatch.setattr(fcntl, "flock", failing(errno.ENOLCK))
     with pytest.raises(UsageError, match=f"cannot lock {path}: No locks available"):
-        ledger.append(path, [ledger.source_record("A = 1", None)])
+        ledger.append(path, [ledger.source_records(Source("A = 1", None, {}))[0]])
     assert path.read_bytes() == (RELEASED / ledger.NAME).read_bytes()

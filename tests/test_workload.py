@@ -2,7 +2,6 @@
 
 import json
 import shlex
-import shutil
 
 import pytest
 import torch
@@ -10,6 +9,7 @@ from justgoal_kernels.agent import brief, evaluate, promote, specialise, workspa
 from justgoal_kernels.agent.cli import main
 from pretend import CARD, PretendGate
 from regeneration import bench_fixture, command_that_writes, kernel  # noqa: F401
+from support import copy_kernels
 
 import justgoal_kernels as jg
 from justgoal_kernels.gate import recorded
@@ -211,7 +211,7 @@ def test_the_workspace_path(recording, tmp_path, monkeypatch, capsys):
     assert read_tree(tree, "rms_norm")[0].shape == workspace.read_goal(folder).shape
 
     monkeypatch.setattr(promote, "GENERATED", shipped := tmp_path / "shipped")
-    shutil.copytree(GENERATED / "rms_norm", shipped / "rms_norm")
+    copy_kernels(shipped, "rms_norm")
     assert any(
         "belongs in a tree of your own" in line for line in promote.promote(shipped, [tree / "ledger.jsonl"]).skipped
     )

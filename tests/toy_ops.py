@@ -24,7 +24,7 @@ def supports():
 
 def toy(name, forward, backward, fallback, example, check=lambda a: None):
     cases = [Case(kind, kind, {}) for kind in ("timed", "parity")]
-    return Op(name, {}, forward, backward, 1, check, fallback, {"any": ""}, lambda a: "any", example, cases)
+    return Op(name, {}, forward, backward, 1, check, fallback, {"any": ""}, lambda a: "any", example, lambda: cases)
 
 
 class Append(NamedTuple):

@@ -27,7 +27,8 @@ from justgoal_kernels.runtime.target import TARGETS, Target
 
 from .. import ledger
 from ..ledger import Record
-from .source import Code, code_of
+from .data import code_in
+from .source import Code
 
 GRID = {  # by the name of a constant
     "TILE": (128, 256, 512, 1024, 2048, 4096, 8192),
@@ -63,11 +64,6 @@ def compile_for(target: Target | None, gate: Gate, trials: Sequence[Trial]) -> N
         gate.compile(trials, ("timed",))
 
 
-def _code(verdict: Record, sources: dict[str, Record]) -> Code:
-    source = sources[verdict["source"]]
-    return code_of(source["python"], source["cuda"], verdict["constants"])
-
-
 def _sweep(seed: Record, code: Code, cases: Mapping[str, str]) -> Iterator[Record]:
     """`cases` have their shape classes."""
     names = [name for name in GRID if name in code.numbers]
@@ -86,14 +82,14 @@ def _in_turn(streams: Sequence[Iterator[Record]]) -> Iterator[Record]:
 
 def proposals(records: Sequence[Record], arch: str) -> Iterator[Record]:
     """Unfinished verdicts, from the families in turn, and within a family from its sources in turn."""
-    sources = {record["id"]: record for record in records if record["kind"] == "source"}
+    sources = ledger.by_id(records)
     seeds: dict[tuple[str, str, str], dict[str, Record]] = defaultdict(dict)
     fastest: dict[tuple[str, str, str], dict[str, float]] = defaultdict(dict)
     for verdict in records:
         usable = "screen" in verdict and verdict["status"] != "rejected" and "shape" not in verdict
         if usable and verdict["op"] in OPS and verdict["arch"] in ("portable", arch) and " @ " not in verdict["name"]:
             family = verdict["op"], verdict["spec"], verdict["arch"]
-            seeds[family][_code(verdict, sources).structure] = verdict
+            seeds[family][code_in(verdict, sources).structure] = verdict
             for case, us in verdict["screen"].items():
                 fastest[family][case] = min(us, fastest[family].get(case, us))
     streams = []
@@ -105,7 +101,7 @@ def proposals(records: Sequence[Record], arch: str) -> Iterator[Record]:
         cases = sorted((case for case in classes if times.get(case, math.inf) <= LONGEST_US), key=times.__getitem__)
         sweeps = [
             _sweep(
-                seed, _code(seed, sources), {case: classes[case] for case in cases[:CASES] if case in seed["screen"]}
+                seed, code_in(seed, sources), {case: classes[case] for case in cases[:CASES] if case in seed["screen"]}
             )
             for seed in members.values()
         ]
@@ -127,16 +123,20 @@ class Collection:
             ledger.append(path, [])
         self._plans, self._out, self._jobs = plans, out, jobs
         self._records = [*known, *ledger.read(out)]
-        self._sources = {each["id"]: each for each in self._records if each["kind"] == "source"}
+        self._sources = ledger.by_id(self._records)
         judged = [each for each in self._records if each.get("machine") and "compiled" in each]
         self._judged = {self._key(each) for each in judged}
         self.measured = {self._key(each) for each in judged if "screen" in each and each["status"] != "rejected"}
 
     def _key(self, verdict: Record) -> str:
-        return _code(verdict, self._sources).key
+        return code_in(verdict, self._sources).key
+
+    def _source_records(self, verdict: Record) -> list[Record]:
+        source = self._sources[verdict["source"]]
+        return [*(self._sources[each] for each in source.get("files", {}).values()), source]
 
     def _trial(self, verdict: Record) -> Trial:
-        candidate = ledger.candidate_of(verdict, [self._sources[verdict["source"]]])
+        candidate = ledger.candidate_of(verdict, self._source_records(verdict))
         return Trial(candidate, plans=verdict.get("plans", {}))
 
     def _prepared(self, target: Target) -> tuple[set[str], list[Record]]:
@@ -188,7 +188,7 @@ class Collection:
                         gate.screen([trial])
                         spent = {"machine": machine, "seconds": round(time.monotonic() - before, 4)}
                         outcome = _outcome(verdict, trial, "screened") | spent
-                        records += [self._sources[verdict["source"]], ledger.verdict_record(outcome)]
+                        records += [*self._source_records(verdict), ledger.verdict_record(outcome)]
                         if trial.failure:  # the rest of its sweep waits for the next run
                             failing.add(verdict["source"])
                         else:

@@ -13,6 +13,7 @@ from justgoal_kernels.runtime.files import GENERATED, make_folder
 from justgoal_kernels.runtime.target import TARGETS, current_target
 
 from .. import ledger, model, sweep, workspace
+from ..overlay import Base
 from . import collect, data, triage
 from .forecaster import DATA, KINDS, LOCAL_MODEL, Forecaster, Recipe, needs_extra
 
@@ -64,7 +65,8 @@ def _machine(folder: Path) -> dict[str, Any]:
 
 def _rank(options: argparse.Namespace) -> int:
     choose = _triage(options, refit=False)
-    variants = workspace.read_variants(options.paths, dict(map(sweep.parse_option, options.sweep)), {})
+    sweeps = dict(map(sweep.parse_option, options.sweep))
+    variants = workspace.read_variants(options.paths, sweeps, {}, Base.of(choose.tree))
     trials, machine = [Trial(variant.candidate) for variant in variants], _machine(choose.folder)
     target = current_target() or TARGETS.get(f"sm{machine['capability']}")
     collect.compile_for(target, Gate(None, options.jobs), trials)

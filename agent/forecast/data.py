@@ -6,7 +6,7 @@ import random
 import statistics
 import zlib
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple, TypedDict, TypeVar
 
@@ -66,13 +66,17 @@ def distinct(rows: Iterable[Measurement]) -> list[Measurement]:
     return [sorted(group, key=lambda row: row.us)[(len(group) - 1) // 2] for _, group in sorted(groups.items())]
 
 
+def code_in(verdict: ledger.Record, sources: Mapping[str, ledger.Record]) -> Code:
+    """`sources` come from `ledger.by_id`."""
+    return code_of(ledger.source_of(verdict["source"], sources, verdict["name"]), verdict["constants"])
+
+
 def from_ledger(records: Sequence[ledger.Record]) -> Iterator[Measurement]:
     """The screening times of all candidates that were not found wrong, on the cases that still exist."""
-    sources = {record["id"]: record for record in records if record["kind"] == "source"}
+    sources = ledger.by_id(records)
     for verdict in records:
         if verdict.get("status") in ("screened", "passed") and verdict["op"] in OPS and verdict["source"] in sources:
-            source, machine, op = sources[verdict["source"]], verdict["machine"], OPS[verdict["op"]]
-            code = code_of(source["python"], source["cuda"], verdict["constants"])
+            machine, op, code = verdict["machine"], OPS[verdict["op"]], code_in(verdict, sources)
             classes = verdict["classes"] if "shape" in verdict else op.classes  # which may have been renamed since
             for case, _ in cases_of(op, "timed", classes, shape=verdict.get("shape")):
                 if us := verdict.get("screen", {}).get(case.name):

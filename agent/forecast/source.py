@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from justgoal_kernels.runtime.fingerprint import digest
+from justgoal_kernels.runtime.sources import Source
 
 _STRING_OR_COMMENT = re.compile(r'("(?:\\.|[^"\\\n])*"|\'(?:\\.|[^\'\\\n])\')|//(?:\\\n|[^\n])*|/\*.*?\*/', re.DOTALL)
 
@@ -53,6 +54,10 @@ def _numbers(name: str, text: str) -> list[tuple[str, float]]:
     return [(key, float(each)) for key, each in named.items() if isinstance(each, int | float) and abs(each) < 2**63]
 
 
+def _without_blank_lines(text: str) -> str:
+    return "\n".join(line.rstrip() for line in text.splitlines() if line.strip())
+
+
 @functools.lru_cache(maxsize=1024)
 def _stripped(python: str, cuda: str) -> Code:
     module, constants = _WithoutProse().visit(ast.parse(python)), {}
@@ -63,11 +68,20 @@ def _stripped(python: str, cuda: str) -> Code:
                 constants[ast.unparse(node.targets[0] if isinstance(node, ast.Assign) else node.target)] = text
                 module.body.remove(node)
     texts = ast.unparse(module), _STRING_OR_COMMENT.sub(lambda match: match[1] or " ", cuda)
-    python, cuda = ("\n".join(line.rstrip() for line in text.splitlines() if line.strip()) for text in texts)
+    python, cuda = map(_without_blank_lines, texts)
     return Code(python, cuda, constants)
 
 
-def code_of(python: str, cuda: str | None, swept: Mapping[str, str] | None = None) -> Code:
-    """`swept` holds the constants that a sweep put in, as the ledger does."""
-    code = _stripped(python, cuda or "")
-    return code._replace(constants=code.constants | dict(swept or {}))
+@functools.lru_cache(maxsize=256)
+def _stripped_file(name: str, text: str) -> tuple[str, str]:
+    if name.endswith(".py"):
+        return _without_blank_lines(ast.unparse(_WithoutProse().visit(ast.parse(text)))), ""
+    return "", _stripped("", text).cuda
+
+
+def code_of(source: Source, swept: Mapping[str, str] | None = None) -> Code:
+    """Its other files follow its entry point. `swept` holds the constants that a sweep put in, as the ledger does."""
+    code = _stripped(source.python, source.cuda or "")
+    parts = [code[:2], *(_stripped_file(name, text) for name, text in source.files.items())]
+    python, cuda = ("\n".join(filter(None, texts)) for texts in zip(*parts, strict=True))
+    return Code(python, cuda, code.constants | dict(swept or {}))

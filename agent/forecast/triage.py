@@ -17,7 +17,8 @@ from justgoal_kernels.gate.samples import cases_of
 from justgoal_kernels.gate.stages import Trial
 from justgoal_kernels.runtime.files import GENERATED
 from justgoal_kernels.runtime.fingerprint import digest
-from justgoal_kernels.runtime.tree import read_sources, read_tree
+from justgoal_kernels.runtime.sources import read_source
+from justgoal_kernels.runtime.tree import read_tree
 
 from .. import ledger, model
 from . import data
@@ -83,7 +84,7 @@ class Triage:
                 if functions and evidence["spec"] == setting.spec:
                     times = evidence["times"].get(setting.case)
                     us = times["us"] if times and evidence["machine"].get("gpu") == setting.gpu else None
-                    return Entry(code_of(*read_sources(kernel.path)), functions, us)
+                    return Entry(code_of(read_source(kernel.path)), functions, us)
         return None
 
     def _forecaster(self) -> Forecaster:
@@ -95,7 +96,7 @@ class Triage:
         found, incumbents = [], dict[tuple[Setting, str], Entry]()
         for trial in trials:
             candidate = trial.candidate
-            code = code_of(candidate.python, candidate.cuda)
+            code = code_of(candidate.source)
             for case, name in cases_of(candidate.definition[0], "timed", candidate.classes, shape=candidate.shape):
                 setting = setting_of(machine, candidate.op, candidate.spec, case)
                 entry = Entry(code, trial.findings["compiled"].get(f"sm{setting.capability} {case.name}", []))
@@ -134,9 +135,7 @@ class Triage:
 
 
 def _key(candidate: Candidate) -> str:
-    return digest(
-        [repr((candidate.op, candidate.arch, candidate.name, candidate.classes, candidate.python, candidate.cuda))]
-    )
+    return digest([repr((candidate.op, candidate.arch, candidate.name, candidate.classes, candidate.source))])
 
 
 def follow(notes: Mapping[str, Note], trials: Sequence[Trial], machine: Any) -> list[Trial]:

@@ -22,8 +22,9 @@ from ..runtime.dispatch import DISPATCHERS
 from ..runtime.errors import KernelError
 from ..runtime.fingerprint import digest
 from ..runtime.plan import Product, Program
+from ..runtime.sources import import_kernel
 from ..runtime.target import PORTABLE_ARCHS, TARGETS, Target
-from ..runtime.tree import import_kernel
+from ..runtime.tree import Behaviour
 from . import Rejection, recorded
 from .candidate import Candidate
 from .compiling import traced
@@ -31,7 +32,6 @@ from .meaning import meaning
 from .parity import Oracle
 from .samples import DISTRIBUTIONS, Sample, cases_of
 
-Behaviour = dict[str, Any]
 _MEANINGS = {"reference": "its reference", "cases": "its op's cases", "bounds": "the parity rule"}
 
 
@@ -101,8 +101,8 @@ def class_hashes(path: Path, candidate: Candidate, shape_class: str, card: Targe
     return {"plans": digest(plans), "binaries": digest(binaries)}
 
 
-def behaviour_of(candidate: Candidate, card: Target, seed: int, classes: Mapping[str, Mapping[str, str]]) -> Behaviour:
-    """`classes` has the `class_hashes` of each class."""
+def behaviour_of(candidate: Candidate, card: Target, seed: int, classes: Mapping[str, Any]) -> dict[str, Any]:
+    """A `Behaviour`. `classes` has the `class_hashes` of each class."""
     setting = {"toolchain": toolchain(), "card": list(card[:3]), "seed": seed}
     return setting | meanings(candidate) | {"classes": dict(classes)}
 
@@ -112,12 +112,12 @@ def meaning_change(candidate: Candidate, before: Behaviour) -> str | None:
     if before["toolchain"] != toolchain():
         named = ", ".join(f"{name} {version}" for name, version in before["toolchain"].items())
         return f"its evidence is from {named}, and only those can repeat its binaries"
-    changed = [_MEANINGS[name] for name, value in meanings(candidate).items() if before[name] != value]
+    changed = [_MEANINGS[name] for name, value in meanings(candidate).items() if before.get(name) != value]
     return f"{' and '.join(changed)} changed in meaning" if changed else None
 
 
-def code_change(classes: Mapping[str, Mapping[str, str]], before: Behaviour) -> str | None:
-    for name, hashes in classes.items():
+def code_change(now: Behaviour, before: Behaviour) -> str | None:
+    for name, hashes in now["classes"].items():
         if changed := [kind for kind, value in hashes.items() if before["classes"].get(name, {}).get(kind) != value]:
             return f"its {' and '.join(changed)} changed for the class {name}"
     return None

@@ -16,9 +16,9 @@ from ..runtime import cache
 from ..runtime.errors import KernelError
 from ..runtime.growing import Family, plan_for, ranges_around
 from ..runtime.plan import Step, launches
+from ..runtime.sources import import_kernel
 from ..runtime.target import Target
 from ..runtime.trace import Trace, stand_ins
-from ..runtime.tree import import_kernel
 from . import Rejection
 from .samples import Sample
 

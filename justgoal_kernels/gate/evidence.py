@@ -7,13 +7,20 @@ from typing import Any
 from ..runtime.definition import OPS
 from ..runtime.errors import KernelError, UsageError
 from ..runtime.shapes import signature
+from ..runtime.sources import SUFFIXES, is_entry_point
 from ..runtime.trace import stand_ins
 from ..runtime.tree import EVIDENCE_FORMAT, read_kernel
 from . import VERSION, recorded
 from .candidate import Candidate
 from .samples import Sample
 
-_FINDINGS = ("sanitizer", "times", "errors", "compiled")
+_FINDINGS = ("sanitizer", "times", "errors", "compiled", "behaviour")
+_HASHED = {
+    "source": "its source",
+    "launch": "the launch helpers or primitives",
+    "op": "its op's definition",
+    "parity": "the code that draws and judges cases",
+}
 
 
 def _confinement(candidate: Candidate) -> dict[str, Any]:
@@ -45,14 +52,23 @@ def staleness(candidate: Candidate, record: Mapping[str, Any]) -> str | None:
     """Why evidence or a verdict no longer speaks for this source, if it does not."""
     if record["gate"] != VERSION:
         return f"it passed version {record['gate']} of the gate, which is now at {VERSION}"
-    changed = [name for name, value in candidate.hashes.items() if record["hashes"].get(name) != value]
-    return f"its {' and '.join(changed)} changed after the gate ran" if changed else None
+    if candidate.hashes.keys() - record["hashes"].keys():
+        return "it passed the gate of release 0.1.0, which did not record all that it depends on"
+    changed = [_HASHED[name] for name, value in candidate.hashes.items() if record["hashes"][name] != value]
+    return f"{' and '.join(changed)} changed after the gate ran" if changed else None
+
+
+def _is_helper(tree: Path, file: Path) -> bool:
+    """A source that is no entry point. The evidence of the kernels that reach it covers it."""
+    name = str(file.relative_to(tree))
+    return file.suffix in SUFFIXES and not is_entry_point(name) and not file.with_suffix(".json").exists()
 
 
 def problems(tree: Path) -> list[str]:
     """Every file in the tree that lacks fresh evidence."""
     found = []
-    for path in sorted({file.with_suffix(".py") for file in tree.glob("*/*/*") if file.is_file()}):
+    files = [file for file in tree.glob("[!.]*/*/*") if file.is_file() and not _is_helper(tree, file)]
+    for path in sorted({file.with_suffix(".py") for file in files}):
         try:
             if path.parents[1].name not in OPS:
                 raise UsageError("it is in the folder of no op")

@@ -16,13 +16,14 @@ from ..runtime.cases import Case
 from ..runtime.errors import UsageError, lacks_memory
 from ..runtime.plan import Plan
 from ..runtime.target import PORTABLE_ARCHS, TARGETS, Target, current_target
-from . import Rejection, static
+from . import Rejection, behaviour, static
 from .candidate import Candidate
 from .compiling import compile_sample
 from .processes import Child, cpu_count, in_parallel
 from .samples import Sample, cases_of
 
 COMPILE_SECONDS = 300
+BEHAVIOUR_SECONDS = 900  # for all cases of a class
 WORKER_BYTES = 12 * 2**30  # of GPU memory, for any parity case that is not in pieces
 BASELINE_SECONDS = 300  # on top of the timeout, where torch.compile may have to run
 
@@ -33,9 +34,10 @@ class Trial:
 
     candidate: Candidate
     failure: tuple[str, str] | None = None  # the stage and the reason
-    findings: dict[str, Any] = field(default_factory=dict)  # compiled, screen, errors, sanitizer, times
+    findings: dict[str, Any] = field(default_factory=dict)  # compiled, screen, errors, sanitizer, times, behaviour
     plans: dict[str, Plan] = field(default_factory=dict)  # for this card, by case
     incumbents: dict[str, "Trial"] = field(default_factory=dict)  # by shape class
+    dependents: dict[str, "Trial"] = field(default_factory=dict)  # other kernels that its files change, by entry point
 
     def note(self, section: str, key: str, value: Any) -> None:
         self.findings.setdefault(section, {})[key] = value
@@ -102,6 +104,9 @@ class Gate:
     def _home(self, trial: Trial) -> Target:
         return self.card or TARGETS.get(trial.candidate.arch, TARGETS["sm90"])
 
+    def _write(self, trial: Trial) -> Path:
+        return trial.candidate.write(Path(tempfile.mkdtemp(dir=self._folder.name)))
+
     def static(self, trials: Sequence[Trial]) -> None:
         for trial in alive(trials):
             with trial.stage("static"):
@@ -113,7 +118,7 @@ class Gate:
         """Compiles these kinds of case for the card, and with `every_arch` one case per class for each claimed GPU."""
         jobs: list[tuple[Trial, Path, Case, Target]] = []
         for trial in self._announce("compile", trials):
-            path, home = trial.candidate.write(Path(self._folder.name) / str(id(trial))), self._home(trial)
+            path, home = self._write(trial), self._home(trial)
             done = {*trial.plans, *trial.findings.get("errors", ())}
             cases = [case for kind in kinds for case, _ in self._cases(trial, kind) if case.name not in done]
             jobs += [(trial, path, case, home) for case in cases]
@@ -190,7 +195,7 @@ class Gate:
         self._on_gpu("release_memory")
         with ThreadPoolExecutor(self._jobs) as pool:
             checks = [pool.submit(run, trial, "memcheck") for trial in remaining]
-            checks += [pool.submit(run, trial, "racecheck") for trial in remaining if trial.candidate.cuda]
+            checks += [pool.submit(run, trial, "racecheck") for trial in remaining if trial.candidate.has_cuda]
             self._warm_up(remaining)
             for check in checks:
                 check.result()
@@ -212,6 +217,21 @@ class Gate:
                         sample = self._sample(trial, case)
                         times = self._on_gpu("measure", *plans, sample, rivals, extra_seconds=BASELINE_SECONDS)
                         trial.note("times", case.name, {"class": shape_class} | times)
+
+    def observe(self, settings: Mapping[Trial, tuple[Target, int]]) -> None:
+        """Hashes each kernel's behaviour on a card and a seed, with no GPU."""
+        trials = self._announce("behaviour", list(settings))
+        paths = {trial: self._write(trial) for trial in trials}
+        jobs = [(trial, name) for trial in trials for name in trial.candidate.classes]
+        arguments = [(paths[trial], trial.candidate, name, *settings[trial]) for trial, name in jobs]
+        results = in_parallel(behaviour.class_hashes, arguments, self._jobs, BEHAVIOUR_SECONDS)
+        hashes = dict(zip(jobs, results, strict=True))
+        for trial in trials:
+            classes = {name: hashes[trial, name] for name in trial.candidate.classes}
+            if failed := [each for each in classes.values() if isinstance(each, Rejection)]:
+                trial.failure = "compile", str(failed[0])
+            else:
+                trial.findings["behaviour"] = behaviour.behaviour_of(trial.candidate, *settings[trial], classes)
 
     def measure(self, trials: Sequence[Trial]) -> None:
         """The timed cases alone, checked and timed beside eager torch."""
@@ -235,6 +255,7 @@ class Gate:
         self.sanitize(trials)
         self.compile(list({each: None for trial in alive(trials) for each in trial.incumbents.values()}), ("timed",))
         self.time(trials)
+        self.observe({trial: (self._home(trial), self.seed) for trial in trials})
 
 
 def _job_order(pair: tuple[tuple[Trial, Path, Case, Target], Any]) -> tuple[int, str]:

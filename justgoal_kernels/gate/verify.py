@@ -34,7 +34,7 @@ def verify(ops: Sequence[Op], timing: bool = True, refresh: bool = False, jobs: 
         gate.static(every)
         for kernel, trial in trials.items():
             if trial.failure is None and trial.candidate.hashes["source"] != kernel.hash:
-                trial.failure = ("static", "its source has changed; take it through `jg-agent evaluate`")
+                trial.failure = ("static", "one of its files has changed; run `jg-agent renew`, or else `evaluate`")
         if refresh:
             gate.admit(every)
         else:
@@ -46,7 +46,7 @@ def verify(ops: Sequence[Op], timing: bool = True, refresh: bool = False, jobs: 
         print(_summary(kernel, trial))
         if refresh and trial.failure is None:
             evidence = evidence_of(trial.candidate, trial.candidate.classes, machine, trial.findings)
-            write_record(kernel.path.with_suffix(".json"), evidence)
+            write_record(kernel.path.with_suffix(".json"), evidence | {"admitted": kernel.admitted})
     unreadable = _unreadable(ops, card, trials)
     for path in unreadable:
         print(f"FAILED  {path}: its evidence cannot be read")

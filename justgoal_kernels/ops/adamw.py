@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 
 from .._compat import HAS_FUSED_ADAMW, foreach_add, foreach_div, foreach_sub, fused_adamw
-from ..runtime.cases import Case, Draw
+from ..runtime.cases import Draw
 from ..runtime.definition import Op, Spec, Tensors, Varying
 from ..runtime.dispatch import register_update
+from .cases import cases_in
 from .common import KERNEL_DTYPES, compute_dtype, is_real, total_bytes, unsupported_dtype
 
 
@@ -171,27 +172,6 @@ def _example(
     )
 
 
-def _cases() -> list[Case]:
-    layer = [(4096, 4096), (1024, 4096), (1024, 4096), (4096, 4096), (14336, 4096), (14336, 4096), (4096, 14336)]
-    cases = []
-    for name, dtype in (("float32", torch.float32), ("bfloat16", torch.bfloat16)):
-        some: dict[str, Any] = {"shapes": [(), (1,), (3000, 1024)], "count": range(3, 20), "dtype": dtype}
-        cases += [
-            Case(f"two Llama-8B layers {name}", "timed", {"shapes": 2 * layer, "dtype": dtype, "lr": 1e-3}),
-            Case(name, "parity", some),
-            Case(f"{name} many", "parity", some | {"count": range(130, 400), "maximize": True}),
-            Case(f"{name} one", "parity", some | {"shapes": [(4097,)], "count": 0, "betas": (0.0, 0.5), "eps": 0.1}),
-            Case(f"{name} late", "parity", some | {"steps": (999, 250000)}),
-            Case(f"{name} tiny", "parity", some | {"size": 1e-7, "lr": 3e-8}),
-            Case(f"{name} scaled", "parity", some | {"tensors": True, "found_inf": 0.0}, "misaligned"),
-            Case(f"{name} skipped", "parity", some | {"found_inf": 2.0}),
-            Case(f"{name} stochastic", "parity", some | {"stochastic": True, "betas": (0.8, 0.95)}, "transposed"),
-            Case(f"{name} float16 gradients", "parity", some | {"grads": torch.float16, "states": torch.float32}),
-            Case(f"{name} common", "common", {"shapes": layer, "dtype": dtype}),
-        ]
-    return [*cases, Case("float16", "parity", {"count": 5, "dtype": torch.float16}, "expanded")]
-
-
 def _vector(tensor: Tensor) -> Tensor | None:
     return tensor.view(math.prod(tensor.shape)) if tensor.is_contiguous() else None
 
@@ -221,7 +201,7 @@ updater = register_update(
         classes={"float32": "float32 parameters", "half": "bfloat16 or float16 parameters"},
         classify=_classify,
         example=_example,
-        cases=_cases(),
+        load_cases=cases_in("adamw"),
         layouts=dict.fromkeys((*_UPDATES, "grads"), _vector),
     )
 )

@@ -1,16 +1,17 @@
 """A gated MLP: down(activation(gate(x)) * up(x)). The gated product is made again in the backward, and not saved."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..runtime.cases import Case, Draw
+from ..runtime.cases import Draw
 from ..runtime.definition import Op, Spec, Tensors
 from ..runtime.dispatch import register
 from ..runtime.records import among
+from .cases import cases_in
 from .common import (
     compute_dtype,
     empty,
@@ -23,7 +24,7 @@ from .common import (
     run_products,
     total_bytes,
 )
-from .glu import ACTIVATIONS, GELU, GELU_TANH, SILU, activate, slope
+from .glu import ACTIVATIONS, SILU, activate, derivative
 
 
 def gated_mlp(
@@ -76,7 +77,7 @@ def _backward(a: Backward) -> Tensors:
         gate, up = F.linear(x, a.gate_weight), F.linear(x, a.up_weight)
     gate, for_hidden = gate.to(compute_dtype(x)), grad @ a.down_weight
     value = activate(gate, a.activation)
-    for_gate, for_up = (slope(gate, a.activation) * up * for_hidden).to(x.dtype), (value * for_hidden).to(x.dtype)
+    for_gate, for_up = (derivative(gate, a.activation) * up * for_hidden).to(x.dtype), (value * for_hidden).to(x.dtype)
     return (
         (for_gate @ a.gate_weight + for_up @ a.up_weight).reshape(a.input.shape) if a.need_input else None,
         for_gate.T @ x if a.need_gate_weight else None,
@@ -142,30 +143,6 @@ def _example(
     return Forward(x, gate, up, down, activation)
 
 
-def _cases() -> list[Case]:
-    cases = []
-    for name, hidden, inner, least in (("narrow", 1024, 3072, 72), ("broad", 4096, 14336, 2056)):
-        some: dict[str, Any] = {"tokens": range(300, 900), "hidden": range(least, least + 400, 8)}
-        some |= {"inner": range(264, 900, 8)}
-        odd = some | {"hidden": range(least + 1, least + 99, 2), "inner": range(33, 400, 2), "outputs": range(9, 300)}
-        odd |= {"tokens": range(65, 200)}  # the sums of more would overflow float16
-        model = {"tokens": 16384, "hidden": hidden, "inner": inner}
-        cases += [
-            Case(f"t16384 h{hidden} i{inner}", "timed", model),
-            *(Case(f"{name} common {kind}", "common", model | {"activation": kind}) for kind in (SILU, GELU_TANH)),
-            Case(name, "parity", some),
-            Case(name, "parity", some).fainter("input"),
-            Case(f"{name} long", "parity", some | {"tokens": range(16385, 17000), "inner": 1032, "weights": "halves"}),
-            Case(f"{name} odd", "parity", odd | {"dtype": torch.float16, "activation": GELU}, "ragged"),
-            Case(f"{name} batch", "parity", some | {"batch": 2, "activation": GELU_TANH}, "swapped"),
-            Case(f"{name} one token", "parity", some | {"tokens": 1, "weights": "transposed"}, "misaligned"),
-            Case(f"{name} frozen", "parity", some, "expanded", frozen=("gate_weight", "up_weight", "down_weight")),
-            Case(f"{name} frozen input", "parity", some, "transposed", frozen=("input", "gate_weight")),
-            Case(f"{name} only down", "parity", some, "sliced", frozen=("input", "gate_weight", "up_weight")),
-        ]
-    return [*cases, Case("past 2^31", "parity", {"tokens": 2**18 + 1, "hidden": 64, "inner": 8192}, pieces=16)]
-
-
 _WEIGHTS = ("gate_weight", "up_weight", "down_weight")
 _run = register(
     Op(
@@ -189,7 +166,7 @@ _run = register(
         classes={"narrow": "a hidden size of at most 2,048", "broad": "a larger hidden size"},
         classify=lambda a: not_half(a.input) or ("narrow" if a.input.shape[-1] <= 2048 else "broad"),
         example=_example,
-        cases=_cases(),
+        load_cases=cases_in("gated_mlp"),
         layouts=dict.fromkeys(("input", "output", "gate", "up", "grad_input", "grad_output"), packed_rows)
         | dict.fromkeys(_WEIGHTS, matrices),
     )

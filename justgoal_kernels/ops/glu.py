@@ -2,16 +2,17 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..runtime.cases import Case, Draw
+from ..runtime.cases import Draw
 from ..runtime.definition import Op, Spec, Tensors
 from ..runtime.dispatch import register
 from ..runtime.records import among
+from .cases import cases_in
 from .common import broadcasts, compute_dtype, empty, require_floating, rows, total_bytes, unsupported_dtype
 
 SILU, GELU_TANH, GELU = 0, 1, 2
@@ -49,11 +50,11 @@ class Backward(NamedTuple):
     need_up: bool
 
 
-def _activate(x: Tensor, activation: int) -> Tensor:
+def activate(x: Tensor, activation: int) -> Tensor:
     return F.silu(x) if activation == SILU else F.gelu(x, approximate="tanh" if activation == GELU_TANH else "none")
 
 
-def _slope(x: Tensor, activation: int) -> Tensor:
+def derivative(x: Tensor, activation: int) -> Tensor:
     if activation == GELU:
         return (1 + torch.erf(x * 0.5**0.5)) / 2 + x * torch.exp(-x.square() / 2) * (2 * math.pi) ** -0.5
     # The others are x * sigmoid(x * (linear + cubic * x^2)).
@@ -62,20 +63,15 @@ def _slope(x: Tensor, activation: int) -> Tensor:
     return sigmoid * (1 + x * (1 - sigmoid) * (linear + 3 * cubic * x.square()))
 
 
-# For other ops' references. The names above are part of the hash in this op's evidence.
-activate = _activate
-slope = _slope
-
-
 def _forward(a: Forward) -> Sequence[Tensor]:
-    return ((_activate(a.gate.to(compute_dtype(a.gate)), a.activation) * a.up).to(a.gate.dtype),)
+    return ((activate(a.gate.to(compute_dtype(a.gate)), a.activation) * a.up).to(a.gate.dtype),)
 
 
 def _backward(a: Backward) -> Tensors:
     gate = a.gate.to(compute_dtype(a.gate))
     return (
-        (_slope(gate, a.activation) * a.up * a.grad_output).to(a.gate.dtype) if a.need_gate else None,
-        (_activate(gate, a.activation) * a.grad_output).to(a.gate.dtype) if a.need_up else None,
+        (derivative(gate, a.activation) * a.up * a.grad_output).to(a.gate.dtype) if a.need_gate else None,
+        (activate(gate, a.activation) * a.grad_output).to(a.gate.dtype) if a.need_up else None,
     )
 
 
@@ -109,36 +105,6 @@ def _example(
     return Forward(gate if spread == 1 else gate * spread, up, activation)
 
 
-def _cases() -> list[Case]:
-    cases = [
-        Case("swiglu 16384x14336", "timed", {"rows": 16384, "width": 14336}),
-        Case("geglu 16384x6912", "timed", {"rows": 16384, "width": 6912, "activation": GELU_TANH}),
-    ]
-    for name, activation in (("silu", SILU), ("gelu tanh", GELU_TANH), ("gelu", GELU)):
-        some: dict[str, Any] = {"rows": range(100, 900), "width": range(8, 6000, 8), "activation": activation}
-        odd = some | {"width": range(1, 3000, 2)}
-        cases += [
-            Case(name, "parity", some),
-            Case(f"{name} halves", "parity", some | {"halves": True, "dtype": torch.float16}),
-            Case(f"{name} odd halves", "parity", odd | {"halves": True, "batch": 2}),
-            Case(f"{name} float32", "parity", odd | {"dtype": torch.float32}, "ragged"),
-            Case(f"{name} saturated", "parity", odd | {"spread": 100.0, "rows": 3}, "misaligned"),
-            Case(f"{name} frozen gate", "parity", some, "expanded", frozen=("gate",)),
-            Case(f"{name} frozen up", "parity", some | {"width": 8}, "transposed", frozen=("up",)),
-        ]
-        cases += [
-            Case(
-                f"{name} {halves}", "common", {"rows": 4096, "width": 8192, "activation": activation, "halves": halves}
-            )
-            for halves in (False, True)
-        ]
-    return [
-        *cases,
-        Case("past 2^31", "parity", {"rows": 2**18 + 1, "width": 8192}, pieces=16),
-        Case("past 2^31, halves", "parity", {"rows": 2**17 + 9, "width": 8192, "halves": True}, pieces=16),
-    ]
-
-
 _run = register(
     Op(
         name="glu",
@@ -162,12 +128,12 @@ _run = register(
         results=1,
         check=_check,
         domains={"activation": among(ACTIVATIONS.values())},
-        fallback=lambda a: (_activate(a.gate, a.activation) * a.up,),
+        fallback=lambda a: (activate(a.gate, a.activation) * a.up,),
         expression=_forward,
         classes={"silu": "SiLU, on rows of any width", "gelu": "either form of GELU, on rows of any width"},
         classify=_classify,
         example=_example,
-        cases=_cases(),
+        load_cases=cases_in("glu"),
         layouts={prefix + name: rows for name in ("gate", "up", "output") for prefix in ("", "grad_")},
     )
 )

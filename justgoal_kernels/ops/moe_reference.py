@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..runtime.definition import Tensors
 from .common import compute_dtype
-from .glu import activate, slope
+from .glu import activate, derivative
 
 GPT_OSS = 3
 
@@ -80,7 +80,7 @@ def _through_gate(grad: Tensor, projected: Tensor, a: Backward) -> Tensor:
         for_gate = (gate <= a.limit) * sigmoid * (1 + a.alpha * x * (1 - sigmoid)) * (up.clamp(-a.limit, a.limit) + 1)
         for_up = (up.abs() <= a.limit) * x * sigmoid
     else:
-        for_gate, for_up = slope(gate, a.activation) * up, activate(gate, a.activation)
+        for_gate, for_up = derivative(gate, a.activation) * up, activate(gate, a.activation)
     return torch.stack([grad * for_gate, grad * for_up], 2 if a.interleaved else 1).reshape(projected.shape)
 
 

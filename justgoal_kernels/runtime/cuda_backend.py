@@ -17,9 +17,10 @@ from . import cache
 from .cache import Binary
 from .cubin import function_sections
 from .errors import KernelError
-from .files import CSRC, cache_dir, locked, read_text
-from .fingerprint import cuda_tokens, digest, headers_of
+from .files import cache_dir, locked, read_text, write_atomically
+from .fingerprint import digest, file_hash
 from .plan import Number, Param, Step, Tiles, View, pointer
+from .sources import headers_of
 
 _TYPES = {torch.bfloat16: "bf16", torch.float16: "f16", torch.float32: "float", torch.int32: "int", torch.int64: "i64"}
 _TYPES |= dict.fromkeys((torch.float8_e4m3fn, torch.float8_e5m2), "unsigned char")
@@ -31,8 +32,15 @@ class CudaSource:
 
     def __init__(self, path: Path) -> None:
         self.path, self.text = path, read_text(path)
-        self.headers = headers_of(self.text)
-        self.hash = digest(cuda_tokens("\n".join([self.text, *self.headers.values()])))
+        self.headers = headers_of(path, self.text)
+        named = {"": self.text, **self.headers}
+        self.hash = digest(f"{name} {file_hash('.cu', text)}" for name, text in named.items())
+
+    def write_headers(self, folder: Path) -> Path:
+        """Returns the folder to search for them, for a compiler that reads files."""
+        for name, text in self.headers.items():
+            write_atomically(folder / self.hash / name, text.encode())
+        return folder / self.hash
 
 
 def _param(value: Any) -> Param:
@@ -159,7 +167,8 @@ def build_ahead(programs: Iterable[CudaProgram], ninja: str, nvcc: str, jobs: in
         folder.mkdir(parents=True, exist_ok=True)
         for key, program in missing.items():
             (folder / f"{key}.cu").write_text(program.text, encoding="utf-8")
-            flags = ["-std=c++17", f"-gencode=arch=compute_{program.arch},code=sm_{program.arch}", f"-I{CSRC}"]
+            headers = program.source.write_headers(folder.absolute())
+            flags = ["-std=c++17", f"-gencode=arch=compute_{program.arch},code=sm_{program.arch}", f"-I{headers}"]
             lines.append(f"build {key}.cubin: nvcc {key}.cu")
             lines.append("  nvcc = " + shlex.quote(nvcc).replace("$", "$$"))
             lines.append("  flags = " + shlex.join(flags).replace("$", "$$"))

@@ -128,7 +128,7 @@ class Op:
     classes: Mapping[str, str]  # shape classes, each with a description
     classify: Callable[[Any], str]  # a key of `classes`, or else the reason why the call is in none
     example: Callable[..., Any]  # (Draw, **Case.params) -> the forward's inputs
-    cases: Sequence[Case]
+    load_cases: Callable[[], Sequence[Case]]
     # How kernels see a tensor: a view of it, or None to have it copied first. The default is `dense`.
     layouts: Mapping[str, Layout] = field(default_factory=dict)
     # Classes that stay with torch's fused kernel on a card where ours have not been timed.
@@ -143,6 +143,10 @@ class Op:
     # or None for a call that is not of this kind. One plan then serves a range of lengths.
     growing_axes: Mapping[str, int] = field(default_factory=dict)
     growing_length: Callable[[Any], int | None] = lambda args: None
+
+    @functools.cached_property
+    def cases(self) -> Sequence[Case]:
+        return self.load_cases()
 
     @property
     def specs(self) -> dict[str, Spec]:

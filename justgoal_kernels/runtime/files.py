@@ -101,8 +101,8 @@ def read_text(path: Path) -> str:
         return path.read_text(encoding="utf-8-sig")
 
 
-def write_record(path: Path, record: Any) -> None:
-    """Writes JSON with one line per entry of the first two levels, so that diffs stay short."""
+def record_text(record: Any) -> str:
+    """JSON with one line per entry of the first two levels, so that diffs stay short."""
 
     def render(value: Any, depth: int) -> str:
         if depth == 2 or not isinstance(value, dict) or not value:
@@ -111,4 +111,8 @@ def write_record(path: Path, record: Any) -> None:
         lines = [f"{indent}  {json.dumps(key)}: {render(item, depth + 1)}" for key, item in value.items()]
         return "{\n" + ",\n".join(lines) + f"\n{indent}}}"
 
-    write_atomically(path, (render(record, 0) + "\n").encode())
+    return render(record, 0) + "\n"
+
+
+def write_record(path: Path, record: Any) -> None:
+    write_atomically(path, record_text(record).encode())

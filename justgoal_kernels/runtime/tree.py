@@ -1,11 +1,12 @@
-"""Kernels on disk: `<tree>/<op>/<arch>/<name>.py`, an optional `.cu`, and the evidence in `.json`."""
+"""Kernels on disk: the entry point `<tree>/<op>/<arch>/<name>.py`, and its evidence in `.json`."""
 
+import contextlib
 import functools
-import linecache
+import json
 import os
-import sys
-import uuid
+import shlex
 import warnings
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
@@ -13,15 +14,16 @@ from typing import Annotated, Any, Literal
 
 from typing_extensions import NotRequired, TypedDict
 
-from . import records
+from . import records, swap
 from .definition import OPS
 from .errors import KernelError, UsageError
-from .files import GENERATED, read_text
-from .fingerprint import source_hash
+from .files import GENERATED, locked, read_bytes
 from .records import NOT_EMPTY, Count, NonNegative, Positive
 from .shapes import Shape, inputs_of
+from .sources import import_kernel, is_entry_point, read_source
 
-EVIDENCE_FORMAT = 1
+EVIDENCE_FORMAT = 2
+LEDGER = "ledger.jsonl"
 
 # Of one case, in microseconds.
 Timing = TypedDict(
@@ -49,6 +51,18 @@ class Machine(TypedDict):
     triton: NotRequired[str]
 
 
+class Behaviour(TypedDict):
+    """gate/behaviour.py makes it."""
+
+    toolchain: dict[str, str]
+    card: tuple[int, int, int]  # a `Target` without its name
+    seed: int
+    reference: str
+    cases: str
+    bounds: str
+    classes: dict[str, dict[str, str]]
+
+
 class Evidence(TypedDict):
     """What is read of it. docs/kernels.md describes every key."""
 
@@ -58,25 +72,12 @@ class Evidence(TypedDict):
     hashes: Hashes
     machine: Machine
     times: dict[str, Timing]
+    behaviour: NotRequired[Behaviour]
+    admitted: NotRequired[str]
     origin: NotRequired[dict[str, str | None]]
     compiled: NotRequired[dict[str, Resources]]
     shape: NotRequired[Shape]
     signatures: NotRequired[list[str]]
-
-
-def read_sources(path: Path) -> tuple[str, str | None]:
-    cuda = path.with_suffix(".cu")
-    return read_text(path), read_text(cuda) if cuda.exists() else None
-
-
-def import_kernel(path: Path) -> ModuleType:
-    """Runs the file as it is now: bytecode is not cached, and the module's name is its own."""
-    module = ModuleType(f"justgoal_kernel_{uuid.uuid4().hex}")
-    module.__file__ = str(path)
-    sys.modules[module.__name__] = module
-    linecache.checkcache(str(path))  # Triton reads a function's source through it
-    exec(compile(read_text(path), path, "exec"), module.__dict__)
-    return module
 
 
 @dataclass(frozen=True, eq=False)
@@ -94,8 +95,21 @@ class Kernel:
         return str(label.relative_to(GENERATED) if label.is_relative_to(GENERATED) else label)
 
     @property
+    def name(self) -> str:
+        """Of its entry point, in its tree."""
+        return str(self.path.relative_to(self.path.parents[2]))
+
+    @property
     def hash(self) -> str:
         return self.evidence["hashes"]["source"]
+
+    @property
+    def admitted(self) -> str:
+        """The hash under which it passed the gate. It stays through edits that keep the evidence."""
+        return self.evidence.get("admitted", self.hash)
+
+    def has_hash(self, source: str | None) -> bool:
+        return source in (self.hash, self.admitted)
 
     @property
     def shape(self) -> Any:
@@ -105,21 +119,62 @@ class Kernel:
     @property
     def key(self) -> str:
         """What `jg verify` files its results under. One source may serve several recorded shapes."""
-        return f"{self.hash} {self.evidence['classes'][0]}" if self.shape else self.hash
+        return f"{self.admitted} {self.evidence['classes'][0]}" if self.shape else self.admitted
 
     def serves(self, spec: str, shape_class: str) -> bool:
         return self.evidence["spec"] == spec and shape_class in self.evidence["classes"]
 
     @functools.cached_property
     def module(self) -> ModuleType:
-        if source_hash(*read_sources(self.path)) != self.hash:
+        if read_source(self.path).hash != self.hash:
             raise KernelError("its source has changed since it passed the gate")
         return import_kernel(self.path)
 
 
+def _is_old(where: Path) -> bool:
+    try:
+        record = json.loads(read_bytes(where))
+    except (UsageError, ValueError, RecursionError):
+        return False
+    return isinstance(record, dict) and record.get("format") == 1
+
+
+def old_evidence(tree: Path) -> list[Path]:
+    """The tree's evidence files of release 0.1.0."""
+    return [where for op in OPS for where in sorted((tree / op).glob("*/*.json")) if _is_old(where)]
+
+
+def _migration_needed(tree: Path) -> UsageError:
+    return UsageError(f"{tree} holds kernels of release 0.1.0; run `jg migrate {shlex.quote(str(tree))}`")
+
+
+def require_migrated(tree: Path) -> None:
+    if old_evidence(tree):
+        raise _migration_needed(tree)
+
+
+@contextlib.contextmanager
+def locked_tree(tree: Path) -> Iterator[None]:
+    """For writers. It first completes the work of one that was killed."""
+    with locked(tree / LEDGER):
+        swap.recover(tree)
+        yield
+
+
+def kernel_paths(tree: Path, op: str) -> list[Path]:
+    """The op's entry points. Its other files are what those import."""
+    paths = sorted((tree / op).glob("*/*.py"))
+    return [p for p in paths if is_entry_point(str(p.relative_to(tree))) or p.with_suffix(".json").exists()]
+
+
 def read_kernel(path: Path) -> Kernel:
-    where = path.with_suffix(".json")
-    evidence, op = records.read(where, Evidence, EVIDENCE_FORMAT), OPS.get(path.parents[1].name)
+    where, op = path.with_suffix(".json"), OPS.get(path.parents[1].name)
+    try:
+        evidence = records.read(where, Evidence, EVIDENCE_FORMAT)
+    except UsageError:
+        if _is_old(where):
+            raise _migration_needed(path.parents[2]) from None
+        raise
     try:
         if op and evidence["spec"] not in op.specs:
             raise UsageError(f"{op.name} has no {evidence['spec']}")
@@ -136,7 +191,7 @@ def read_tree(tree: Path, op: str) -> list[Kernel]:
     One without readable evidence is left out, with a warning.
     """
     kernels = []
-    for path in sorted((tree / op).glob("*/*.py")):
+    for path in kernel_paths(tree, op):
         try:
             kernels.append(read_kernel(path))
         except UsageError as error:

@@ -16,7 +16,7 @@ import torch
 
 from justgoal_kernels.runtime.cache import key_of
 from justgoal_kernels.runtime.cuda_backend import CudaProgram
-from justgoal_kernels.runtime.files import CSRC, cache_dir
+from justgoal_kernels.runtime.files import cache_dir
 from justgoal_kernels.runtime.plan import Tiles
 from justgoal_kernels.runtime.triton_backend import TritonProgram
 
@@ -41,9 +41,14 @@ def _compiler(text, *flags):
 
 
 @functools.cache
-def _load(text, name):
+def _headers(source):
+    return source.write_headers(cache_dir() / "emulated" / "headers")
+
+
+@functools.cache
+def _load(text, name, headers):
     """The function that runs the kernel, and the size of its clusters."""
-    text = _compiler(text, "-E", "-P", "-w", f"-I{CSRC}")
+    text = _compiler(text, "-E", "-P", "-w", f"-I{headers}")
     cluster = re.search(rf"__cluster_dims__\((\d+)[^;{{]*\b{name}\(", text)
     source = f'#include "instructions.h"\n{translate(text)}{_ENTRY.format(name=name)}'
     path = cache_dir() / "emulated" / key_of(source, [each.read_text() for each in sorted(FOLDER.glob("*.h"))])
@@ -78,7 +83,7 @@ class _Kernel:
 
     def run(self, values):
         program = self.program
-        function, cluster = _load(program.text, program.name)
+        function, cluster = _load(program.text, program.name, _headers(program.source))
         assert program.grid[1:] == (1, 1) and program.grid[0] % cluster == 0
         firsts = [each[0] if isinstance(each, tuple) else each for each in values]
         storages = [each.untyped_storage() for each in firsts if isinstance(each, torch.Tensor)]

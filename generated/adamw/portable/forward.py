@@ -88,9 +88,19 @@ def address(entry, like, first):
 
 @triton.jit(do_not_specialize=["count"])
 def adamw_update(
-    table, factors, like, grad_scale, found_inf, count, sign, rate1, rate2, eps,
-    TILE: tl.constexpr, STOCHASTIC: tl.constexpr,
-):  # fmt: skip
+    table,
+    factors,
+    like,
+    grad_scale,
+    found_inf,
+    count,
+    sign,
+    rate1,
+    rate2,
+    eps,
+    TILE: tl.constexpr,
+    STOCHASTIC: tl.constexpr,
+):
     """`like` holds a pointer of each list's type."""
     if found_inf is not None:
         if tl.load(found_inf) != 0.0:
@@ -105,9 +115,11 @@ def adamw_update(
     first = (tl.program_id(0) - tl.load(row + 6)) * TILE
     left, index = tl.load(row + 5) - first, tl.arange(0, TILE)
     pointers = (
-        address(row, like[0], first), address(row + 1, like[1], first),
-        address(row + 2, like[2], first), address(row + 3, like[3], first),
-    )  # fmt: skip
+        address(row, like[0], first),
+        address(row + 1, like[1], first),
+        address(row + 2, like[2], first),
+        address(row + 3, like[3], first),
+    )
     if left >= TILE:
         update(pointers, index, None, factors, first, grad_factor, rate1, rate2, eps, STOCHASTIC)
     else:
@@ -121,10 +133,23 @@ def supports() -> str | None:
 
 
 def launch(
-    params: list[Tensor], grads: list[Tensor], exp_avgs: list[Tensor], exp_avg_sqs: list[Tensor], steps: list[Tensor],
-    lr_tensor: Tensor | None, grad_scale: Tensor | None, found_inf: Tensor | None, maximize: bool, stochastic: bool,
-    salt: int, lr: float, rate1: float, rate2: float, eps: float, weight_decay: float,
-) -> None:  # fmt: skip
+    params: list[Tensor],
+    grads: list[Tensor],
+    exp_avgs: list[Tensor],
+    exp_avg_sqs: list[Tensor],
+    steps: list[Tensor],
+    lr_tensor: Tensor | None,
+    grad_scale: Tensor | None,
+    found_inf: Tensor | None,
+    maximize: bool,
+    stochastic: bool,
+    salt: int,
+    lr: float,
+    rate1: float,
+    rate2: float,
+    eps: float,
+    weight_decay: float,
+) -> None:
     rows, tiles = [], 0
     for tensors in zip(params, grads, exp_avgs, exp_avg_sqs, steps, strict=True):
         rows.append((*tensors, len(tensors[0]), tiles))
@@ -138,6 +163,19 @@ def launch(
     numbers = (count, salt, lr, rate1, rate2, weight_decay)
     run_triton(adamw_prepare, cdiv(count, 32), table, factors, lr_tensor, found_inf, *numbers, BLOCK=32, num_warps=1)
     run_triton(
-        adamw_update, tiles, table, factors, rows[0][:4], grad_scale, found_inf, count, -1.0 if maximize else 1.0,
-        rate1, rate2, eps, TILE=TILE, STOCHASTIC=stochastic, num_warps=WARPS,
-    )  # fmt: skip
+        adamw_update,
+        tiles,
+        table,
+        factors,
+        rows[0][:4],
+        grad_scale,
+        found_inf,
+        count,
+        -1.0 if maximize else 1.0,
+        rate1,
+        rate2,
+        eps,
+        TILE=TILE,
+        STOCHASTIC=stochastic,
+        num_warps=WARPS,
+    )

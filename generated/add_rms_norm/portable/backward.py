@@ -8,18 +8,17 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from justgoal_kernels.launch import run_triton, scratch
-from justgoal_kernels.triton_lib import (
+from generated._shared.common.pdl import pdl_options, wait_for_previous_kernel
+from generated._shared.rows.tiles import (
     add_shares,
     load_scale,
-    overlap,
     persistent,
     row_stride,
     row_tile,
     row_tiling,
     store_share,
-    wait_for_previous_kernel,
 )
+from justgoal_kernels.launch import run_triton, scratch
 
 TILE = 2048  # elements per step, unless one row has more
 PER_THREAD = 16
@@ -29,11 +28,25 @@ STAGES = 3
 
 @triton.jit(do_not_specialize=["count"])
 def add_rms_norm_backward(
-    grad_output, grad_total, total, weight, rstd, outputs, shares, count,
-    output_stride: tl.int64, total_stride: tl.int64, stride: tl.int64, offset,
-    WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, STAGES: tl.constexpr, OVERLAP: tl.constexpr,
-):  # fmt: skip
-    wait_for_previous_kernel(OVERLAP, LET_NEXT_START=True)
+    grad_output,
+    grad_total,
+    total,
+    weight,
+    rstd,
+    outputs,
+    shares,
+    count,
+    output_stride: tl.int64,
+    total_stride: tl.int64,
+    stride: tl.int64,
+    offset,
+    WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    STAGES: tl.constexpr,
+    PDL: tl.constexpr,
+):
+    wait_for_previous_kernel(PDL, LET_NEXT_START=True)
     scale = load_scale(weight, tl.arange(0, COLUMNS)[None, :], offset, WIDTH)
     share, tiles = tl.zeros((ROWS, COLUMNS), tl.float32), tl.cdiv(count, ROWS)
     for step in tl.range(tl.program_id(0), tiles, tl.num_programs(0), num_stages=STAGES):
@@ -58,15 +71,33 @@ def supports() -> str | None:
 
 
 def launch(
-    grad_output: Tensor | None, grad_total: Tensor | None, total: Tensor, weight: Tensor | None, rstd: Tensor,
-    weight_offset: float, grad_input: Tensor | None, grad_residual: Tensor | None, grad_weight: Tensor | None,
-) -> None:  # fmt: skip
+    grad_output: Tensor | None,
+    grad_total: Tensor | None,
+    total: Tensor,
+    weight: Tensor | None,
+    rstd: Tensor,
+    weight_offset: float,
+    grad_input: Tensor | None,
+    grad_residual: Tensor | None,
+    grad_weight: Tensor | None,
+) -> None:
     matrices, tiling = (grad_output, grad_total, total), row_tiling(total.shape[1], TILE, PER_THREAD)
     programs, stages = persistent(tiling, len(total), 3 * total.itemsize, WARPS_PER_SM, STAGES)
     shares = None if grad_weight is None else scratch(programs, total.shape[1])
     outputs = [output for output in (grad_input, grad_residual) if output is not None]
     run_triton(
-        add_rms_norm_backward, programs, *matrices, weight, rstd, outputs, shares,
-        len(total), *map(row_stride, matrices), weight_offset, STAGES=stages, **tiling, **overlap(),
-    )  # fmt: skip
+        add_rms_norm_backward,
+        programs,
+        *matrices,
+        weight,
+        rstd,
+        outputs,
+        shares,
+        len(total),
+        *map(row_stride, matrices),
+        weight_offset,
+        STAGES=stages,
+        **tiling,
+        **pdl_options(),
+    )
     add_shares((shares, grad_weight))

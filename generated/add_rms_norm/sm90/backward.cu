@@ -1,6 +1,9 @@
+// All warps do the same. Each thread streams its own columns through a cp.async pipeline, which needs no barrier.
+// A row's threads meet in its sums, whose slots alternate. Both kernels are launched with PDL.
+//
 // Macros: those of rows.cuh; the type WEIGHT; STAGES in the ring.
-#include "rms_backward.cuh"
-#include "row_ring.cuh"
+#include "_shared/rows/rms_backward.cuh"
+#include "_shared/rows/row_ring.cuh"
 
 extern "C" __global__ void __launch_bounds__(THREADS, 1) add_rms_norm_backward(
     const INPUT* grad_output, const INPUT* grad_total, const INPUT* total, const Pack<WEIGHT, N>* weight,
@@ -19,9 +22,9 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) add_rms_norm_backward(
     Data packs[3][PACKS];
     float r[1];
     ring.read(packs, r);
-    const float sum = group_sum<GROUP>(rms_gather(packs[0], packs[1], scale, r[0], share), slots[phase]);
+    const float sum = group_sum<GROUP>(rms_reduce_row(packs[0], packs[1], scale, r[0], share), slots[phase]);
     if (grad_residual && row >= 0)
-      rms_scatter(grad_residual + row * ROW_PACKS, packs[0], packs[1], packs[2], scale, r[0], sum);
+      rms_store_row(grad_residual + row * ROW_PACKS, packs[0], packs[1], packs[2], scale, r[0], sum);
     ring.advance();  // only now has every pack been used, so that the stage is free
   }
   store_share(shares, share, ring.stages());

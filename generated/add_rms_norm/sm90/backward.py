@@ -6,8 +6,9 @@ gradient.
 
 from torch import Tensor
 
+from generated._shared.rows.hopper import ring_options, row_group
+from generated._shared.rows.tiles import row_stride
 from justgoal_kernels.launch import CudaFile, cdiv, scratch, target
-from justgoal_kernels.triton_lib import ring_options, row_group, row_stride
 
 PACKS = 2  # of 16 bytes, per thread
 BLOCK = 256  # threads, unless one row needs more
@@ -21,9 +22,15 @@ def supports() -> str | None:
 
 
 def launch(
-    grad_output: Tensor | None, grad_total: Tensor | None, total: Tensor, weight: Tensor | None, rstd: Tensor,
-    weight_offset: float, grad_residual: Tensor | None, grad_weight: Tensor | None,
-) -> None:  # fmt: skip
+    grad_output: Tensor | None,
+    grad_total: Tensor | None,
+    total: Tensor,
+    weight: Tensor | None,
+    rstd: Tensor,
+    weight_offset: float,
+    grad_residual: Tensor | None,
+    grad_weight: Tensor | None,
+) -> None:
     options = ring_options(total, row_group(total, PACKS, BLOCK, 512), 3, 1, STAGES)
     options |= {"WEIGHT": (total if weight is None else weight).dtype, "overlap": True}
     blocks = min(cdiv(len(total), options["ROWS"]), target().sm_count)

@@ -13,49 +13,61 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from justgoal_kernels.launch import cdiv, run_triton, scratch, tiles
-from justgoal_kernels.triton_lib import (
-    LOG2E,
-    exp,
-    is_additive,
+from generated._shared.common.arithmetic import LOG2E, exp, tanh
+from generated._shared.heads.tiles import load_rows, matrices, padded, store_rows
+from generated.attention.portable.masks import is_additive, load_bias, mask_bits, mask_tiles, start_walk, take_step
+from generated.attention.portable.tiles import (
+    Tiling,
     is_hopper,
-    load_bias,
-    load_rows,
-    mask_bits,
     mask_edges,
-    mask_tiles,
-    matrices,
-    padded,
     row_spans,
     schedule,
     section_size,
-    start_walk,
-    store_rows,
-    take_step,
-    tanh,
     tile_span,
 )
+from justgoal_kernels.launch import cdiv, run_triton, scratch, tiles
 
-# By tile width: (rows held, rows per step, warps, stages) for the query pass, then for the key pass. With a third
+# By tile width: the query pass, then the KV pass. With a third
 # entry, the value gradient has a pass of its own, since both accumulators would not fit in registers.
 HOPPER = {
-    64: [(64, 64, 4, 3), (64, 64, 4, 3)],
-    128: [(128, 64, 8, 3), (64, 64, 4, 2)],
-    256: [(128, 32, 8, 3), (128, 32, 8, 3), (128, 32, 8, 4)],
-    512: [(64, 32, 8, 1), (64, 32, 8, 1), (64, 32, 8, 2)],
+    64: [Tiling(rows=64, step=64, warps=4, stages=3), Tiling(rows=64, step=64, warps=4, stages=3)],
+    128: [Tiling(rows=128, step=64, warps=8, stages=3), Tiling(rows=64, step=64, warps=4, stages=2)],
+    256: [
+        Tiling(rows=128, step=32, warps=8, stages=3),
+        Tiling(rows=128, step=32, warps=8, stages=3),
+        Tiling(rows=128, step=32, warps=8, stages=4),
+    ],
+    512: [
+        Tiling(rows=64, step=32, warps=8, stages=1),
+        Tiling(rows=64, step=32, warps=8, stages=1),
+        Tiling(rows=64, step=32, warps=8, stages=2),
+    ],
 }
-HOPPER_EXTRAS = HOPPER | {128: [(64, 64, 4, 2), (128, 64, 8, 3)]}
+HOPPER_EXTRAS = HOPPER | {
+    128: [Tiling(rows=64, step=64, warps=4, stages=2), Tiling(rows=128, step=64, warps=8, stages=3)]
+}
 HOPPER_ADDITIVE = HOPPER | {
-    64: [(64, 32, 4, 4), (64, 64, 4, 2)],
-    128: [(128, 64, 8, 2), (128, 32, 8, 3)],
-    256: [(128, 32, 8, 2)] * 3,
+    64: [Tiling(rows=64, step=32, warps=4, stages=4), Tiling(rows=64, step=64, warps=4, stages=2)],
+    128: [Tiling(rows=128, step=64, warps=8, stages=2), Tiling(rows=128, step=32, warps=8, stages=3)],
+    256: [Tiling(rows=128, step=32, warps=8, stages=2)] * 3,
 }
-HOPPER_FEW = [(16, 64, 4, 4), (64, 16, 4, 3)]  # up to 16 queries against more keys, at widths up to 128
+HOPPER_FEW = [
+    Tiling(rows=16, step=64, warps=4, stages=4),
+    Tiling(rows=64, step=16, warps=4, stages=3),
+]  # up to 16 queries against more keys, at widths up to 128
 SMALL = {  # within 99 KiB
-    64: [(64, 64, 4, 2), (64, 32, 4, 2)],
-    128: [(64, 32, 4, 2), (64, 32, 4, 2)],
-    256: [(64, 16, 4, 2), (64, 16, 4, 2), (64, 32, 4, 2)],
-    512: [(16, 16, 4, 1), (16, 16, 4, 1), (16, 16, 4, 1)],
+    64: [Tiling(rows=64, step=64, warps=4, stages=2), Tiling(rows=64, step=32, warps=4, stages=2)],
+    128: [Tiling(rows=64, step=32, warps=4, stages=2), Tiling(rows=64, step=32, warps=4, stages=2)],
+    256: [
+        Tiling(rows=64, step=16, warps=4, stages=2),
+        Tiling(rows=64, step=16, warps=4, stages=2),
+        Tiling(rows=64, step=32, warps=4, stages=2),
+    ],
+    512: [
+        Tiling(rows=16, step=16, warps=4, stages=1),
+        Tiling(rows=16, step=16, warps=4, stages=1),
+        Tiling(rows=16, step=16, warps=4, stages=1),
+    ],
 }
 SWAMPED = tl.constexpr(-(2.0**14))
 
@@ -63,14 +75,14 @@ SWAMPED = tl.constexpr(-(2.0**14))
 @triton.jit
 def _weights(scores, lse, factor, softcap, added, base, words, place, entry, first, edges):
     """The softmax weights, and the derivative of the cap."""
-    slope = 1.0
+    derivative = 1.0
     if softcap is not None:
         scores = tanh(scores * softcap)
-        slope = 1.0 - scores * scores
+        derivative = 1.0 - scores * scores
     if added is not None:
         scores, factor = scores * factor + added - base, 1.0
     scores = mask_edges(mask_bits(scores, words, *place, entry), first, *edges)
-    return tl.exp2(scores * (factor * LOG2E) - lse), slope
+    return tl.exp2(scores * (factor * LOG2E) - lse), derivative
 
 
 @triton.jit
@@ -106,11 +118,36 @@ def _load_stats(stats, index, first, SIZE: tl.constexpr):
     do_not_specialize=["spans", "lists", "words", "bias", "end", "heads", "group", "length", "key_length", "section"]
 )
 def attention_backward_queries(
-    query, key, value, output, grad_output, lse, grad_lse, spans, lists, words, bias, grad_query, stats, pitch, end,
-    heads, group, length, key_length, section, scale, factor, softcap,
-    DIM: tl.constexpr, VALUE_DIM: tl.constexpr, WIDTH: tl.constexpr, VALUE_WIDTH: tl.constexpr,
-    QUERIES: tl.constexpr, KEYS: tl.constexpr,
-):  # fmt: skip
+    query,
+    key,
+    value,
+    output,
+    grad_output,
+    lse,
+    grad_lse,
+    spans,
+    lists,
+    words,
+    bias,
+    grad_query,
+    stats,
+    pitch,
+    end,
+    heads,
+    group,
+    length,
+    key_length,
+    section,
+    scale,
+    factor,
+    softcap,
+    DIM: tl.constexpr,
+    VALUE_DIM: tl.constexpr,
+    WIDTH: tl.constexpr,
+    VALUE_WIDTH: tl.constexpr,
+    QUERIES: tl.constexpr,
+    KEYS: tl.constexpr,
+):
     n_tiles = tl.cdiv(length, QUERIES)
     index, tile = schedule(n_tiles, section)
     batch, head = index // heads, index % heads
@@ -152,11 +189,11 @@ def attention_backward_queries(
             k = load_rows(key, batch, head // group, at, key_length, KEYS, DIM, WIDTH)
             v = load_rows(value, batch, head // group, at, key_length, KEYS, VALUE_DIM, VALUE_WIDTH)
             added = None if bias is None else load_bias(bias, batch, head, first, at, length, key_length, QUERIES, KEYS)
-            weights, slope = _weights(
+            weights, derivative = _weights(
                 tl.dot(q, k.T), row_lse[:, None], factor, softcap, added, base, words, place, entry, at, edges
             )
             grad_weights = tl.dot(grad, v.T)
-            total = tl.dot((weights * (grad_weights - delta[:, None]) * slope).to(k.dtype), k, total)
+            total = tl.dot((weights * (grad_weights - delta[:, None]) * derivative).to(k.dtype), k, total)
             entry = following
         store_rows(grad_query, batch, head, first, length, tl.where((low < high)[:, None], total * scale, 0.0), DIM)
 
@@ -165,11 +202,34 @@ def attention_backward_queries(
     do_not_specialize=["spans", "lists", "words", "bias", "end", "key_heads", "length", "key_length", "section"]
 )
 def attention_backward_keys(
-    query, key, value, grad_output, lse, stats, end, spans, lists, words, bias, grad_key, grad_value,
-    key_heads, length, key_length, section, scale, factor, softcap,
-    DIM: tl.constexpr, VALUE_DIM: tl.constexpr, WIDTH: tl.constexpr, VALUE_WIDTH: tl.constexpr, GROUP: tl.constexpr,
-    QUERIES: tl.constexpr, KEYS: tl.constexpr,
-):  # fmt: skip
+    query,
+    key,
+    value,
+    grad_output,
+    lse,
+    stats,
+    end,
+    spans,
+    lists,
+    words,
+    bias,
+    grad_key,
+    grad_value,
+    key_heads,
+    length,
+    key_length,
+    section,
+    scale,
+    factor,
+    softcap,
+    DIM: tl.constexpr,
+    VALUE_DIM: tl.constexpr,
+    WIDTH: tl.constexpr,
+    VALUE_WIDTH: tl.constexpr,
+    GROUP: tl.constexpr,
+    QUERIES: tl.constexpr,
+    KEYS: tl.constexpr,
+):
     index, tile = schedule(tl.cdiv(key_length, KEYS), section)
     batch, head = index // key_heads, index % key_heads
     first = tile * KEYS  # early keys are seen by the most queries
@@ -194,14 +254,16 @@ def attention_backward_keys(
             columns = at + tl.arange(0, QUERIES)[None, :]
             base = _base(tl.load(lse + (index * GROUP + member).to(tl.int64) * length + columns, columns >= 0, 0.0))
         place, edges = (batch, head * GROUP + member, tile), (low, high, all_low, all_high)
-        weights, slope = _weights(tl.dot(k, q.T), row_lse, factor, softcap, added, base, words, place, entry, at, edges)
+        weights, derivative = _weights(
+            tl.dot(k, q.T), row_lse, factor, softcap, added, base, words, place, entry, at, edges
+        )
         # In this order, each product runs while the elementwise work for the next is done.
         if grad_key is not None:
             grad_weights = tl.dot(v, grad.T)
         if grad_value is not None:
             value_total = tl.dot(weights.to(grad.dtype), grad, value_total)
         if grad_key is not None:
-            key_total = tl.dot((weights * (grad_weights - delta) * slope).to(q.dtype), q, key_total)
+            key_total = tl.dot((weights * (grad_weights - delta) * derivative).to(q.dtype), q, key_total)
         entry = following
     seen = (low < high)[:, None]
     if grad_key is not None:
@@ -271,14 +333,33 @@ def launch(
     n_tiles = cdiv(length, queries)
     spans = row_spans(length, key_length, left, right, bottom_right, document_ids, cu_seq_q, cu_seq_k)
     run_triton(
-        attention_backward_queries, batch * heads * n_tiles,
-        matrices(query, queries), matrices(key, keys), matrices(value, keys),
-        matrices(output, queries, tma=False), matrices(grad_output, queries), lse, grad_lse, spans,
+        attention_backward_queries,
+        batch * heads * n_tiles,
+        matrices(query, queries),
+        matrices(key, keys),
+        matrices(value, keys),
+        matrices(output, queries, tma=False),
+        matrices(grad_output, queries),
+        lse,
+        grad_lse,
+        spans,
         *mask_tiles(attn_mask, length, key_length, queries, keys),
-        None if grad_query is None else matrices(grad_query, queries), stats, pitch, end,
-        heads, heads // key_heads, length, key_length, section_size(batch * heads, n_tiles), *scalars,
-        **sizes, QUERIES=queries, KEYS=keys, num_warps=warps, num_stages=stages,
-    )  # fmt: skip
+        None if grad_query is None else matrices(grad_query, queries),
+        stats,
+        pitch,
+        end,
+        heads,
+        heads // key_heads,
+        length,
+        key_length,
+        section_size(batch * heads, n_tiles),
+        *scalars,
+        **sizes,
+        QUERIES=queries,
+        KEYS=keys,
+        num_warps=warps,
+        num_stages=stages,
+    )
     if grad_sinks is not None:
         run_triton(
             attention_backward_sinks,
@@ -303,12 +384,27 @@ def launch(
         n_tiles = cdiv(key_length, keys)
         descriptor = tiles(stats, (1, queries))
         run_triton(
-            attention_backward_keys, batch * key_heads * n_tiles,
-            matrices(query, queries), matrices(key, keys), matrices(value, keys),
-            matrices(grad_output, queries), lse, (descriptor,) if descriptor else (stats, pitch), end, spans,
+            attention_backward_keys,
+            batch * key_heads * n_tiles,
+            matrices(query, queries),
+            matrices(key, keys),
+            matrices(value, keys),
+            matrices(grad_output, queries),
+            lse,
+            (descriptor,) if descriptor else (stats, pitch),
+            end,
+            spans,
             *mask_tiles(attn_mask, key_length, length, keys, queries, heads // key_heads),
             *(None if grad is None else matrices(grad, keys) for grad in grads),
-            key_heads, length, key_length, section_size(batch * key_heads, n_tiles), *scalars,
-            **sizes, GROUP=heads // key_heads, QUERIES=queries, KEYS=keys,
-            num_warps=warps, num_stages=stages,
-        )  # fmt: skip
+            key_heads,
+            length,
+            key_length,
+            section_size(batch * key_heads, n_tiles),
+            *scalars,
+            **sizes,
+            GROUP=heads // key_heads,
+            QUERIES=queries,
+            KEYS=keys,
+            num_warps=warps,
+            num_stages=stages,
+        )

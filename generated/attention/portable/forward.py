@@ -9,47 +9,70 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from justgoal_kernels.launch import cdiv, run_triton
-from justgoal_kernels.triton_lib import (
-    LOG2E,
-    LOWEST,
-    is_additive,
+from generated._shared.common.arithmetic import LOG2E, LOWEST, tanh
+from generated._shared.heads.tiles import load_rows, matrices, padded, store_rows
+from generated.attention.portable.masks import is_additive, load_bias, mask_bits, mask_tiles, start_walk, take_step
+from generated.attention.portable.tiles import (
+    Tiling,
     is_hopper,
-    load_bias,
-    load_rows,
-    mask_bits,
     mask_edges,
-    mask_tiles,
-    matrices,
-    padded,
     row_spans,
     schedule,
     section_size,
     softmax_end,
     softmax_step,
-    start_walk,
-    store_rows,
-    take_step,
-    tanh,
     tile_span,
 )
+from justgoal_kernels.launch import cdiv, run_triton
 
-# (queries, keys, warps, stages) by tile width. Triton keeps a block's warps in step, so on Hopper the softmax overlaps
-# the matrix products only where two blocks share an SM.
-HOPPER = {64: (64, 64, 4, 3), 128: (128, 64, 4, 2), 256: (128, 64, 8, 2), 512: (64, 32, 8, 2)}
-HOPPER_EXTRAS = HOPPER | {128: (64, 64, 4, 3)}
-HOPPER_ADDITIVE = HOPPER | {128: (64, 64, 4, 2), 256: (128, 32, 8, 3)}
-SMALL = {64: (128, 64, 4, 2), 128: (128, 64, 8, 2), 256: (64, 32, 4, 2), 512: (32, 16, 8, 2)}  # within 99 KiB
-SMALL_ADDITIVE = SMALL | {128: (64, 32, 4, 2)}
+# By tile width. Triton keeps a block's warps in step, so on Hopper the softmax overlaps
+# the GEMMs only where two blocks share an SM.
+HOPPER = {
+    64: Tiling(rows=64, step=64, warps=4, stages=3),
+    128: Tiling(rows=128, step=64, warps=4, stages=2),
+    256: Tiling(rows=128, step=64, warps=8, stages=2),
+    512: Tiling(rows=64, step=32, warps=8, stages=2),
+}
+HOPPER_EXTRAS = HOPPER | {128: Tiling(rows=64, step=64, warps=4, stages=3)}
+HOPPER_ADDITIVE = HOPPER | {
+    128: Tiling(rows=64, step=64, warps=4, stages=2),
+    256: Tiling(rows=128, step=32, warps=8, stages=3),
+}
+SMALL = {
+    64: Tiling(rows=128, step=64, warps=4, stages=2),
+    128: Tiling(rows=128, step=64, warps=8, stages=2),
+    256: Tiling(rows=64, step=32, warps=4, stages=2),
+    512: Tiling(rows=32, step=16, warps=8, stages=2),
+}  # within 99 KiB
+SMALL_ADDITIVE = SMALL | {128: Tiling(rows=64, step=32, warps=4, stages=2)}
 
 
 @triton.jit(do_not_specialize=["spans", "lists", "words", "bias", "heads", "group", "length", "key_length", "section"])
 def attention_forward(
-    query, key, value, sinks, spans, lists, words, bias, output, lse,
-    heads, group, length, key_length, section, factor, softcap,
-    DIM: tl.constexpr, VALUE_DIM: tl.constexpr, WIDTH: tl.constexpr, VALUE_WIDTH: tl.constexpr,
-    QUERIES: tl.constexpr, KEYS: tl.constexpr,
-):  # fmt: skip
+    query,
+    key,
+    value,
+    sinks,
+    spans,
+    lists,
+    words,
+    bias,
+    output,
+    lse,
+    heads,
+    group,
+    length,
+    key_length,
+    section,
+    factor,
+    softcap,
+    DIM: tl.constexpr,
+    VALUE_DIM: tl.constexpr,
+    WIDTH: tl.constexpr,
+    VALUE_WIDTH: tl.constexpr,
+    QUERIES: tl.constexpr,
+    KEYS: tl.constexpr,
+):
     n_tiles = tl.cdiv(length, QUERIES)
     index, tile = schedule(n_tiles, section)
     batch, head = index // heads, index % heads
@@ -113,11 +136,29 @@ def launch(
     n_tiles = cdiv(length, queries)
     spans = row_spans(length, key_length, left, right, bottom_right, document_ids, cu_seq_q, cu_seq_k)
     run_triton(
-        attention_forward, batch * heads * n_tiles,
-        matrices(query, queries), matrices(key, keys), matrices(value, keys), sinks, spans,
-        *mask_tiles(attn_mask, length, key_length, queries, keys), matrices(output, queries), lse,
-        heads, heads // key_heads, length, key_length, section_size(batch * heads, n_tiles),
-        softcap or scale, scale / softcap if softcap else None,
-        DIM=dim, VALUE_DIM=value_dim, WIDTH=padded(dim), VALUE_WIDTH=padded(value_dim),
-        QUERIES=queries, KEYS=keys, num_warps=warps, num_stages=stages,
-    )  # fmt: skip
+        attention_forward,
+        batch * heads * n_tiles,
+        matrices(query, queries),
+        matrices(key, keys),
+        matrices(value, keys),
+        sinks,
+        spans,
+        *mask_tiles(attn_mask, length, key_length, queries, keys),
+        matrices(output, queries),
+        lse,
+        heads,
+        heads // key_heads,
+        length,
+        key_length,
+        section_size(batch * heads, n_tiles),
+        softcap or scale,
+        scale / softcap if softcap else None,
+        DIM=dim,
+        VALUE_DIM=value_dim,
+        WIDTH=padded(dim),
+        VALUE_WIDTH=padded(value_dim),
+        QUERIES=queries,
+        KEYS=keys,
+        num_warps=warps,
+        num_stages=stages,
+    )

@@ -9,27 +9,26 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from generated._shared.common.arithmetic import FAR, LOWEST, exp, tanh
+from generated._shared.common.pdl import pdl_options, wait_for_previous_kernel
+from generated._shared.heads.tiles import load_rows, matrices, padded
+from generated.attention.portable.masks import mask_strides
+from generated.attention.portable.tiles import Tiling, is_hopper, row_spans, softmax_end, softmax_step
 from justgoal_kernels.launch import cdiv, next_power_of_2, run_triton, scratch, target
-from justgoal_kernels.triton_lib import (
-    FAR,
-    LOWEST,
-    exp,
-    is_hopper,
-    load_rows,
-    mask_strides,
-    matrices,
-    overlap,
-    padded,
-    row_spans,
-    softmax_end,
-    softmax_step,
-    tanh,
-    wait_for_previous_kernel,
-)
 
-# (most rows, keys, warps, stages) by tile width.
-HOPPER = {64: (64, 64, 4, 3), 128: (64, 64, 4, 3), 256: (32, 32, 4, 3), 512: (16, 32, 4, 2)}
-SMALL = {64: (64, 64, 4, 3), 128: (64, 64, 4, 2), 256: (32, 32, 4, 2), 512: (16, 16, 4, 2)}  # within 99 KiB
+# By tile width. Fewer queries get fewer rows.
+HOPPER = {
+    64: Tiling(rows=64, step=64, warps=4, stages=3),
+    128: Tiling(rows=64, step=64, warps=4, stages=3),
+    256: Tiling(rows=32, step=32, warps=4, stages=3),
+    512: Tiling(rows=16, step=32, warps=4, stages=2),
+}
+SMALL = {
+    64: Tiling(rows=64, step=64, warps=4, stages=3),
+    128: Tiling(rows=64, step=64, warps=4, stages=2),
+    256: Tiling(rows=32, step=32, warps=4, stages=2),
+    512: Tiling(rows=16, step=16, warps=4, stages=2),
+}  # within 99 KiB
 PER_SM = 2  # programs
 PER_SM_MASKED = 8  # more and shorter ones, since they differ in length
 FEWEST_KEYS = 128  # for each program
@@ -63,11 +62,29 @@ def _trim(rows, stride, start, stop, BLOCK: tl.constexpr):
 
 @triton.jit(do_not_specialize=["mask", "spans", "key_heads", "group", "length", "key_length", "splits"])
 def attention_split(
-    query, key, value, mask, spans, partials, key_heads, group, length, key_length, splits, factor, softcap,
-    DIM: tl.constexpr, VALUE_DIM: tl.constexpr, WIDTH: tl.constexpr, VALUE_WIDTH: tl.constexpr,
-    ROWS: tl.constexpr, MASK_ROWS: tl.constexpr, KEYS: tl.constexpr, OVERLAP: tl.constexpr,
-):  # fmt: skip
-    wait_for_previous_kernel(OVERLAP, LET_NEXT_START=True)
+    query,
+    key,
+    value,
+    mask,
+    spans,
+    partials,
+    key_heads,
+    group,
+    length,
+    key_length,
+    splits,
+    factor,
+    softcap,
+    DIM: tl.constexpr,
+    VALUE_DIM: tl.constexpr,
+    WIDTH: tl.constexpr,
+    VALUE_WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+    MASK_ROWS: tl.constexpr,
+    KEYS: tl.constexpr,
+    PDL: tl.constexpr,
+):
+    wait_for_previous_kernel(PDL, LET_NEXT_START=True)
     n_tiles = tl.cdiv(group * length, ROWS)
     tile, split = tl.program_id(0) % n_tiles, tl.program_id(0) // n_tiles % splits
     index = tl.program_id(0) // n_tiles // splits
@@ -114,10 +131,20 @@ def attention_split(
 
 @triton.jit(do_not_specialize=["output", "heads", "length", "splits"])
 def attention_join(
-    partials, sinks, output, lse, heads, length, splits,
-    DIM: tl.constexpr, WIDTH: tl.constexpr, SPLITS: tl.constexpr, BLOCK: tl.constexpr, OVERLAP: tl.constexpr,
-):  # fmt: skip
-    wait_for_previous_kernel(OVERLAP)
+    partials,
+    sinks,
+    output,
+    lse,
+    heads,
+    length,
+    splits,
+    DIM: tl.constexpr,
+    WIDTH: tl.constexpr,
+    SPLITS: tl.constexpr,
+    BLOCK: tl.constexpr,
+    PDL: tl.constexpr,
+):
+    wait_for_previous_kernel(PDL)
     row = tl.program_id(0)
     batch, head = row // length // heads, row // length % heads
     partials += row.to(tl.int64) * splits * (WIDTH + 4)
@@ -169,15 +196,43 @@ def launch(
     partials = scratch(batch * heads * length, splits, width + 4)  # the sum, then the peak and the mass
     mask = None if attn_mask is None else (attn_mask, *mask_strides(attn_mask))
     run_triton(
-        attention_split, n_tiles * splits,
-        *(matrices(tensor, keys, tma=False) for tensor in (query, key, value)), mask, spans, partials,
-        key_heads, group, length, key_length, splits, softcap or scale, scale / softcap if softcap else None,
-        DIM=dim, VALUE_DIM=value_dim, WIDTH=padded(dim), VALUE_WIDTH=width,
-        ROWS=rows, MASK_ROWS=rows if mask and any(mask[2:4]) else 1, KEYS=keys,
-        num_warps=warps, num_stages=stages, **overlap(),
-    )  # fmt: skip
+        attention_split,
+        n_tiles * splits,
+        *(matrices(tensor, keys, tma=False) for tensor in (query, key, value)),
+        mask,
+        spans,
+        partials,
+        key_heads,
+        group,
+        length,
+        key_length,
+        splits,
+        softcap or scale,
+        scale / softcap if softcap else None,
+        DIM=dim,
+        VALUE_DIM=value_dim,
+        WIDTH=padded(dim),
+        VALUE_WIDTH=width,
+        ROWS=rows,
+        MASK_ROWS=rows if mask and any(mask[2:4]) else 1,
+        KEYS=keys,
+        num_warps=warps,
+        num_stages=stages,
+        **pdl_options(),
+    )
     run_triton(
-        attention_join, batch * heads * length,
-        partials, sinks, matrices(output, 1, tma=False), lse, heads, length, splits,
-        DIM=value_dim, WIDTH=width, SPLITS=MOST_SPLITS, BLOCK=min(8192 // width, 32), **overlap(),
-    )  # fmt: skip
+        attention_join,
+        batch * heads * length,
+        partials,
+        sinks,
+        matrices(output, 1, tma=False),
+        lse,
+        heads,
+        length,
+        splits,
+        DIM=value_dim,
+        WIDTH=width,
+        SPLITS=MOST_SPLITS,
+        BLOCK=min(8192 // width, 32),
+        **pdl_options(),
+    )

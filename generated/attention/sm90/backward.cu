@@ -1,14 +1,22 @@
 // One pass of attention's backward; backward.py gives the algorithm.
 //
-// A task holds 128 rows of one side (keys and values if KEY_SIDE, else queries and output gradients), 64 in each of two
+// A task holds 128 rows of one side (keys and values if KV_PASS, else queries and output gradients), 64 in each of two
 // warpgroups, and the other side's rows stream past. It makes the gradient of its OWN keys or queries, of its VALUES,
-// and if FUSED its share of the streamed queries'. In warpgroup 0, warp 0 loads and the others write those shares.
-#include "attention.cuh"
-#include "ordered_sum.cuh"
+// and if FUSED its share of the streamed queries'.
+//
+//   Warp 0           producer    Takes tasks, and loads the held and the streamed tiles by TMA.
+//   Warps 1-3        writers     If FUSED, they add the shares of dQ in a fixed order; see ordered_sum.cuh.
+//   Warpgroups 1-2   consumers   They recompute the scores, and run all the GEMMs.
+//
+//   tasks       The held tiles with their Task. The producer waits for `empty`, and all others for `full`.
+//   steps       The streamed tiles with their statistics, likewise. Only the consumers read them.
+//   exchanged   If FUSED: each consumer waits until both have stored their dS, which the GEMM for dQ needs whole.
+#include "attention/sm90/common.cuh"
+#include "attention/sm90/ordered_sum.cuh"
 
 constexpr int ROWS = 128;
-constexpr int GRAIN = FUSED ? STEP : KEY_SIDE ? 4 : 1;  // steps start on the sums' tiles, or where TMA can read stats
-// At most 208 registers can serve the tensor cores. With room for the rounded weights, their product starts EARLY. With
+constexpr int GRAIN = FUSED ? STEP : KV_PASS ? 4 : 1;  // steps start on the sums' tiles, or where TMA can read stats
+// At most 208 registers can serve the tensor cores. With room for the rounded weights, their GEMM starts EARLY. With
 // no room for the scores beside their gradients, the pass is LEAN: it makes one after the other.
 constexpr int REGISTERS = (OWN * WIDTH + VALUES * VALUE_WIDTH) / 2 + (1 + OWN) * STEP / 2;
 constexpr bool LEAN = REGISTERS > 208, EARLY = LEAN || REGISTERS + STEP / 4 <= 208;
@@ -28,7 +36,7 @@ DEVICE Place place_at(int column, Span earlier, int later_low) {
   return {column < earlier.high && column + STEP > earlier.low, column + STEP <= later_low};
 }
 
-// What the loader tells the warpgroups of a step, since they have no registers to work it out in.
+// What the producer tells the warpgroups of a step, since they have no registers to work it out in.
 struct alignas(8) Step {
   int column;
   int packed;  // the streamed head, above the two bits of its Place
@@ -38,11 +46,11 @@ struct alignas(8) Step {
 };
 
 struct Shared {
-  Tile<ROWS, WIDTH> held[HELD];
+  Tile<ROWS, WIDTH> held[HELD_STAGES];
   Tile<STEP, WIDTH> streamed[STAGES];
   Tile<STEP, VALUE_WIDTH> streamed_values[STAGES];
 #if OWN
-  Tile<ROWS, VALUE_WIDTH> held_values[HELD];
+  Tile<ROWS, VALUE_WIDTH> held_values[HELD_STAGES];
 #endif
 #if FUSED
   Tile<ROWS, STEP> grad_scores[2];
@@ -52,9 +60,9 @@ struct Shared {
   OrderedSum sum;
   Barrier exchanged;  // both warpgroups have written a step's grad_scores, and have read those of the step before
 #endif
-  Task task[HELD];
+  Task task[HELD_STAGES];
   Step step[STAGES];
-  Ring<HELD> tasks;
+  Ring<HELD_STAGES> tasks;
   Ring<STAGES> steps;
 };
 
@@ -89,7 +97,7 @@ struct Walk {
 // `index` counts the heads of all batches. The whole warp must call this.
 DEVICE Task plan(const Problem& p, int index, int tile, int tiles) {
   // Early keys and late queries have the most steps.
-  Task task = {0, index / p.heads, index % p.heads, (KEY_SIDE ? tile : tiles - 1 - tile) * ROWS - p.skew};
+  Task task = {0, index / p.heads, index % p.heads, (KV_PASS ? tile : tiles - 1 - tile) * ROWS - p.skew};
   Span any, all;
   p.mask.of_tile<ROWS>(task.batch, task.first, any, task.all);
   const int stop = ((any.high + p.query_skew + GRAIN - 1) & -GRAIN) - p.query_skew;
@@ -106,9 +114,10 @@ DEVICE Task plan(const Problem& p, int index, int tile, int tiles) {
   return task;
 }
 
-DEVICE void load(Shared& shared, const TensorMap& held, const TensorMap& held_values, const TensorMap& streamed,
-                 const TensorMap& streamed_values, const TensorMap& stats, const Problem& p, Schedule schedule) {
-  Cursor<HELD> task_at;
+DEVICE void run_producer(Shared& shared, const TensorMap& held, const TensorMap& held_values, const TensorMap& streamed,
+                         const TensorMap& streamed_values, const TensorMap& stats, const Problem& p,
+                         Schedule schedule) {
+  Cursor<HELD_STAGES> task_at;
   Cursor<STAGES> step_at;
 
   auto hold = [&](const Task& task, int head) {
@@ -129,10 +138,10 @@ DEVICE void load(Shared& shared, const TensorMap& held, const TensorMap& held_va
   int index, tile;
   for (schedule.request(true); schedule.take(index, tile);) {
     const Task task = plan(p, index, tile, schedule.tiles);
-    const int key_head = task.head / p.sharing, held_head = KEY_SIDE ? key_head : task.head;
+    const int key_head = task.head / p.sharing, held_head = KV_PASS ? key_head : task.head;
     // A single buffer is still in use, so its rows wait in L2, and the first steps are loaded ahead of them.
-    const int ahead = HELD == 1 ? min(STAGES - 1, task.steps - 1) : 0;
-    if (HELD == 1 && elected()) {
+    const int ahead = HELD_STAGES == 1 ? min(STAGES - 1, task.steps - 1) : 0;
+    if (HELD_STAGES == 1 && elected()) {
       prefetch_rows<WIDTH>(held, task.batch, held_head, task.first);
       prefetch_rows<OWN * VALUE_WIDTH>(held_values, task.batch, held_head, task.first);
     }
@@ -142,16 +151,16 @@ DEVICE void load(Shared& shared, const TensorMap& held, const TensorMap& held_va
     for (int step = 0; step < task.steps; ++step, walk.advance(), step_at.advance()) {
       if (step == ahead) hold(task, held_head);
       if (step == task.steps - 1) schedule.request();
-      const int head = KEY_SIDE ? task.head * p.members + walk.member : key_head;
+      const int head = KV_PASS ? task.head * p.members + walk.member : key_head;
       Barrier& full = shared.steps.acquire(step_at);
       if (elected()) {
         const Place place = place_at(walk.column, task.earlier, task.later_low);
         shared.step[step_at.slot] = {walk.column, FUSED ? head << 2 | place.follows | place.ends << 1 : 0};
-        full.arrive_expecting(STEP * (WIDTH + VALUE_WIDTH) * sizeof(T) + KEY_SIDE * sizeof(shared.stats[0]));
+        full.arrive_expecting(STEP * (WIDTH + VALUE_WIDTH) * sizeof(T) + KV_PASS * sizeof(shared.stats[0]));
         load_rows(shared.streamed[step_at.slot], streamed, full, task.batch, head, walk.column);
         load_rows(shared.streamed_values[step_at.slot], streamed_values, full, task.batch, head, walk.column);
         const int row = 2 * (index * p.members + walk.member);
-        if (KEY_SIDE) load_box(shared.stats[step_at.slot], stats, full, walk.column + p.query_skew, row);
+        if (KV_PASS) load_box(shared.stats[step_at.slot], stats, full, walk.column + p.query_skew, row);
       }
       __syncwarp();
     }
@@ -160,7 +169,7 @@ DEVICE void load(Shared& shared, const TensorMap& held, const TensorMap& held_va
 }
 
 // Waits for the next task, and gives its steps.
-DEVICE int next_task(Shared& shared, Cursor<HELD> at) {
+DEVICE int next_task(Shared& shared, Cursor<HELD_STAGES> at) {
   shared.tasks.wait(at);
   return uniform(shared.task[at.slot].steps);
 }
@@ -169,7 +178,7 @@ DEVICE int next_task(Shared& shared, Cursor<HELD> at) {
 // Key tiles add to a tile of query gradients in their order. So a task waits only for tasks that were drawn before it,
 // and none waits for ever, however few blocks are running.
 DEVICE void write_sums(Shared& shared, int writer, float* sums, int* flags, const Problem& p) {
-  Cursor<HELD> task_at;
+  Cursor<HELD_STAGES> task_at;
   Cursor<WRITERS> turn;
   for (int steps; (steps = next_task(shared, task_at)) >= 0;) {
     const Task task = shared.task[task_at.slot];
@@ -225,15 +234,15 @@ struct Statistics {
   // The lse (0) or the delta (1) for scores[i] and scores[i + 1].
   DEVICE float2 pair(int kind, int i) const {
     const float one = of_rows[kind][i / 2 % 2];
-    return KEY_SIDE ? *reinterpret_cast<const float2*>(streamed + kind * STEP + i / 4 * 8) : make_float2(one, one);
+    return KV_PASS ? *reinterpret_cast<const float2*>(streamed + kind * STEP + i / 4 * 8) : make_float2(one, one);
   }
 };
 
-DEVICE void differentiate(Shared& shared, int group, const Problem& p, const float* all_stats,
-                          const Output<T>& grad_own, const Output<T>& grad_value, const Output<T>& grad_query,
-                          float scale, float factor, float softcap) {
+DEVICE void run_consumer(Shared& shared, int group, const Problem& p, const float* all_stats, const Output<T>& grad_own,
+                         const Output<T>& grad_value, const Output<T>& grad_query, float scale, float factor,
+                         float softcap) {
   const Turns<TURNS ? 2 : 0> turns = {group};
-  Cursor<HELD> task_at;
+  Cursor<HELD_STAGES> task_at;
   Cursor<STAGES> step_at;
 #if FUSED
   QueryGradient queries = {shared, group, grad_query, scale};
@@ -244,12 +253,12 @@ DEVICE void differentiate(Shared& shared, int group, const Problem& p, const flo
     const Span spans[2] = {p.mask.of_row(task.batch, row), p.mask.of_row(task.batch, row + 8)};
     const Span all = {uniform(task.all.low), uniform(task.all.high)};
     Statistics stats;
-    if (!KEY_SIDE) {
+    if (!KV_PASS) {
       const float* mine = all_stats + 2LL * (task.batch * p.heads + task.head) * p.pitch + row + p.skew;
       stats = {nullptr, {{mine[0], mine[8]}, {mine[p.pitch], mine[p.pitch + 8]}}};
     }
-    float own_total[WIDTH / 2], value_total[VALUE_WIDTH / 2];
-    clear(own_total), clear(value_total);
+    float own_acc[WIDTH / 2], value_acc[VALUE_WIDTH / 2];
+    clear(own_acc), clear(value_acc);
 
 #pragma unroll 1
     for (int step = 0; step < steps; ++step) {
@@ -267,7 +276,7 @@ DEVICE void differentiate(Shared& shared, int group, const Problem& p, const flo
       shared.steps.wait(step_at);
       const Step now = {uniform(shared.step[step_at.slot].column), uniform(shared.step[step_at.slot].packed)};
       stats.streamed = shared.stats[step_at.slot][0] + fragment_column();
-      float2 first_lse[4];  // read ahead of the products, which keep shared memory busy
+      float2 first_lse[4];  // read ahead of the GEMMs, which keep shared memory busy
 #pragma unroll
       for (int j = 0; j < 4; ++j) first_lse[j] = stats.pair(0, 4 * j);
       if (TURNS == 1 || step == 0) turns.take();
@@ -281,15 +290,15 @@ DEVICE void differentiate(Shared& shared, int group, const Problem& p, const flo
       mask_edges(scores, now.column, spans, all);
 #pragma unroll
       for (int i = 0; i < STEP / 2; i += 2) {
-        const float2 lse = KEY_SIDE && i < 16 ? first_lse[i / 4] : stats.pair(0, i);
+        const float2 lse = KV_PASS && i < 16 ? first_lse[i / 4] : stats.pair(0, i);
         const float x = fast_exp2(scores[i] * factor - lse.x), y = fast_exp2(scores[i + 1] * factor - lse.y);
         if (EARLY) weights[i / 2] = rounded<T>(x, y);
-        // A masked score is -inf, which the cap's slope must not turn into NaN.
+        // A masked score is -inf, which the cap's derivative must not turn into NaN.
         scores[i] = SOFTCAP ? x * fmaxf(1.0f - scores[i] * scores[i], 0.0f) : x;
         scores[i + 1] = SOFTCAP ? y * fmaxf(1.0f - scores[i + 1] * scores[i + 1], 0.0f) : y;
       }
       if (TURNS == 2 && !OWN) turns.take();
-      if (VALUES && EARLY) accumulate<T>(value_total, weights, streamed_values);
+      if (VALUES && EARLY) accumulate<T>(value_acc, weights, streamed_values);
       if (OWN) {
         if (LEAN) start_grads(), wait_for_products<0>(grads, weights);
         else pin(scores), wait_for_products<VALUES && EARLY>(grads);
@@ -307,11 +316,11 @@ DEVICE void differentiate(Shared& shared, int group, const Problem& p, const flo
       store_tile(shared.grad_scores[step & 1], 64 * group, grad_scores);
 #endif
       if (TURNS == 2 && OWN) turns.take();
-      if (VALUES && !EARLY) accumulate<T>(value_total, weights, streamed_values);
+      if (VALUES && !EARLY) accumulate<T>(value_acc, weights, streamed_values);
 #if FUSED
       queries.start(part, step, held);
 #endif
-      if (OWN) accumulate<T>(own_total, grad_scores, streamed);
+      if (OWN) accumulate<T>(own_acc, grad_scores, streamed);
       if (TURNS == 2 && step == steps - 1) turns.pass();
 #if FUSED
       fence_shared_for_async();
@@ -320,8 +329,8 @@ DEVICE void differentiate(Shared& shared, int group, const Problem& p, const flo
       queries.before = now;
 #endif
       wait_for_products<0>();
-      if (OWN) pin(own_total);
-      if (VALUES) pin(value_total);
+      if (OWN) pin(own_acc);
+      if (VALUES) pin(value_acc);
       shared.steps.release(step_at);
     }
 
@@ -336,8 +345,8 @@ DEVICE void differentiate(Shared& shared, int group, const Problem& p, const flo
 #endif
     const int batch = task.batch, head = task.head, first = task.first + 64 * group;
     shared.tasks.release(task_at);
-    if (OWN) grad_own.store(batch, head, first + fragment_row(), 0, own_total, {scale, scale});
-    if (VALUES) grad_value.store(batch, head, first + fragment_row(), 0, value_total, {1.0f, 1.0f});
+    if (OWN) grad_own.store(batch, head, first + fragment_row(), 0, own_acc, {scale, scale});
+    if (VALUES) grad_value.store(batch, head, first + fragment_row(), 0, value_acc, {1.0f, 1.0f});
   }
 }
 
@@ -364,22 +373,21 @@ extern "C" __global__ void __launch_bounds__(384, 1) attention_backward(
   __syncthreads();
   wait_for_previous_kernel();
   const Mask mask = {table, before, after, length, other_length};
-  const int skew = skew_of(end, length), query_skew = KEY_SIDE ? skew_of(query_end, other_length) : 0;
-  const Problem problem = {mask, heads, KEY_SIDE ? members : 1, sharing, KEY_SIDE && by_member,
-                           skew, query_skew, pitch};
+  const int skew = skew_of(end, length), query_skew = KV_PASS ? skew_of(query_end, other_length) : 0;
+  const Problem problem = {mask, heads, KV_PASS ? members : 1, sharing, KV_PASS && by_member, skew, query_skew, pitch};
   const int warp = uniform(threadIdx.x / 32);
   if (warp < 4) {
     give_up_registers<24>();
     const Schedule schedule = {counter, batches * heads, tiles, section, last_section};
-    if (warp == 0) load(shared, held, held_values, streamed, streamed_values, stats_map, problem, schedule);
+    if (warp == 0) run_producer(shared, held, held_values, streamed, streamed_values, stats_map, problem, schedule);
 #if FUSED
     else write_sums(shared, warp - 1, sums, flags, problem);
 #endif
   } else {
     take_registers<240>();
-    differentiate(shared, warp / 4 - 1, problem, stats, {own, own_batch, own_head, own_row, length, own_columns},
-                  {value, value_batch, value_head, value_row, length, value_columns},
-                  {query, query_batch, query_head, query_row, other_length, query_columns}, scale, factor, softcap);
+    run_consumer(shared, warp / 4 - 1, problem, stats, {own, own_batch, own_head, own_row, length, own_columns},
+                 {value, value_batch, value_head, value_row, length, value_columns},
+                 {query, query_batch, query_head, query_row, other_length, query_columns}, scale, factor, softcap);
   }
 }
 static_assert(sizeof(Shared) <= 227 * 1024);

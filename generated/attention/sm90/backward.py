@@ -6,44 +6,50 @@ query gradient, to which the key tiles add their shares in a fixed order. Otherw
 sides exchanged. Packed tiles are laid so that one ends with the last sequence, since the rows after it may hold NaN.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from generated._shared.common.arithmetic import LOG2E
+from generated._shared.heads.tiles import load_rows, matrices, padded, store_rows
+from generated._shared.heads.tma import panels, readable, writable
+from generated.attention.portable.tiles import row_spans
+from generated.attention.sm90.arguments import mask_fields, panel_width, query_sections
 from justgoal_kernels.launch import CudaFile, cdiv, run_triton, scratch, target, tiles
-from justgoal_kernels.triton_lib import (
-    LOG2E,
-    load_rows,
-    mask_fields,
-    matrices,
-    padded,
-    panel_width,
-    panels,
-    query_sections,
-    readable,
-    row_spans,
-    store_rows,
-    writable,
-)
 
 CUDA = CudaFile(__file__)
 ROWS = 128
 COUNTERS = 4  # of tasks, one for each pass; the flags of the sums follow them
 
-# A pass has (rows per step, stages, buffers for the held rows, turns). The warpgroups take no turns (0), or take them
-# for the scores (1), or from a step's last products to the next one's scores (2).
-FUSED_64 = (128, 2, 2, 0)
-FUSED_128 = (64, 3, 1, 1)
-# By the sum of both tile widths: the query pass and the key pass. With a third entry, the value gradient has a pass of
+
+class Config(NamedTuple):
+    """Of one pass."""
+
+    step: int  # streamed rows
+    stages: int
+    held_stages: int
+    # The consumers take no turns (0), or take them for the scores (1), or from a step's last GEMMs to the next one's
+    # scores (2).
+    turns: int
+
+
+# The fused passes, by width.
+FUSED_64 = Config(step=128, stages=2, held_stages=2, turns=0)
+FUSED_128 = Config(step=64, stages=3, held_stages=1, turns=1)
+# By the sum of both tile widths: the query pass and the KV pass. With a third entry, the value gradient has a pass of
 # its own, since both accumulators would not fit in registers.
-PASSES_128 = [(128, 4, 2, 0), (96, 4, 2, 0)]
-PASSES_256 = [(64, 3, 2, 0), (64, 3, 2, 0)]
-PASSES_320 = [(64, 3, 1, 0), (64, 3, 1, 2)]
-PASSES_512 = [(48, 2, 1, 0), (48, 2, 1, 0), (64, 2, 1, 0)]
-# Tasks in a section of a key pass, and in the last. With fewer, each key tile waits for the one before it to add its
+PASSES_128 = [Config(step=128, stages=4, held_stages=2, turns=0), Config(step=96, stages=4, held_stages=2, turns=0)]
+PASSES_256 = [Config(step=64, stages=3, held_stages=2, turns=0), Config(step=64, stages=3, held_stages=2, turns=0)]
+PASSES_320 = [Config(step=64, stages=3, held_stages=1, turns=0), Config(step=64, stages=3, held_stages=1, turns=2)]
+PASSES_512 = [
+    Config(step=48, stages=2, held_stages=1, turns=0),
+    Config(step=48, stages=2, held_stages=1, turns=0),
+    Config(step=64, stages=2, held_stages=1, turns=0),
+]
+# Tasks in a section of a KV pass, and in the last. With fewer, each key tile waits for the one before it to add its
 # share. With more, they follow so far apart that the queries and sums have left L2.
 SECTIONS = (192, 256)
 
@@ -61,9 +67,22 @@ def _place(end, heads, length, pitch):
 
 @triton.jit(do_not_specialize=["end", "heads", "length", "pitch"])
 def attention_statistics(
-    output, grad_output, lse, grad_lse, sinks, stats, counters, flags, shares, end, heads, length, pitch,
-    DIM: tl.constexpr, WIDTH: tl.constexpr,
-):  # fmt: skip
+    output,
+    grad_output,
+    lse,
+    grad_lse,
+    sinks,
+    stats,
+    counters,
+    flags,
+    shares,
+    end,
+    heads,
+    length,
+    pitch,
+    DIM: tl.constexpr,
+    WIDTH: tl.constexpr,
+):
     """Each query's lse in base 2 and its delta, and the tile's share of the sink's gradient. Clears the counters."""
     batch, head, column, first = _place(end, heads, length, pitch)
     rows, index = first + tl.arange(0, 64), (batch * heads + head).to(tl.int64)
@@ -151,10 +170,22 @@ def launch(
     stats, counters = scratch(2 * batch * heads, pitch), scratch(COUNTERS + programs, dtype=torch.int32)
     flags, shares = counters[COUNTERS:], None if grad_sinks is None else scratch(heads, programs // heads)
     run_triton(
-        attention_statistics, programs, matrices(output, 64, tma=False), matrices(grad_output, 64, tma=False),
-        lse, grad_lse, None if shares is None else sinks, stats, counters, flags, shares, *where,
-        value_dim, padded(value_dim), num_warps=4 if value_dim <= 64 else 8,
-    )  # fmt: skip
+        attention_statistics,
+        programs,
+        matrices(output, 64, tma=False),
+        matrices(grad_output, 64, tma=False),
+        lse,
+        grad_lse,
+        None if shares is None else sinks,
+        stats,
+        counters,
+        flags,
+        shares,
+        *where,
+        value_dim,
+        padded(value_dim),
+        num_warps=4 if value_dim <= 64 else 8,
+    )
     if shares is not None:
         run_triton(attention_sink_gradient, heads, shares, grad_sinks, shares.shape[1])
     if grad_query is None and grad_key is None:
@@ -170,11 +201,11 @@ def launch(
     if query.dtype == torch.bfloat16:  # parts are rounded, and in float16 small ones would underflow
         parts = _parts(group, batch * key_heads * key_tiles, steps, by_member or right < 0)
 
-    def run(number: int, config: tuple[int, ...], spans: Any, own: Tensor | None, values: Tensor | None) -> None:
+    def run(number: int, config: Config, spans: Any, own: Tensor | None, values: Tensor | None) -> None:
         """Pass 0 holds queries, and the others keys."""
-        (step, stages, held, turns), key_side = config, number > 0
-        mine, other = sides[::-1] if key_side else sides
-        if key_side:
+        (step, stages, held, turns), kv_pass = config, number > 0
+        mine, other = sides[::-1] if kv_pass else sides
+        if kv_pass:
             split, n_tiles, task_heads = parts, key_tiles, key_heads * parts
             sections = [max(tasks // n_tiles, least) for tasks, least in zip(SECTIONS, (2, 4), strict=True)]
         else:
@@ -185,18 +216,51 @@ def launch(
             writable(grad_query if fused else None) as query_fields,
         ):
             CUDA.run(
-                "attention_backward", min(batch * task_heads * n_tiles, target().sm_count),
-                *(panels(each, ROWS) for each in mine), *(panels(each, step) for each in other),
-                tiles(stats, (2, step)), stats, pitch, scratch(64 * programs, width) if fused else None, flags,
-                *own_fields, *value_fields, *query_fields,
-                *mask_fields(spans), mine[0].shape[2], other[0].shape[2], key_end if key_side else query_end, query_end,
-                counters[number:], batch, n_tiles, task_heads, heads // task_heads, task_heads // key_heads,
-                by_member, *sections, scale, (softcap or scale) * LOG2E.value, scale / (softcap or 1.0),
-                threads=384, shared=227 * 1024, overlap=True,
-                T=query.dtype, WIDTH=width, VALUE_WIDTH=value_width, STEP=step, STAGES=stages, HELD=held, TURNS=turns,
-                KEY_SIDE=key_side, OWN=own is not None, VALUES=values is not None, FUSED=fused,
-                SOFTCAP=softcap > 0, TABLE=len(spans) == 1,
-            )  # fmt: skip
+                "attention_backward",
+                min(batch * task_heads * n_tiles, target().sm_count),
+                *(panels(each, ROWS) for each in mine),
+                *(panels(each, step) for each in other),
+                tiles(stats, (2, step)),
+                stats,
+                pitch,
+                scratch(64 * programs, width) if fused else None,
+                flags,
+                *own_fields,
+                *value_fields,
+                *query_fields,
+                *mask_fields(spans),
+                mine[0].shape[2],
+                other[0].shape[2],
+                key_end if kv_pass else query_end,
+                query_end,
+                counters[number:],
+                batch,
+                n_tiles,
+                task_heads,
+                heads // task_heads,
+                task_heads // key_heads,
+                by_member,
+                *sections,
+                scale,
+                (softcap or scale) * LOG2E.value,
+                scale / (softcap or 1.0),
+                threads=384,
+                shared=target().shared_memory,
+                overlap=True,
+                T=query.dtype,
+                WIDTH=width,
+                VALUE_WIDTH=value_width,
+                STEP=step,
+                STAGES=stages,
+                HELD_STAGES=held,
+                TURNS=turns,
+                KV_PASS=kv_pass,
+                OWN=own is not None,
+                VALUES=values is not None,
+                FUSED=fused,
+                SOFTCAP=softcap > 0,
+                TABLE=len(spans) == 1,
+            )
 
     both = width + value_width
     passes = PASSES_128 if both == 128 else PASSES_256 if both <= 256 else PASSES_512
@@ -212,7 +276,7 @@ def launch(
         run(1, config, spans, grad_key, grad_value)
         if len(spans) == 1 or spans[0] < 0 or key_length + spans[1] < length:  # some queries may meet no key
             view = matrices(grad_query, 8, tma=False)
-            run_triton(attention_clear_unmet, programs, view, flags, *where, dim, padded(dim), config[0], num_warps=1)
+            run_triton(attention_clear_unmet, programs, view, flags, *where, dim, padded(dim), config.step, num_warps=1)
     elif len(passes) == 2:
         run(1, passes[1], spans, grad_key, grad_value)
     else:

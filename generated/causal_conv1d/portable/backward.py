@@ -5,28 +5,23 @@ walk goes that far past the chunk. What falls before a sequence is its state's g
 the weight's and the bias's gradients in registers, and a second kernel adds them in a fixed order.
 """
 
-# Triton unrolls loops that grow a tuple, and takes no annotation that would tell mypy so.
-# mypy: disable-error-code="assignment, misc"
-
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from justgoal_kernels.launch import cdiv, run_triton, scratch, target
-from justgoal_kernels.triton_lib import (
-    add_shares,
+from generated._shared.common.arithmetic import sigmoid
+from generated._shared.recurrent.sequences import clear_unused, sequence_slots, slot_span
+from generated._shared.rows.tiles import add_shares
+from generated.causal_conv1d.portable.window import (
     advance,
-    clear_unused,
     convolve,
     enter_run,
     load_taps,
     load_tokens,
     load_window,
-    sequence_slots,
-    sigmoid,
-    slot_span,
     state_entry,
 )
+from justgoal_kernels.launch import cdiv, run_triton, scratch, target
 
 WALK = 256
 BLOCK = 512  # channels per program
@@ -34,18 +29,41 @@ STEPS = 4  # tokens that are loaded together
 PROGRAMS_PER_SM = 4
 
 
+@triton.jit
+def _repeated(value, COUNT: tl.constexpr):
+    return (value,) * COUNT
+
+
 @triton.jit(do_not_specialize=["slots", "count", "length"])
 def causal_conv1d_backward(
-    grad_output, grad_final, input, weight, bias, state, ids, grad_input, grad_state, weight_shares, bias_shares,
-    slots, offsets, count, length, channels, grad_stride: tl.int64, stride: tl.int64,
-    SILU: tl.constexpr, WIDTH: tl.constexpr, CHUNK: tl.constexpr, BLOCK: tl.constexpr, STEPS: tl.constexpr,
-):  # fmt: skip
+    grad_output,
+    grad_final,
+    input,
+    weight,
+    bias,
+    state,
+    ids,
+    grad_input,
+    grad_state,
+    weight_shares,
+    bias_shares,
+    slots,
+    offsets,
+    count,
+    length,
+    channels,
+    grad_stride: tl.int64,
+    stride: tl.int64,
+    SILU: tl.constexpr,
+    WIDTH: tl.constexpr,
+    CHUNK: tl.constexpr,
+    BLOCK: tl.constexpr,
+    STEPS: tl.constexpr,
+):
     columns = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     inside, zeros = columns < channels, tl.zeros((BLOCK,), tl.float32)
     taps, shift = load_taps(weight, bias, columns, inside, WIDTH)
-    grad_taps, grad_shift = (), zeros
-    for _ in tl.static_range(WIDTH):
-        grad_taps += (zeros,)
+    grad_taps, grad_shift = _repeated(zeros, WIDTH), zeros
     for slot in range(tl.program_id(1), slots, tl.num_programs(1)):
         sequence, start, size, first = slot_span(slot, offsets, count, length, CHUNK)
         if (first < size) | (first == 0):
@@ -53,9 +71,7 @@ def causal_conv1d_backward(
             window, id, run = load_window(
                 tokens, stride, state, ids, sequence, start, first, channels, columns, inside, WIDTH
             )
-            pending = ()  # the gradients of the window's tokens, so far
-            for _ in tl.static_range(WIDTH - 1):
-                pending += (zeros,)
+            pending = _repeated(zeros, WIDTH - 1)  # the gradients of the window's tokens, so far
             last = tl.minimum(end + WIDTH - 1, size)
             next_xs = load_tokens(tokens, stride, first, last, inside, STEPS)
             if grad_output is not None:
@@ -78,7 +94,8 @@ def causal_conv1d_backward(
                         z = convolve(window, taps, shift)
                         gate = sigmoid(z)
                         grad *= gate + z * (gate - gate * gate)
-                    own, sums, spread = tl.where(place + step < end, grad, 0.0), (), ()
+                    own = tl.where(place + step < end, grad, 0.0)
+                    sums, spread = _repeated(zeros, 0), _repeated(zeros, 0)
                     for tap in tl.static_range(WIDTH):
                         sums += (grad_taps[tap] + own * window[tap],)
                         seen = grad if ids is None else tl.where(run >= WIDTH - 1 - tap, grad, 0.0)
@@ -110,10 +127,20 @@ def supports() -> str | None:
 
 
 def launch(
-    grad_output: Tensor | None, grad_final_state: Tensor | None, input: Tensor, weight: Tensor, bias: Tensor | None,
-    initial_state: Tensor | None, cu_seqlens: Tensor | None, document_ids: Tensor | None, silu: bool,
-    grad_input: Tensor | None, grad_weight: Tensor | None, grad_bias: Tensor | None, grad_initial_state: Tensor | None,
-) -> None:  # fmt: skip
+    grad_output: Tensor | None,
+    grad_final_state: Tensor | None,
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    initial_state: Tensor | None,
+    cu_seqlens: Tensor | None,
+    document_ids: Tensor | None,
+    silu: bool,
+    grad_input: Tensor | None,
+    grad_weight: Tensor | None,
+    grad_bias: Tensor | None,
+    grad_initial_state: Tensor | None,
+) -> None:
     channels, width = weight.shape
     chunk, blocks = WALK - (width - 1), cdiv(channels, BLOCK)
     slots, sequences = sequence_slots(input, cu_seqlens, chunk)
@@ -121,11 +148,29 @@ def launch(
     totals = (grad_weight, grad_bias)
     shares = [None if total is None else scratch(lanes, total.numel()) for total in totals]
     run_triton(
-        causal_conv1d_backward, (blocks, lanes), grad_output, grad_final_state, input, weight, bias, initial_state,
-        document_ids, grad_input, grad_initial_state, *shares, slots, *sequences, channels,
-        0 if grad_output is None else grad_output.stride(1), input.stride(1),
-        SILU=silu, WIDTH=width, CHUNK=chunk, BLOCK=BLOCK, STEPS=STEPS,
-    )  # fmt: skip
+        causal_conv1d_backward,
+        (blocks, lanes),
+        grad_output,
+        grad_final_state,
+        input,
+        weight,
+        bias,
+        initial_state,
+        document_ids,
+        grad_input,
+        grad_initial_state,
+        *shares,
+        slots,
+        *sequences,
+        channels,
+        0 if grad_output is None else grad_output.stride(1),
+        input.stride(1),
+        SILU=silu,
+        WIDTH=width,
+        CHUNK=chunk,
+        BLOCK=BLOCK,
+        STEPS=STEPS,
+    )
     for pair in zip(shares, totals, strict=True):
         add_shares(pair)
     clear_unused(cu_seqlens, grad_input)

@@ -7,20 +7,18 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from justgoal_kernels.launch import cdiv, run_triton
-from justgoal_kernels.triton_lib import (
+from generated._shared.common.arithmetic import sigmoid
+from generated._shared.recurrent.sequences import clear_unused, sequence_slots, slot_span
+from generated.causal_conv1d.portable.window import (
     advance,
-    clear_unused,
     convolve,
     enter_run,
     load_taps,
     load_tokens,
     load_window,
-    sequence_slots,
-    sigmoid,
-    slot_span,
     state_entry,
 )
+from justgoal_kernels.launch import cdiv, run_triton
 
 CHUNK = 16  # tokens per program
 BLOCK = 512  # channels per program
@@ -29,9 +27,24 @@ STEPS = 16  # tokens that are loaded together
 
 @triton.jit(do_not_specialize=["count", "length"])
 def causal_conv1d_forward(
-    input, weight, bias, state, ids, output, final_state, offsets, count, length, channels, stride: tl.int64,
-    SILU: tl.constexpr, WIDTH: tl.constexpr, CHUNK: tl.constexpr, BLOCK: tl.constexpr, STEPS: tl.constexpr,
-):  # fmt: skip
+    input,
+    weight,
+    bias,
+    state,
+    ids,
+    output,
+    final_state,
+    offsets,
+    count,
+    length,
+    channels,
+    stride: tl.int64,
+    SILU: tl.constexpr,
+    WIDTH: tl.constexpr,
+    CHUNK: tl.constexpr,
+    BLOCK: tl.constexpr,
+    STEPS: tl.constexpr,
+):
     blocks = tl.cdiv(channels, BLOCK)
     sequence, start, size, first = slot_span(tl.program_id(0) // blocks, offsets, count, length, CHUNK)
     columns = tl.program_id(0) % blocks * BLOCK + tl.arange(0, BLOCK)
@@ -65,13 +78,34 @@ def supports() -> str | None:
 
 
 def launch(
-    input: Tensor, weight: Tensor, bias: Tensor | None, initial_state: Tensor | None, cu_seqlens: Tensor | None,
-    document_ids: Tensor | None, silu: bool, output: Tensor, final_state: Tensor | None,
-) -> None:  # fmt: skip
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    initial_state: Tensor | None,
+    cu_seqlens: Tensor | None,
+    document_ids: Tensor | None,
+    silu: bool,
+    output: Tensor,
+    final_state: Tensor | None,
+) -> None:
     (channels, width), (slots, sequences) = weight.shape, sequence_slots(input, cu_seqlens, CHUNK)
     run_triton(
-        causal_conv1d_forward, slots * cdiv(channels, BLOCK), input, weight, bias, initial_state, document_ids, output,
-        final_state, *sequences, channels, input.stride(1),
-        SILU=silu, WIDTH=width, CHUNK=CHUNK, BLOCK=BLOCK, STEPS=STEPS,
-    )  # fmt: skip
+        causal_conv1d_forward,
+        slots * cdiv(channels, BLOCK),
+        input,
+        weight,
+        bias,
+        initial_state,
+        document_ids,
+        output,
+        final_state,
+        *sequences,
+        channels,
+        input.stride(1),
+        SILU=silu,
+        WIDTH=width,
+        CHUNK=CHUNK,
+        BLOCK=BLOCK,
+        STEPS=STEPS,
+    )
     clear_unused(cu_seqlens, output)

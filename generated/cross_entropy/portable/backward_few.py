@@ -3,29 +3,41 @@
 import triton
 import triton.language as tl
 
+from generated._shared.common.arithmetic import exp, tanh
+from generated._shared.common.pdl import pdl_options, wait_for_previous_kernel
+from generated._shared.common.scaling import token_gradient
+from generated._shared.losses.cross_entropy import load_statistics, softcap_backward
 from justgoal_kernels.launch import cdiv, next_power_of_2, run_triton
-from justgoal_kernels.triton_lib import (
-    exp,
-    load_statistics,
-    overlap,
-    tanh,
-    through_cap,
-    token_gradient,
-    wait_for_previous_kernel,
-)
 
-SHAPE = [2048, 4]
-EVICT = ''  # fmt: skip
+TILE = 2048  # elements
+WARPS = 4
+EVICT = ""
 SKIP = False  # wait for the labels, so as not to read the rows of ignored tokens
 
 
 @triton.jit(do_not_specialize=["tokens", "ignore_index"])
 def _backward(
-    grad_loss, logits, target, class_weight, statistics, total, grad_input, tokens, stride,
-    ignore_index, smoothing, softcap, WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
-    PER_TOKEN: tl.constexpr, EVICT: tl.constexpr, SKIP: tl.constexpr, OVERLAP: tl.constexpr,
-):  # fmt: skip
-    wait_for_previous_kernel(OVERLAP)
+    grad_loss,
+    logits,
+    target,
+    class_weight,
+    statistics,
+    total,
+    grad_input,
+    tokens,
+    stride,
+    ignore_index,
+    smoothing,
+    softcap,
+    WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    PER_TOKEN: tl.constexpr,
+    EVICT: tl.constexpr,
+    SKIP: tl.constexpr,
+    PDL: tl.constexpr,
+):
+    wait_for_previous_kernel(PDL)
     token = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     source = tl.minimum(token, tokens - 1)  # past the end the last row repeats, which spares the loads a mask
     columns = tl.arange(0, COLUMNS)[None, :]
@@ -48,7 +60,7 @@ def _backward(
             result -= smoothing / WIDTH
         else:
             result -= smoothing / WIDTH * tl.load(class_weight + columns, inside, 0.0).to(tl.float32)
-    result = through_cap(tl.where(columns == label.to(tl.int32), result - pull, result), z, softcap) * grad
+    result = softcap_backward(tl.where(columns == label.to(tl.int32), result - pull, result), z, softcap) * grad
     tl.store(grad_input + token * WIDTH + columns, tl.where(counts, result, 0.0), inside & (token < tokens))
 
 
@@ -60,14 +72,32 @@ def launch(
     grad_loss, input, target, weight, statistics, total, ignore_index, reduction, label_smoothing, softcap, grad_input
 ):
     tokens, classes = input.shape
-    tile, warps = SHAPE
+    tile, warps = TILE, WARPS
     if classes % 8 or input.stride(0) % 8:
         tile = 256 * warps
     columns = next_power_of_2(classes)
     rows = min(tile // columns, 32 * warps)
     run_triton(
-        _backward, cdiv(tokens, rows), grad_loss, input, target, weight, statistics, total, grad_input,
-        tokens, input.stride(0), ignore_index, label_smoothing or None, softcap or None,
-        WIDTH=classes, ROWS=rows, COLUMNS=columns, PER_TOKEN=reduction == 0, EVICT=EVICT, SKIP=SKIP,
-        num_warps=warps, **overlap(),
-    )  # fmt: skip
+        _backward,
+        cdiv(tokens, rows),
+        grad_loss,
+        input,
+        target,
+        weight,
+        statistics,
+        total,
+        grad_input,
+        tokens,
+        input.stride(0),
+        ignore_index,
+        label_smoothing or None,
+        softcap or None,
+        WIDTH=classes,
+        ROWS=rows,
+        COLUMNS=columns,
+        PER_TOKEN=reduction == 0,
+        EVICT=EVICT,
+        SKIP=SKIP,
+        num_warps=warps,
+        **pdl_options(),
+    )

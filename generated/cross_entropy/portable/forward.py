@@ -4,15 +4,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from generated._shared.common.pdl import pdl_options, wait_for_previous_kernel
+from generated._shared.losses.cross_entropy import class_tiling, loss_options, record_loss, reduce_losses
 from justgoal_kernels.launch import run_triton, scratch
-from justgoal_kernels.triton_lib import (
-    class_tiling,
-    loss_options,
-    overlap,
-    record_loss,
-    reduce_losses,
-    wait_for_previous_kernel,
-)
 
 GROUPS = 512  # of 8 logits, per step
 PER_THREAD = 4
@@ -20,16 +14,38 @@ PER_THREAD = 4
 
 @triton.jit(do_not_specialize=["ignore_index"])
 def cross_entropy_forward(
-    input, target, losses, statistics, stride: tl.int64, classes,
-    class_weight, ignore_index, smoothing, softcap, z_loss, GROUPS: tl.constexpr,
-    OVERLAP: tl.constexpr,
-):  # fmt: skip
-    wait_for_previous_kernel(OVERLAP)
+    input,
+    target,
+    losses,
+    statistics,
+    stride: tl.int64,
+    classes,
+    class_weight,
+    ignore_index,
+    smoothing,
+    softcap,
+    z_loss,
+    GROUPS: tl.constexpr,
+    PDL: tl.constexpr,
+):
+    wait_for_previous_kernel(PDL)
     token = tl.program_id(0).to(tl.int64)
     record_loss(
-        input, token * stride, None, target, losses, statistics, token, classes,
-        class_weight, ignore_index, smoothing, softcap, z_loss, GROUPS,
-    )  # fmt: skip
+        input,
+        token * stride,
+        None,
+        target,
+        losses,
+        statistics,
+        token,
+        classes,
+        class_weight,
+        ignore_index,
+        smoothing,
+        softcap,
+        z_loss,
+        GROUPS,
+    )
 
 
 def supports() -> str | None:
@@ -37,14 +53,23 @@ def supports() -> str | None:
 
 
 def launch(
-    input: Tensor, target: Tensor, weight: Tensor | None, ignore_index: int, reduction: int, label_smoothing: float,
-    softcap: float, z_loss: float, loss: Tensor, statistics: Tensor, total: Tensor | None,
-) -> None:  # fmt: skip
+    input: Tensor,
+    target: Tensor,
+    weight: Tensor | None,
+    ignore_index: int,
+    reduction: int,
+    label_smoothing: float,
+    softcap: float,
+    z_loss: float,
+    loss: Tensor,
+    statistics: Tensor,
+    total: Tensor | None,
+) -> None:
     tokens, classes = input.shape
     losses = scratch(tokens) if reduction else loss
     options = class_tiling(classes, GROUPS, PER_THREAD) | {"debug": True}
     options |= loss_options(weight, ignore_index, label_smoothing, softcap, z_loss)
     run_triton(
-        cross_entropy_forward, tokens, input, target, losses, statistics, input.stride(0), **options, **overlap()
+        cross_entropy_forward, tokens, input, target, losses, statistics, input.stride(0), **options, **pdl_options()
     )
     reduce_losses(losses, target, weight, classes, ignore_index, loss, total)

@@ -7,17 +7,14 @@ stays out of the sum until the end, which keeps the digits of a confident token'
 import triton
 import triton.language as tl
 
+from generated._shared.common.arithmetic import exp, log1p
+from generated._shared.common.pdl import pdl_options, wait_for_previous_kernel
+from generated._shared.losses.cross_entropy import load_logits, loss_options
 from justgoal_kernels.launch import cdiv, next_power_of_2, run_triton, scratch
-from justgoal_kernels.triton_lib import (
-    exp,
-    load_logits,
-    log1p,
-    loss_options,
-    overlap,
-    wait_for_previous_kernel,
-)
 
-SHAPE = [32, 32, 4]
+TILE_ROWS = 32
+TILE_COLUMNS = 32
+WARPS = 4
 LAST_USE = True
 ROTATE = False
 
@@ -40,11 +37,27 @@ def _load_tile(row, tile, softcap, WIDTH: tl.constexpr, COLUMNS: tl.constexpr, L
 
 @triton.jit(do_not_specialize=["tokens", "ignore_index"])
 def _forward(
-    logits, target, losses, shares, statistics, tokens, stride, class_weight, ignore_index, smoothing, softcap, z_loss,
-    WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, PER_TOKEN: tl.constexpr,
-    LAST_USE: tl.constexpr, ROTATE: tl.constexpr, OVERLAP: tl.constexpr,
-):  # fmt: skip
-    wait_for_previous_kernel(OVERLAP, True)
+    logits,
+    target,
+    losses,
+    shares,
+    statistics,
+    tokens,
+    stride,
+    class_weight,
+    ignore_index,
+    smoothing,
+    softcap,
+    z_loss,
+    WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    PER_TOKEN: tl.constexpr,
+    LAST_USE: tl.constexpr,
+    ROTATE: tl.constexpr,
+    PDL: tl.constexpr,
+):
+    wait_for_previous_kernel(PDL, True)
     TILES: tl.constexpr = (WIDTH + COLUMNS - 1) // COLUMNS
     token = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     exists = token < tokens
@@ -106,8 +119,8 @@ def _forward(
 
 
 @triton.jit(do_not_specialize=["count"])
-def _reduce(sums, shares, loss, total, count, BLOCK: tl.constexpr, OVERLAP: tl.constexpr):
-    wait_for_previous_kernel(OVERLAP)
+def _reduce(sums, shares, loss, total, count, BLOCK: tl.constexpr, PDL: tl.constexpr):
+    wait_for_previous_kernel(PDL)
     top, bottom = tl.zeros((BLOCK,), tl.float32), tl.zeros((BLOCK,), tl.float32)
     for first in range(0, count, BLOCK):
         index = first + tl.arange(0, BLOCK)
@@ -128,7 +141,7 @@ def supports(input) -> str | None:
 
 def launch(input, target, weight, ignore_index, reduction, label_smoothing, softcap, z_loss, loss, statistics, total):
     tokens, classes = input.shape
-    rows, columns, warps = SHAPE
+    rows, columns, warps = TILE_ROWS, TILE_COLUMNS, WARPS
     width = next_power_of_2(classes)
     if width > 256:
         rows, columns = rows // 2, columns * 2
@@ -140,11 +153,26 @@ def launch(input, target, weight, ignore_index, reduction, label_smoothing, soft
     losses = scratch(programs) if reduction else loss
     shares = None if total is None else scratch(programs)
     run_triton(
-        _forward, programs, input, target, losses, shares, statistics, tokens, input.stride(0),
+        _forward,
+        programs,
+        input,
+        target,
+        losses,
+        shares,
+        statistics,
+        tokens,
+        input.stride(0),
         **loss_options(weight, ignore_index, label_smoothing, softcap, z_loss),
-        WIDTH=classes, ROWS=rows, COLUMNS=columns, PER_TOKEN=reduction == 0, LAST_USE=LAST_USE,
-        ROTATE=ROTATE and not label_smoothing, num_warps=warps, debug=True, **overlap(),
-    )  # fmt: skip
+        WIDTH=classes,
+        ROWS=rows,
+        COLUMNS=columns,
+        PER_TOKEN=reduction == 0,
+        LAST_USE=LAST_USE,
+        ROTATE=ROTATE and not label_smoothing,
+        num_warps=warps,
+        debug=True,
+        **pdl_options(),
+    )
     if reduction:
-        block = 2**17 // SHAPE[0]
-        run_triton(_reduce, 1, losses, shares, loss, total, programs, BLOCK=block, num_warps=16, **overlap())
+        block = 2**17 // TILE_ROWS
+        run_triton(_reduce, 1, losses, shares, loss, total, programs, BLOCK=block, num_warps=16, **pdl_options())

@@ -11,13 +11,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from justgoal_kernels.launch import cdiv, run_triton, scratch, target
-from justgoal_kernels.triton_lib import (
-    CHUNK,
+from generated._shared.recurrent.sequences import clear_unused
+from generated.gated_delta_rule.portable.chunks import (
     DECAY,
     K_NORM,
     K_READ,
-    KEYS,
     LEAST_G,
     LEVELS,
     Q_NORM,
@@ -26,27 +24,31 @@ from justgoal_kernels.triton_lib import (
     SINCE,
     TOTAL,
     UNTIL,
+    decay_over,
+    factor_at,
+    inverse_length,
+    past_middle,
+    prepare_chunks,
+    split_decay,
+)
+from generated.gated_delta_rule.portable.scan import scan_gradients
+from generated.gated_delta_rule.portable.tiles import (
+    CHUNK,
+    KEYS,
     VALUES,
     as_product,
     block_matrix,
-    clear_unused,
-    decay_over,
-    factor_at,
     find_chunk,
-    inverse_length,
     load_block,
     load_chunk,
     load_per_token,
-    past_middle,
-    prepare_chunks,
-    scan_gradients,
-    split_decay,
     store_block,
     store_chunk,
     store_per_token,
     token_matrix,
     unless_fed,
 )
+from justgoal_kernels.launch import cdiv, run_triton, scratch, target
 
 SCAN_STAGES = 3
 STAGES = 2
@@ -123,10 +125,29 @@ def from_last_state(kept, index, value_dim):
 
 @triton.jit(do_not_specialize=["count", "length", "heads", "group", "fed"])
 def head_decay_gradients(
-    q, k, g, grad_output, grad_v, kept, factors, spare, grad_q, grad_k, grad_g, grad_beta,
-    offsets, count, length, heads, group, fed, early,
-    dim, value_dim, PROJECT: tl.constexpr,
-):  # fmt: skip
+    q,
+    k,
+    g,
+    grad_output,
+    grad_v,
+    kept,
+    factors,
+    spare,
+    grad_q,
+    grad_k,
+    grad_g,
+    grad_beta,
+    offsets,
+    count,
+    length,
+    heads,
+    group,
+    fed,
+    early,
+    dim,
+    value_dim,
+    PROJECT: tl.constexpr,
+):
     """PROJECT takes the gradients of q and k through their norms."""
     index = tl.program_id(0)
     head, at = find_chunk(index, offsets, count, length, heads)
@@ -193,9 +214,7 @@ def head_decay_gradients(
 
 
 @triton.jit(do_not_specialize=["count", "length", "heads", "fed"])
-def mirrored_pairs(
-    grad_output, grad_v, errors, factors, spare, offsets, count, length, heads, fed, value_dim
-):  # fmt: skip
+def mirrored_pairs(grad_output, grad_v, errors, factors, spare, offsets, count, length, heads, fed, value_dim):
     """The gradients of P and L, on both sides of the diagonal. That of P's diagonal takes the place of TOTAL."""
     index = tl.program_id(0)
     head, at = find_chunk(index, offsets, count, length, heads)
@@ -208,10 +227,30 @@ def mirrored_pairs(
 
 @triton.jit(do_not_specialize=["count", "length", "heads", "group", "fed"])
 def channel_decay_gradients(
-    q, k, g, beta, grad_output, grad_v, kept, factors, spare, grad_q, grad_k, grad_g, rate_shares,
-    offsets, count, length, heads, group, fed, masks,
-    dim, value_dim, BLOCK: tl.constexpr,
-):  # fmt: skip
+    q,
+    k,
+    g,
+    beta,
+    grad_output,
+    grad_v,
+    kept,
+    factors,
+    spare,
+    grad_q,
+    grad_k,
+    grad_g,
+    rate_shares,
+    offsets,
+    count,
+    length,
+    heads,
+    group,
+    fed,
+    masks,
+    dim,
+    value_dim,
+    BLOCK: tl.constexpr,
+):
     """At each level a token either reads or is read, so one product with a mirrored matrix serves both kinds."""
     blocks = tl.cdiv(dim, BLOCK)
     index, first = tl.program_id(0) // blocks, tl.program_id(0) % blocks * BLOCK
@@ -267,9 +306,7 @@ def channel_decay_gradients(
 
 
 @triton.jit(do_not_specialize=["count", "heads", "group"])
-def add_heads(
-    parts, input, grad, count, heads, group, DIM: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr
-):  # fmt: skip
+def add_heads(parts, input, grad, count, heads, group, DIM: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
     """Adds up each `group` rows. With an `input`, the sum then goes through that input's norm."""
     rows, columns = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None], tl.arange(0, COLUMNS)[None, :]
     inside, total = (rows < count) & (columns < DIM), tl.zeros((ROWS, COLUMNS), tl.float32)
@@ -288,11 +325,24 @@ def supports() -> str | None:
 
 
 def launch(
-    grad_output: Tensor | None, grad_final_state: Tensor | None, q: Tensor, k: Tensor, v: Tensor, g: Tensor,
-    beta: Tensor, initial_state: Tensor | None, cu_seqlens: Tensor | None, scale: float, qk_l2norm: bool,
-    grad_q: Tensor | None, grad_k: Tensor | None, grad_v: Tensor | None, grad_g: Tensor | None,
-    grad_beta: Tensor | None, grad_initial_state: Tensor | None,
-) -> None:  # fmt: skip
+    grad_output: Tensor | None,
+    grad_final_state: Tensor | None,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor,
+    beta: Tensor,
+    initial_state: Tensor | None,
+    cu_seqlens: Tensor | None,
+    scale: float,
+    qk_l2norm: bool,
+    grad_q: Tensor | None,
+    grad_k: Tensor | None,
+    grad_v: Tensor | None,
+    grad_g: Tensor | None,
+    grad_beta: Tensor | None,
+    grad_initial_state: Tensor | None,
+) -> None:
     def given_or_scratch(grad: Tensor | None, like: Tensor) -> Tensor:
         return scratch(*like.shape, dtype=like.dtype) if grad is None else grad
 
@@ -319,21 +369,53 @@ def launch(
     if g.ndim == 3:
         early = (kept[0], kept[2]) if not target().interpreted else None
         run_triton(
-            head_decay_gradients, programs, token_matrix(q), token_matrix(k), g, *middle, to_g, to_beta,
-            *chunks.sequences, group, fed, early, PROJECT=projected, **options,
-        )  # fmt: skip
+            head_decay_gradients,
+            programs,
+            token_matrix(q),
+            token_matrix(k),
+            g,
+            *middle,
+            to_g,
+            to_beta,
+            *chunks.sequences,
+            group,
+            fed,
+            early,
+            PROJECT=projected,
+            **options,
+        )
     else:
         count = cdiv(dim, BLOCK)
         shares = scratch(*beta.shape, count)
         run_triton(
-            mirrored_pairs, programs, *values, blocks[1], chunks.factors, spare, *chunks.sequences, fed,
-            value_dim=value_dim, num_stages=stages,
-        )  # fmt: skip
+            mirrored_pairs,
+            programs,
+            *values,
+            blocks[1],
+            chunks.factors,
+            spare,
+            *chunks.sequences,
+            fed,
+            value_dim=value_dim,
+            num_stages=stages,
+        )
         run_triton(
-            channel_decay_gradients, programs * count, token_matrix(q), token_matrix(k), (g, heads * dim), beta,
-            *middle, (to_g, heads * dim), shares, *chunks.sequences, group, fed, chunks.masks,
-            BLOCK=BLOCK, **options,
-        )  # fmt: skip
+            channel_decay_gradients,
+            programs * count,
+            token_matrix(q),
+            token_matrix(k),
+            (g, heads * dim),
+            beta,
+            *middle,
+            (to_g, heads * dim),
+            shares,
+            *chunks.sequences,
+            group,
+            fed,
+            chunks.masks,
+            BLOCK=BLOCK,
+            **options,
+        )
         run_triton(add_heads, cdiv(beta.numel(), 256), shares, None, to_beta, beta.numel(), 1, count, 1, 256, 1)
     for part, input, grad in zip(parts, (q, k), (grad_q, grad_k), strict=True):
         if grad is not None and (group > 1 or qk_l2norm != projected):

@@ -5,7 +5,10 @@ No state is written on the way. A call on one token per sequence instead updates
 
 from torch import Tensor
 
-from justgoal_kernels.triton_lib import clear_unused, delta_step, prepare_chunks, scan_outputs
+from generated._shared.recurrent.sequences import clear_unused
+from generated.gated_delta_rule.portable.chunks import prepare_chunks
+from generated.gated_delta_rule.portable.scan import scan_outputs
+from generated.gated_delta_rule.portable.step import delta_step
 
 STAGES = 3
 
@@ -15,9 +18,18 @@ def supports() -> str | None:
 
 
 def launch(
-    q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, initial_state: Tensor | None, cu_seqlens: Tensor | None,
-    scale: float, qk_l2norm: bool, output: Tensor, final_state: Tensor | None,
-) -> None:  # fmt: skip
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor,
+    beta: Tensor,
+    initial_state: Tensor | None,
+    cu_seqlens: Tensor | None,
+    scale: float,
+    qk_l2norm: bool,
+    output: Tensor,
+    final_state: Tensor | None,
+) -> None:
     if v.shape[1] == 1 and cu_seqlens is None:
         delta_step(q, k, v, g, beta, initial_state, scale, qk_l2norm, output, final_state)
         return

@@ -1,7 +1,8 @@
-#include "delta_gradients.cuh"
-#include "delta_prepare.cuh"
+// The headers give each kernel's roles and barriers.
+#include "gated_delta_rule/sm90/gradients.cuh"
+#include "gated_delta_rule/sm90/prepare.cuh"
 #if !CHANNELS
-#include "delta_walk.cuh"
+#include "gated_delta_rule/sm90/walk.cuh"
 
 // The first half of the grid carries the state forward, and the second carries its gradient back.
 extern "C" __global__ void __launch_bounds__(512, 1)

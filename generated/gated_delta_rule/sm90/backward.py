@@ -5,13 +5,15 @@ gradient. With a decay per head it solves the chunks on its way. Otherwise, or i
 are solved first and the portable scan follows. A last kernel finds the other gradients, for each chunk on its own.
 """
 
-# `ends` and `kept` have other lengths in each branch.
-# mypy: disable-error-code="assignment, call-arg, arg-type"
+from collections.abc import Sequence
 
 from torch import Tensor
 
+from generated._shared.recurrent.sequences import clear_unused
+from generated.gated_delta_rule.portable.scan import scan_gradients
+from generated.gated_delta_rule.portable.tiles import CHUNK, KEYS, VALUES
+from generated.gated_delta_rule.sm90.launches import HopperDelta, token_panels
 from justgoal_kernels.launch import CudaFile, scratch, target, tiles
-from justgoal_kernels.triton_lib import CHUNK, KEYS, VALUES, HopperDelta, clear_unused, scan_gradients, token_panels
 
 SCAN_STAGES = 3
 
@@ -23,11 +25,24 @@ def supports() -> str | None:
 
 
 def launch(
-    grad_output: Tensor | None, grad_final_state: Tensor | None, q: Tensor, k: Tensor, v: Tensor, g: Tensor,
-    beta: Tensor, initial_state: Tensor | None, cu_seqlens: Tensor | None, scale: float, qk_l2norm: bool,
-    grad_q: Tensor | None, grad_k: Tensor | None, grad_v: Tensor | None, grad_g: Tensor | None,
-    grad_beta: Tensor | None, grad_initial_state: Tensor | None,
-) -> None:  # fmt: skip
+    grad_output: Tensor | None,
+    grad_final_state: Tensor | None,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor,
+    beta: Tensor,
+    initial_state: Tensor | None,
+    cu_seqlens: Tensor | None,
+    scale: float,
+    qk_l2norm: bool,
+    grad_q: Tensor | None,
+    grad_k: Tensor | None,
+    grad_v: Tensor | None,
+    grad_g: Tensor | None,
+    grad_beta: Tensor | None,
+    grad_initial_state: Tensor | None,
+) -> None:
     grads = (grad_q, grad_k, grad_v, grad_g, grad_beta)
     to_q, to_k, to_v, to_g, to_beta = (
         scratch(*like.shape, dtype=like.dtype) if grad is None else grad
@@ -37,13 +52,14 @@ def launch(
     incoming, fed = token_panels(v if grad_output is None else grad_output), int(grad_output is not None)
     if call.walks_whole(2):
         shape = (call.slots * call.heads, call.blocks * VALUES.value)
-        kept, factors = [scratch(*shape, each.value, dtype=v.dtype) for each in (KEYS, CHUNK, KEYS)], call.new_factors()
+        kept: Sequence[Tensor] = [scratch(*shape, each.value, dtype=v.dtype) for each in (KEYS, CHUNK, KEYS)]
+        factors = call.new_factors()
         ends = (initial_state, grad_final_state)
         call.walk(2, token_panels(v), incoming, g, beta, *ends, *kept, factors, to_v, grad_initial_state, fed)
     else:
         chunks = call.prepare()
-        ends = (initial_state, grad_output, grad_final_state)
-        kept, factors = scan_gradients(chunks, v, *ends, to_v, grad_initial_state, SCAN_STAGES), chunks.factors
+        given = (initial_state, grad_output, grad_final_state)
+        kept, factors = scan_gradients(chunks, v, *given, to_v, grad_initial_state, SCAN_STAGES), chunks.factors
 
     programs = min(call.slots * q.shape[2], target().sm_count)
     held = scratch(programs, 2, CHUNK.value, KEYS.value) if call.group > 1 else None

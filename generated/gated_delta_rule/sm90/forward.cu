@@ -1,6 +1,7 @@
-#include "delta_prepare.cuh"
+// The headers give each kernel's roles and barriers.
+#include "gated_delta_rule/sm90/prepare.cuh"
 #if !CHANNELS
-#include "delta_walk.cuh"
+#include "gated_delta_rule/sm90/walk.cuh"
 
 extern "C" __global__ void __launch_bounds__(512, 1)
     walk(MAP q, MAP k, MAP v, const GATE* g, const BETA* beta, const STATE* initial, T* output, float* final, SIZES) {

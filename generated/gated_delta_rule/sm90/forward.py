@@ -6,8 +6,11 @@ own, and the portable scan follows. A call on one token per sequence updates the
 
 from torch import Tensor
 
+from generated._shared.recurrent.sequences import clear_unused
+from generated.gated_delta_rule.portable.scan import scan_outputs
+from generated.gated_delta_rule.portable.step import delta_step
+from generated.gated_delta_rule.sm90.launches import HopperDelta, token_panels
 from justgoal_kernels.launch import CudaFile
-from justgoal_kernels.triton_lib import HopperDelta, clear_unused, delta_step, scan_outputs, token_panels
 
 STAGES = 3
 
@@ -19,9 +22,18 @@ def supports() -> str | None:
 
 
 def launch(
-    q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, initial_state: Tensor | None, cu_seqlens: Tensor | None,
-    scale: float, qk_l2norm: bool, output: Tensor, final_state: Tensor | None,
-) -> None:  # fmt: skip
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor,
+    beta: Tensor,
+    initial_state: Tensor | None,
+    cu_seqlens: Tensor | None,
+    scale: float,
+    qk_l2norm: bool,
+    output: Tensor,
+    final_state: Tensor | None,
+) -> None:
     if v.shape[1] == 1 and cu_seqlens is None:
         delta_step(q, k, v, g, beta, initial_state, scale, qk_l2norm, output, final_state)
         return

@@ -4,8 +4,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from generated._shared.common.arithmetic import activate
+from generated._shared.common.pdl import pdl_options, wait_for_previous_kernel
+from generated._shared.rows.tiles import element_tile, element_tiling
 from justgoal_kernels.launch import run_triton
-from justgoal_kernels.triton_lib import activate, element_tile, element_tiling, overlap, wait_for_previous_kernel
 
 TILE = 512
 WARPS = 4
@@ -13,10 +15,19 @@ WARPS = 4
 
 @triton.jit(do_not_specialize=["count"])
 def glu_forward(
-    gate, up, output, count, width, gate_stride: tl.int64, up_stride: tl.int64,
-    ACTIVATION: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, OVERLAP: tl.constexpr,
-):  # fmt: skip
-    wait_for_previous_kernel(OVERLAP)
+    gate,
+    up,
+    output,
+    count,
+    width,
+    gate_stride: tl.int64,
+    up_stride: tl.int64,
+    ACTIVATION: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    PDL: tl.constexpr,
+):
+    wait_for_previous_kernel(PDL)
     rows, columns, inside = element_tile(tl.program_id(0), count, width, ROWS, COLUMNS)
     x = tl.load(gate + rows * gate_stride + columns, inside).to(tl.float32)
     y = tl.load(up + rows * up_stride + columns, inside).to(tl.float32)
@@ -31,4 +42,4 @@ def launch(gate: Tensor, up: Tensor, activation: int, output: Tensor) -> None:
     count, width = gate.shape
     grid, tiling = element_tiling(count, width, TILE)
     arguments = (gate, up, output, count, width, gate.stride(0), up.stride(0))
-    run_triton(glu_forward, grid, *arguments, ACTIVATION=activation, num_warps=WARPS, **tiling, **overlap())
+    run_triton(glu_forward, grid, *arguments, ACTIVATION=activation, num_warps=WARPS, **tiling, **pdl_options())

@@ -1,10 +1,11 @@
-"""The backward of a grouped product. Each operand's gradient is a grouped product of another form."""
+"""The backward of a grouped GEMM. Each operand's gradient is a grouped GEMM of another form."""
 
 from torch import Tensor
 
-from justgoal_kernels.triton_lib import grouped_backward, matrix_tiling
+from generated._shared.gemm.grouped import grouped_backward
+from generated._shared.gemm.portable import GemmConfig, gemm_options
 
-TILE = (128, 256, 64, 8, 3)  # rows, columns, depth, warps, stages
+CONFIG = GemmConfig(block_m=128, block_n=256, block_k=64, warps=8, stages=3)
 
 
 def supports() -> str | None:
@@ -12,7 +13,12 @@ def supports() -> str | None:
 
 
 def launch(
-    grad_output: Tensor, mat_a: Tensor, mat_b: Tensor, offs: Tensor,
-    grad_mat_a: Tensor | None, grad_mat_b: Tensor | None, grad_bias: Tensor | None,
-) -> None:  # fmt: skip
-    grouped_backward(grad_output, mat_a, mat_b, offs, [grad_mat_a, grad_mat_b, grad_bias], matrix_tiling(*TILE))
+    grad_output: Tensor,
+    mat_a: Tensor,
+    mat_b: Tensor,
+    offs: Tensor,
+    grad_mat_a: Tensor | None,
+    grad_mat_b: Tensor | None,
+    grad_bias: Tensor | None,
+) -> None:
+    grouped_backward(grad_output, mat_a, mat_b, offs, [grad_mat_a, grad_mat_b, grad_bias], gemm_options(CONFIG))

@@ -1,10 +1,11 @@
-"""A grouped product. Each program makes one tile of one group; a table names the tiles where the rows are ragged."""
+"""A grouped GEMM. Each program makes one tile of one group; a table names the tiles where the rows are ragged."""
 
 from torch import Tensor
 
-from justgoal_kernels.triton_lib import grouped_product, matrix_tiling
+from generated._shared.gemm.grouped import grouped_gemm
+from generated._shared.gemm.portable import GemmConfig, gemm_options
 
-TILE = (128, 256, 64, 8, 3)  # rows, columns, depth, warps, stages
+CONFIG = GemmConfig(block_m=128, block_n=256, block_k=64, warps=8, stages=3)
 
 
 def supports() -> str | None:
@@ -12,4 +13,4 @@ def supports() -> str | None:
 
 
 def launch(mat_a: Tensor, mat_b: Tensor, offs: Tensor, bias: Tensor | None, output: Tensor) -> None:
-    grouped_product(mat_a, mat_b, output, offs, matrix_tiling(*TILE), bias)
+    grouped_gemm(mat_a, mat_b, output, offs, gemm_options(CONFIG), bias)

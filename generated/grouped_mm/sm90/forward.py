@@ -1,12 +1,14 @@
-"""A grouped product on the persistent core, which walks the groups' ends. Other layouts run in Triton."""
+"""A grouped GEMM on Hopper's persistent mainloop, which walks the groups' ends. Other layouts run in Triton."""
 
 from torch import Tensor
 
+from generated._shared.gemm.grouped import grouped_gemm
+from generated._shared.gemm.hopper import HopperGemm
+from generated._shared.gemm.portable import GemmConfig, gemm_options
 from justgoal_kernels.launch import CudaFile
-from justgoal_kernels.triton_lib import Core, grouped_product, matrix_tiling
 
 CLUSTER = 2
-OTHERS = (128, 256, 64, 8, 4)  # rows, columns, depth, warps, stages
+TRITON_CONFIG = GemmConfig(block_m=128, block_n=256, block_k=64, warps=8, stages=4)
 
 kernels = CudaFile(__file__)
 
@@ -16,4 +18,4 @@ def supports() -> str | None:
 
 
 def launch(mat_a: Tensor, mat_b: Tensor, offs: Tensor, bias: Tensor | None, output: Tensor) -> None:
-    grouped_product(mat_a, mat_b, output, offs, matrix_tiling(*OTHERS), bias, Core(kernels, CLUSTER))
+    grouped_gemm(mat_a, mat_b, output, offs, gemm_options(TRITON_CONFIG), bias, HopperGemm(kernels, CLUSTER))

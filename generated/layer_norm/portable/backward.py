@@ -8,18 +8,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from generated._shared.common.pdl import pdl_options, wait_for_previous_kernel
+from generated._shared.rows.tiles import add_shares, centre, load_scale, persistent, row_tile, row_tiling, store_share
 from justgoal_kernels.launch import run_triton, scratch
-from justgoal_kernels.triton_lib import (
-    add_shares,
-    centre,
-    load_scale,
-    overlap,
-    persistent,
-    row_tile,
-    row_tiling,
-    store_share,
-    wait_for_previous_kernel,
-)
 
 TILE = 1024  # elements per step, unless one row has more
 PER_THREAD = 16
@@ -29,12 +20,25 @@ STAGES = 3
 
 @triton.jit(do_not_specialize=["count"])
 def layer_norm_backward(
-    grad_output, input, weight, means, rstd, grad_input, weight_shares, bias_shares,
-    count, grad_stride: tl.int64, stride: tl.int64,
-    WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, STAGES: tl.constexpr, REFINE: tl.constexpr,
-    OVERLAP: tl.constexpr,
-):  # fmt: skip
-    wait_for_previous_kernel(OVERLAP, LET_NEXT_START=True)
+    grad_output,
+    input,
+    weight,
+    means,
+    rstd,
+    grad_input,
+    weight_shares,
+    bias_shares,
+    count,
+    grad_stride: tl.int64,
+    stride: tl.int64,
+    WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    STAGES: tl.constexpr,
+    REFINE: tl.constexpr,
+    PDL: tl.constexpr,
+):
+    wait_for_previous_kernel(PDL, LET_NEXT_START=True)
     scale, tiles = load_scale(weight, tl.arange(0, COLUMNS)[None, :], 0.0, WIDTH), tl.cdiv(count, ROWS)
     weight_share, bias_share = tl.zeros((ROWS, COLUMNS), tl.float32), tl.zeros((ROWS, COLUMNS), tl.float32)
     for step in tl.range(tl.program_id(0), tiles, tl.num_programs(0), num_stages=STAGES):
@@ -58,15 +62,34 @@ def supports() -> str | None:
 
 
 def launch(
-    grad_output: Tensor, input: Tensor, weight: Tensor | None, mean: Tensor, rstd: Tensor,
-    grad_input: Tensor | None, grad_weight: Tensor | None, grad_bias: Tensor | None,
-) -> None:  # fmt: skip
+    grad_output: Tensor,
+    input: Tensor,
+    weight: Tensor | None,
+    mean: Tensor,
+    rstd: Tensor,
+    grad_input: Tensor | None,
+    grad_weight: Tensor | None,
+    grad_bias: Tensor | None,
+) -> None:
     tiling = row_tiling(input.shape[1], TILE, PER_THREAD)
     programs, stages = persistent(tiling, len(input), 2 * input.itemsize, WARPS_PER_SM, STAGES)
     shares = [None if total is None else scratch(programs, len(total)) for total in (grad_weight, grad_bias)]
     run_triton(
-        layer_norm_backward, programs, grad_output, input, weight, mean, rstd, grad_input, *shares,
-        len(input), grad_output.stride(0), input.stride(0), STAGES=stages, REFINE=input.itemsize == 4, **tiling,
-        **overlap(),
-    )  # fmt: skip
+        layer_norm_backward,
+        programs,
+        grad_output,
+        input,
+        weight,
+        mean,
+        rstd,
+        grad_input,
+        *shares,
+        len(input),
+        grad_output.stride(0),
+        input.stride(0),
+        STAGES=stages,
+        REFINE=input.itemsize == 4,
+        **tiling,
+        **pdl_options(),
+    )
     add_shares((shares[0], grad_weight), (shares[1], grad_bias))

@@ -4,8 +4,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from generated._shared.common.pdl import pdl_options, wait_for_previous_kernel
+from generated._shared.rows.tiles import load_scale, row_tile, row_tiling
 from justgoal_kernels.launch import cdiv, run_triton
-from justgoal_kernels.triton_lib import load_scale, overlap, row_tile, row_tiling, wait_for_previous_kernel
 
 TILE = 4096  # elements per program, unless one row has more
 PER_THREAD = 32
@@ -13,10 +14,22 @@ PER_THREAD = 32
 
 @triton.jit(do_not_specialize=["count"])
 def layer_norm_forward(
-    input, weight, bias, output, means, rstd, count, stride: tl.int64, eps,
-    WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, PRECISE: tl.constexpr, OVERLAP: tl.constexpr,
-):  # fmt: skip
-    wait_for_previous_kernel(OVERLAP)
+    input,
+    weight,
+    bias,
+    output,
+    means,
+    rstd,
+    count,
+    stride: tl.int64,
+    eps,
+    WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    PRECISE: tl.constexpr,
+    PDL: tl.constexpr,
+):
+    wait_for_previous_kernel(PDL)
     rows, columns, inside = row_tile(tl.program_id(0), count, WIDTH, ROWS, COLUMNS)
     x = tl.load(input + rows * stride + columns, inside, 0.0).to(tl.float32)
     if PRECISE:  # float32 data can show the rounding error of a float32 mean
@@ -50,5 +63,5 @@ def launch(
         *arguments,
         PRECISE=input.itemsize == 4,
         **tiling,
-        **overlap(),
+        **pdl_options(),
     )

@@ -1,5 +1,8 @@
+// All warps do the same. Each thread streams its own columns through a cp.async pipeline, which needs no barrier.
+// A row's threads meet in its sums, whose slots alternate. Both kernels are launched with PDL.
+//
 // Macros: those of rows.cuh; the types WEIGHT and BIAS; STAGES in the ring.
-#include "row_ring.cuh"
+#include "_shared/rows/row_ring.cuh"
 
 extern "C" __global__ void __launch_bounds__(THREADS, 1) layer_norm_backward(
     const INPUT* grad_output, const INPUT* input, const Pack<WEIGHT, N>* weight, const float* means, const float* rstd,

@@ -1,6 +1,6 @@
 """The backward of a head and its cross-entropy.
 
-Gradients that the forward made early are only scaled and rounded. For any other, each block's logits are made again,
+Gradients that the forward made early are only scaled and rounded. For any other, each block's logits are recomputed,
 overwritten with their gradient from the saved statistics, and carried back by cuBLAS.
 """
 
@@ -8,17 +8,16 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from justgoal_kernels.launch import run_triton
-from justgoal_kernels.triton_lib import (
+from generated._shared.common.scaling import rescale, token_gradient
+from generated._shared.losses.cross_entropy import (
     class_tiling,
-    head_gradients,
     load_label,
     load_statistics,
     loss_options,
     overwrite_with_gradient,
-    rescale,
-    token_gradient,
 )
+from generated._shared.losses.head import head_gradients
+from justgoal_kernels.launch import run_triton
 
 TOKENS = 4096  # per block
 GROUPS = 1024  # of 8 logits, per step
@@ -27,15 +26,39 @@ PER_THREAD = 4
 
 @triton.jit(do_not_specialize=["first", "ignore_index"])
 def linear_cross_entropy_gradient_rows(
-    logits, bias, target, statistics, grad_loss, total, first, stride: tl.int64, classes,
-    class_weight, ignore_index, smoothing, softcap, z_loss, GROUPS: tl.constexpr, PER_TOKEN: tl.constexpr,
-):  # fmt: skip
+    logits,
+    bias,
+    target,
+    statistics,
+    grad_loss,
+    total,
+    first,
+    stride: tl.int64,
+    classes,
+    class_weight,
+    ignore_index,
+    smoothing,
+    softcap,
+    z_loss,
+    GROUPS: tl.constexpr,
+    PER_TOKEN: tl.constexpr,
+):
     token = tl.program_id(0).to(tl.int64) + first
     label, counts, _ = load_label(target, token, classes, ignore_index)
     overwrite_with_gradient(
-        logits, tl.program_id(0) * stride, bias, label, counts, load_statistics(statistics, token),
-        token_gradient(grad_loss, total, token, PER_TOKEN), classes, class_weight, smoothing, softcap, GROUPS,
-    )  # fmt: skip
+        logits,
+        tl.program_id(0) * stride,
+        bias,
+        label,
+        counts,
+        load_statistics(statistics, token),
+        token_gradient(grad_loss, total, token, PER_TOKEN),
+        classes,
+        class_weight,
+        smoothing,
+        softcap,
+        GROUPS,
+    )
 
 
 def supports() -> str | None:
@@ -43,12 +66,27 @@ def supports() -> str | None:
 
 
 def launch(
-    grad_loss: Tensor, input: Tensor, linear_weight: Tensor, linear_bias: Tensor | None, target: Tensor,
-    weight: Tensor | None, statistics: Tensor, total: Tensor | None,
-    early_input: Tensor | None, early_linear_weight: Tensor | None, early_linear_bias: Tensor | None,
-    ignore_index: int, reduction: int, label_smoothing: float, softcap: float, z_loss: float, lift: float,
-    grad_input: Tensor | None, grad_linear_weight: Tensor | None, grad_linear_bias: Tensor | None,
-) -> None:  # fmt: skip
+    grad_loss: Tensor,
+    input: Tensor,
+    linear_weight: Tensor,
+    linear_bias: Tensor | None,
+    target: Tensor,
+    weight: Tensor | None,
+    statistics: Tensor,
+    total: Tensor | None,
+    early_input: Tensor | None,
+    early_linear_weight: Tensor | None,
+    early_linear_bias: Tensor | None,
+    ignore_index: int,
+    reduction: int,
+    label_smoothing: float,
+    softcap: float,
+    z_loss: float,
+    lift: float,
+    grad_input: Tensor | None,
+    grad_linear_weight: Tensor | None,
+    grad_linear_bias: Tensor | None,
+) -> None:
     pairs = [
         (early_input, grad_input),
         (early_linear_weight, grad_linear_weight),

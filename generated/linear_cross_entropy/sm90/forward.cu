@@ -1,18 +1,21 @@
-// Macros: CAPPED; GRADIENT. The product has those of products.cuh. The pass over finished logits has their half type
+// Two kernels. The head's GEMM has the exponentials in its epilogue; mainloop.cuh gives its warps' roles and barriers.
+// In the pass over finished logits all warps do the same, and two cluster barriers enclose the exchange of their sums.
+//
+// Macros: CAPPED; GRADIENT. The GEMM has those of mainloop.cuh. The pass over finished logits has their half type
 // LOGIT, BLOCK threads, CLUSTER blocks per token and PACKS per thread.
 #include "reduce.cuh"
-#include "softcap.cuh"
+#include "_shared/losses/softcap.cuh"
 
 #ifndef LOGIT
-#include "logits.cuh"
+#include "_shared/losses/logits.cuh"
 
 // The tiles in some bands of 256 tokens.
-struct Bands : RaggedRows<int, false> {
+struct Bands : MGrouped<int, false> {
   u32 wanted;
 
-  DEVICE bool next(Place& place) {
-    while (RaggedRows::next(place))
-      if (wanted >> place.row / 256 & 1) return true;
+  DEVICE bool next(TileCoord& coord) {
+    while (MGrouped::next(coord))
+      if (wanted >> coord.row / 256 & 1) return true;
     return false;
   }
 };
@@ -27,25 +30,25 @@ struct Exponentials {
   int classes;
   float softcap;
 
-  struct Line {
+  struct RowState {
     int row, label;
     float reference;
   };
 
-  DEVICE Line line(Place place, int row) const {
-    const int token = min(row, place.rows - 1);
+  DEVICE RowState row_state(TileCoord coord, int row) const {
+    const int token = min(row, coord.rows - 1);
     return {row, int(target[token]), references[token]};
   }
 
-  DEVICE void finish(Place place, const Line (&lines)[2], Total& total) const {
-    const int first = place.column + fragment_column();
+  DEVICE void finish(TileCoord coord, const RowState (&states)[2], Accumulator& acc) const {
+    const int first = coord.column + fragment_column();
 #pragma unroll
     for (int h = 0; h < 2; ++h) {
-      const int own = lines[h].label - first, end = classes - first;
-      if (__any_sync(~0u, u32(own) < TILE_WIDTH || end < TILE_WIDTH)) {
+      const int own = states[h].label - first, end = classes - first;
+      if (__any_sync(~0u, u32(own) < BLOCK_N || end < BLOCK_N)) {
 #pragma unroll
         for (int i = 0; i < ROW_VALUES; ++i)
-          if (column_of(i) == own || column_of(i) >= end) value_of(total, h, i) = MINUS_INFINITY;
+          if (column_of(i) == own || column_of(i) >= end) value_of(acc, h, i) = MINUS_INFINITY;
       }
     }
 #pragma unroll
@@ -53,36 +56,36 @@ struct Exponentials {
       float peak = LOWEST, sum = 0.0f;
 #pragma unroll
       for (int i = 0; i < ROW_VALUES; ++i) {
-        float& z = value_of(total, h, i);
+        float& z = value_of(acc, h, i);
         z = cap(z, softcap);
-        const float weight = fast_exp2(z * LOG2E - lines[h].reference * LOG2E);
-        peak = fmaxf(peak, z), sum += weight, z = weight * slope(z, softcap);
+        const float weight = fast_exp2(z * LOG2E - states[h].reference * LOG2E);
+        peak = fmaxf(peak, z), sum += weight, z = weight * cap_derivative(z, softcap);
       }
-      const int row = lines[h].row;
-      const bool inside = row < place.rows;
+      const int row = states[h].row;
+      const bool inside = row < coord.rows;
       if (GRADIENT)
-        store_row(out + row * stride + place.column, inside ? int(stride) - place.column : 0, total, h, 1.0f);
+        store_row(out + row * stride + coord.column, inside ? int(stride) - coord.column : 0, acc, h, 1.0f);
       peak = row_peak(peak), sum = lane_sum<4>(sum);
-      if (inside && threadIdx.x % 4 == 0) partials[i64(place.column / TILE_WIDTH) * place.rows + row] = {peak, sum};
+      if (inside && threadIdx.x % 4 == 0) partials[i64(coord.column / BLOCK_N) * coord.rows + row] = {peak, sum};
       __syncwarp();
     }
   }
 };
 
-// With `again`, it makes only the bands of 256 tokens that hold a nonzero flag.
-PRODUCT_KERNEL linear_cross_entropy_product(LEFT_PARAMETERS, const __grid_constant__ TensorMap weight, ELEMENT* out,
-                                            i64 stride, float2* partials, const i64* target, const float* references,
-                                            const int* again, int tokens, int classes, int hidden, float softcap) {
+// With `recompute`, it makes only the bands of 256 tokens that hold a nonzero flag.
+GEMM_KERNEL linear_cross_entropy_gemm(A_PARAMETERS, const __grid_constant__ TensorMap weight, ELEMENT* out, i64 stride,
+                                      float2* partials, const i64* target, const float* references,
+                                      const int* recompute, int tokens, int classes, int hidden, float softcap) {
   u32 bands = ~0u;
-  if (again) {
+  if (recompute) {
     bands = 0;
-    for (int group = threadIdx.x % 32; 16 * group < tokens; group += 32) bands |= again[group] << group / 16;
+    for (int group = threadIdx.x % 32; 16 * group < tokens; group += 32) bands |= recompute[group] << group / 16;
     bands = __reduce_or_sync(~0u, bands);
     if (!bands) return;
   }
-  const Bands tiles = {{{nullptr, 1, tokens}, hidden, classes}, bands};
-  const Exponentials work = {out, stride, partials, target, references, classes, softcap};
-  multiply_tiles(LEFT, weight, weight, tiles, work);
+  const Bands scheduler = {{{nullptr, 1, tokens}, hidden, classes}, bands};
+  const Exponentials epilogue = {out, stride, partials, target, references, classes, softcap};
+  gemm(A_OPERAND, weight, weight, scheduler, epilogue);
 }
 
 #else
@@ -115,7 +118,7 @@ DEVICE float2 merge(float peak, float sum) {
 extern "C" __global__ void IN_CLUSTERS __launch_bounds__(BLOCK, (PACKS > 10 ? 512 : 1024) / BLOCK)
     linear_cross_entropy_cluster(
     LOGIT* logits, const i64* target, float* losses, float* statistics, i64 stride, int classes, i64 ignore_index,
-    float softcap, float z_loss, float lift) {
+    float softcap, float z_loss, float loss_scale) {
   __shared__ float2 partials[WARPS];
   const int token = blockIdx.x / CLUSTER, rank = blockIdx.x % CLUSTER, lane = threadIdx.x % 32;
   Data* row = reinterpret_cast<Data*>(logits + token * stride);
@@ -189,7 +192,7 @@ extern "C" __global__ void IN_CLUSTERS __launch_bounds__(BLOCK, (PACKS > 10 ? 51
   if (!GRADIENT) return;
 
   auto gradient = [&](float z, float pull) {
-    return (fast_exp2((z - peak) * LOG2E - log_sum * LOG2E) * (gain * lift) - pull) * slope(z, softcap);
+    return (fast_exp2((z - peak) * LOG2E - log_sum * LOG2E) * (gain * loss_scale) - pull) * cap_derivative(z, softcap);
   };
 #pragma unroll
   for (int p = 0; p < PACKS; ++p) {
@@ -203,7 +206,7 @@ extern "C" __global__ void IN_CLUSTERS __launch_bounds__(BLOCK, (PACKS > 10 ? 51
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
         const float2 v = get_pair(result, i);
-        const float own = gradient(picked, lift);
+        const float own = gradient(picked, loss_scale);
         set_pair(result, i, label % 8 == 2 * i ? own : v.x, label % 8 == 2 * i + 1 ? own : v.y);
       }
     }

@@ -1,8 +1,8 @@
-"""A head and its cross-entropy, a block of tokens at a time, with the softmax inside the product.
+"""A head and its cross-entropy, a block of tokens at a time, with the softmax inside the GEMM.
 
-The product's epilogue stores exp(logit - reference), where a token's reference is its label's logit, and each tile's
-peak and sum. If another logit is so much higher that this could overflow, those tokens are made again from their peak.
-The softmax's divisor is a factor per token, so it is applied to the small operand or the result of the two products
+The GEMM's epilogue stores exp(logit - reference), where a token's reference is its label's logit, and each tile's
+peak and sum. If another logit is so much higher that this could overflow, those tokens are recomputed from their peak.
+The softmax's divisor is a factor per token, so it is applied to the small operand or the result of the two GEMMs
 that follow. The label's own term stays out of them and is added in float32, which keeps the digits of confident tokens.
 
 float16 lacks the range for that, TMA needs aligned rows, and it gains nothing for a wide input or few classes. There
@@ -15,24 +15,17 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from generated._shared.common.arithmetic import exp, log1p, tanh
+from generated._shared.gemm.hopper import BLOCK_N, HopperGemm, suits_hopper_gemm
+from generated._shared.losses.cross_entropy import reduce_losses, softcap_backward
+from generated._shared.losses.head import head_blocks
 from justgoal_kernels.launch import CudaFile, cdiv, matmul, next_power_of_2, run_triton, scratch
-from justgoal_kernels.triton_lib import (
-    TILE_WIDTH,
-    Core,
-    exp,
-    head_blocks,
-    log1p,
-    reduce_losses,
-    suits_core,
-    tanh,
-    through_cap,
-)
 
 TOKENS = 4096  # per block
 THREADS = 256
 PACKS = 8  # of 16 bytes per thread, unless the largest cluster needs more
 BLOCK_BYTES = 1280 * 2**20  # of exponentials
-SPAN = 65536  # tensor cores truncate as they add, so a product that sums over more classes would drift
+SPAN = 65536  # tensor cores truncate as they add, so a GEMM that sums over more classes would drift
 
 kernels = CudaFile(__file__)
 
@@ -73,19 +66,30 @@ def _merge(partials, rows, tokens, count):
 
 
 @triton.jit(do_not_specialize=["tokens", "count"])
-def _raise_references(partials, references, again, tokens, count):
+def _raise_references(partials, references, recompute, tokens, count):
     rows = tl.program_id(0) * 16 + tl.arange(0, 16)
     peak, _ = _merge(partials, rows, tokens, count)
     raised = (rows < tokens) & (peak > tl.load(references + rows, rows < tokens) + 40.0)
     tl.store(references + rows, peak, raised)
-    tl.store(again + tl.program_id(0), tl.max(raised.to(tl.int32)))
+    tl.store(recompute + tl.program_id(0), tl.max(raised.to(tl.int32)))
 
 
 @triton.jit(do_not_specialize=["tokens", "count", "ignore_index"])
 def _token_losses(
-    partials, picked, references, labels, losses, statistics, factors,
-    tokens, count, ignore_index, softcap, z_loss, lift,
-):  # fmt: skip
+    partials,
+    picked,
+    references,
+    labels,
+    losses,
+    statistics,
+    factors,
+    tokens,
+    count,
+    ignore_index,
+    softcap,
+    z_loss,
+    loss_scale,
+):
     """Also leaves each token's two factors: for its exponentials, and for its label's row."""
     rows = tl.program_id(0) * 16 + tl.arange(0, 16)
     others_peak, others = _merge(partials, rows, tokens, count)
@@ -100,9 +104,9 @@ def _token_losses(
     tl.store(statistics + 3 * rows, tl.where(counts, peak, 0.0), inside)
     tl.store(statistics + 3 * rows + 1, tl.where(counts, log_sum, 0.0), inside)
     tl.store(statistics + 3 * rows + 2, tl.where(counts, gain, 0.0), inside)
-    pull = through_cap((2.0 * penalty * own - others) / total, z, softcap)
-    tl.store(factors + 2 * rows, tl.where(counts, lift * gain / total, 0.0), inside)
-    tl.store(factors + 2 * rows + 1, tl.where(counts, lift * pull, 0.0), inside)
+    pull = softcap_backward((2.0 * penalty * own - others) / total, z, softcap)
+    tl.store(factors + 2 * rows, tl.where(counts, loss_scale * gain / total, 0.0), inside)
+    tl.store(factors + 2 * rows + 1, tl.where(counts, loss_scale * pull, 0.0), inside)
 
 
 @triton.jit
@@ -151,19 +155,28 @@ def _add_label_terms(input, stride, labels, factors, order, runs, for_weight, hi
         tl.store(row, total, at < hidden)
 
 
-def _in_the_product(
-    input: Tensor, weight: Tensor, labels: Tensor, ignore_index: int, softcap: float, z_loss: float, lift: float,
-    losses: Tensor, statistics: Tensor, for_input: Tensor | None, for_weight: Tensor | None,
-) -> None:  # fmt: skip
+def _in_the_epilogue(
+    input: Tensor,
+    weight: Tensor,
+    labels: Tensor,
+    ignore_index: int,
+    softcap: float,
+    z_loss: float,
+    loss_scale: float,
+    losses: Tensor,
+    statistics: Tensor,
+    for_input: Tensor | None,
+    for_weight: Tensor | None,
+) -> None:
     (tokens, hidden), classes = input.shape, len(weight)
-    stride, count, cap = 64 * cdiv(classes, 64), cdiv(classes, TILE_WIDTH), softcap or None
+    stride, count, cap = 64 * cdiv(classes, 64), cdiv(classes, BLOCK_N), softcap or None
     size = 256 * cdiv(tokens, 256 * cdiv(tokens, min(TOKENS, BLOCK_BYTES // (512 * stride) * 256)))
     span = 64 * cdiv(classes, 64 * cdiv(classes, SPAN))
     gradient = for_input is not None or for_weight is not None
     buffer = scratch(min(size, tokens), stride, dtype=input.dtype) if gradient else None
     scaled = None if for_weight is None else scratch(size, hidden, dtype=input.dtype)
     picked, references, factors = scratch(tokens), scratch(tokens), scratch(tokens, 2)
-    partials, (again, order, runs) = scratch(count, size, 2), scratch(3, size, dtype=torch.int32)
+    partials, (recompute, order, runs) = scratch(count, size, 2), scratch(3, size, dtype=torch.int32)
     of_weight = (weight, weight.stride(0))
     run_triton(
         _label_logits, tokens, input, input.stride(0), *of_weight, labels, picked, references, classes, hidden, cap
@@ -171,17 +184,44 @@ def _in_the_product(
     for first in range(0, tokens, size):
         block = slice(first, first + size)
         x, rows = input[block], len(input[block])
-        for flags in (None, again):
+        for flags in (None, recompute):
             if flags is not None:
-                run_triton(_raise_references, cdiv(rows, 16), partials, references[block], again, rows, count)
-            Core(kernels, 2).run(
-                "linear_cross_entropy_product", x, None, [weight], buffer, stride, partials, labels[block],
-                references[block], flags, rows, classes, hidden, softcap, CAPPED=softcap > 0, GRADIENT=gradient,
-            )  # fmt: skip
+                run_triton(_raise_references, cdiv(rows, 16), partials, references[block], recompute, rows, count)
+            HopperGemm(kernels, 2).run(
+                "linear_cross_entropy_gemm",
+                x,
+                None,
+                [weight],
+                buffer,
+                stride,
+                partials,
+                labels[block],
+                references[block],
+                flags,
+                rows,
+                classes,
+                hidden,
+                softcap,
+                CAPPED=softcap > 0,
+                GRADIENT=gradient,
+            )
         run_triton(
-            _token_losses, cdiv(rows, 16), partials, picked[block], references[block], labels[block], losses[block],
-            statistics[block], factors[block], rows, count, ignore_index, cap, z_loss, lift,
-        )  # fmt: skip
+            _token_losses,
+            cdiv(rows, 16),
+            partials,
+            picked[block],
+            references[block],
+            labels[block],
+            losses[block],
+            statistics[block],
+            factors[block],
+            rows,
+            count,
+            ignore_index,
+            cap,
+            z_loss,
+            loss_scale,
+        )
         if buffer is not None and for_input is not None:
             for start in range(0, classes, span):
                 part = slice(start, min(start + span, classes))
@@ -189,12 +229,12 @@ def _in_the_product(
             rest = (factors[block], *of_weight, labels[block], classes, hidden)
             run_triton(_scale_rows, (rows, cdiv(hidden, 1024)), for_input[block], hidden, for_input[block], *rest)
         if buffer is not None and scaled is not None and for_weight is not None:
-            rest = (factors[block], None, 0, None, classes, hidden)  # type: ignore[assignment]
-            run_triton(_scale_rows, (rows, cdiv(hidden, 1024)), x, x.stride(0), scaled, *rest)
+            unweighted = (factors[block], None, 0, None, classes, hidden)
+            run_triton(_scale_rows, (rows, cdiv(hidden, 1024)), x, x.stride(0), scaled, *unweighted)
             matmul(buffer[:rows, :classes].T, scaled[:rows], for_weight, accumulate=first > 0)
             run_triton(_sort_labels, cdiv(rows, 16), labels[block], order, runs, rows, classes)
-            rest = (labels[block], factors[block], order, runs, for_weight, hidden)  # type: ignore[assignment]
-            run_triton(_add_label_terms, (rows, cdiv(hidden, 512)), x, x.stride(0), *rest, num_warps=2)
+            terms = (labels[block], factors[block], order, runs, for_weight, hidden)
+            run_triton(_add_label_terms, (rows, cdiv(hidden, 512)), x, x.stride(0), *terms, num_warps=2)
 
 
 def supports() -> str | None:
@@ -202,22 +242,46 @@ def supports() -> str | None:
 
 
 def launch(
-    input: Tensor, linear_weight: Tensor, target: Tensor, ignore_index: int, softcap: float, z_loss: float, lift: float,
-    loss: Tensor, statistics: Tensor, total: Tensor | None,
-    early_input: Tensor | None, early_linear_weight: Tensor | None,
-) -> None:  # fmt: skip
+    input: Tensor,
+    linear_weight: Tensor,
+    target: Tensor,
+    ignore_index: int,
+    softcap: float,
+    z_loss: float,
+    lift: float,
+    loss: Tensor,
+    statistics: Tensor,
+    total: Tensor | None,
+    early_input: Tensor | None,
+    early_linear_weight: Tensor | None,
+) -> None:
     classes, losses = len(linear_weight), scratch(len(input))
     pays = input.shape[1] <= 4096 and classes >= 2048
-    if pays and input.dtype == torch.bfloat16 and suits_core(input, linear_weight):
+    if pays and input.dtype == torch.bfloat16 and suits_hopper_gemm(input, linear_weight):
         results = (losses, statistics, early_input, early_linear_weight)
-        _in_the_product(input, linear_weight, target, ignore_index, softcap, z_loss, lift, *results)
+        _in_the_epilogue(input, linear_weight, target, ignore_index, softcap, z_loss, lift, *results)
     else:
         cluster = min(next_power_of_2(cdiv(classes, 8 * PACKS * THREADS)), 8)
         for first, logits in head_blocks(input, linear_weight, TOKENS, (early_input, early_linear_weight, None)):
             kernels.run(
-                "linear_cross_entropy_cluster", cluster * len(logits), logits, target[first:], losses[first:],
-                statistics[first:], logits.stride(0), classes, ignore_index, softcap, z_loss, lift, threads=THREADS,
-                LOGIT=input.dtype, BLOCK=THREADS, CLUSTER=cluster, PACKS=cdiv(classes, 8 * cluster * THREADS),
-                CAPPED=softcap > 0, GRADIENT=early_input is not None or early_linear_weight is not None,
-            )  # fmt: skip
+                "linear_cross_entropy_cluster",
+                cluster * len(logits),
+                logits,
+                target[first:],
+                losses[first:],
+                statistics[first:],
+                logits.stride(0),
+                classes,
+                ignore_index,
+                softcap,
+                z_loss,
+                lift,
+                threads=THREADS,
+                LOGIT=input.dtype,
+                BLOCK=THREADS,
+                CLUSTER=cluster,
+                PACKS=cdiv(classes, 8 * cluster * THREADS),
+                CAPPED=softcap > 0,
+                GRADIENT=early_input is not None or early_linear_weight is not None,
+            )
     reduce_losses(losses, target, None, classes, ignore_index, loss, total)

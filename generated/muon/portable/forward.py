@@ -1,16 +1,17 @@
-"""A Muon step, with the symmetric products in Triton."""
+"""A Muon step, with the symmetric GEMMs in Triton."""
 
 from typing import Any
 
 from torch import Tensor
 
-from justgoal_kernels.triton_lib import matrix_tiling, muon_step, stacked_product
+from generated._shared.gemm.portable import GemmConfig, gemm_options
+from generated.muon.portable.step import batched_gemm, muon_step
 
-TILE = (128, 256, 64, 8, 3)  # rows, columns, depth, warps, stages; the columns are a multiple of the rows
+CONFIG = GemmConfig(block_m=128, block_n=256, block_k=64, warps=8, stages=3)  # block_n is a multiple of block_m
 
 
-def product(a: Tensor, b: Tensor, out: Tensor, symmetric: bool, polynomial: Any) -> None:
-    stacked_product(a, b, out, symmetric, polynomial, matrix_tiling(*TILE))
+def gemm(a: Tensor, b: Tensor, out: Tensor, symmetric: bool, polynomial: Any) -> None:
+    batched_gemm(a, b, out, symmetric, polynomial, gemm_options(CONFIG))
 
 
 def supports() -> str | None:
@@ -18,9 +19,20 @@ def supports() -> str | None:
 
 
 def launch(
-    params: list[Tensor], grads: list[Tensor], momenta: list[Tensor], eps: Tensor, lr_tensor: Tensor | None,
-    nesterov: bool, iterations: int, adjustment: int, linear: float, cubic: float, quintic: float,
-    lr: float, momentum: float, weight_decay: float,
-) -> None:  # fmt: skip
+    params: list[Tensor],
+    grads: list[Tensor],
+    momenta: list[Tensor],
+    eps: Tensor,
+    lr_tensor: Tensor | None,
+    nesterov: bool,
+    iterations: int,
+    adjustment: int,
+    linear: float,
+    cubic: float,
+    quintic: float,
+    lr: float,
+    momentum: float,
+    weight_decay: float,
+) -> None:
     options = (nesterov, iterations, adjustment, [linear, cubic, quintic], [lr, momentum, weight_decay])
-    muon_step(product, [params, grads, momenta], eps, lr_tensor, *options)
+    muon_step(gemm, [params, grads, momenta], eps, lr_tensor, *options)

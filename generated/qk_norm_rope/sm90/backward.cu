@@ -1,5 +1,8 @@
+// All warps do the same. Each thread streams its own columns through a cp.async pipeline, which needs no barrier.
+// A row's threads share one warp, so its sums need no barrier. Both kernels are launched with PDL.
+//
 // Macros: those of rows.cuh, with two packs per thread; the types WEIGHT, COS and SIN; HEADS; PER_PAIR; STAGES.
-#include "row_ring.cuh"
+#include "_shared/rows/row_ring.cuh"
 
 // A thread's two packs lie half a head apart, so each channel's partner is in its other pack.
 static_assert(PACKS == 2 && 2 * GROUP == ROW_PACKS);
@@ -50,10 +53,10 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) qk_norm_rope_backward(
       const float2 g = get_pair(packs[0][p], i), partner = get_pair(packs[0][1 - p], i), x = get_pair(packs[1][p], i);
       const float2 own = get_pair(c[p], i), other = get_pair(s[1 - p], i);
       const float sign = p == 0 ? 1.0f : -1.0f;
-      float2& turned = grad.at[p][i];
-      turned = make_float2(g.x * own.x + sign * partner.x * other.x, g.y * own.y + sign * partner.y * other.y);
+      float2& rotated = grad.at[p][i];
+      rotated = make_float2(g.x * own.x + sign * partner.x * other.x, g.y * own.y + sign * partner.y * other.y);
       squares += x.x * x.x + x.y * x.y;
-      along += turned.x * x.x * scale.at[p][i].x + turned.y * x.y * scale.at[p][i].y;
+      along += rotated.x * x.x * scale.at[p][i].x + rotated.y * x.y * scale.at[p][i].y;
     }
     ring.advance();
     const float2 sums = group_sums<GROUP>(squares, along, nullptr);

@@ -1,4 +1,4 @@
-"""The backward of RMSNorm and the rotary embedding: one pass over k, and one over q. rstd is computed again.
+"""The backward of RMSNorm and the rotary embedding: one pass over k, and one over q. rstd is recomputed.
 
 Persistent blocks take the heads through a ring in shared memory. A thread holds a channel and its partner, so the
 rotation needs no exchange. A second kernel adds the blocks' shares of the weight's gradient.
@@ -6,8 +6,9 @@ rotation needs no exchange. A second kernel adds the blocks' shares of the weigh
 
 from torch import Tensor
 
+from generated._shared.rotary.rotation import head_rows
+from generated._shared.rows.hopper import ring_options, row_group
 from justgoal_kernels.launch import CudaFile, cdiv, scratch, target
-from justgoal_kernels.triton_lib import head_rows, ring_options, row_group
 
 BLOCK = 384  # threads
 STAGES = 3
@@ -20,10 +21,21 @@ def supports() -> str | None:
 
 
 def launch(
-    grad_q_out: Tensor | None, grad_k_out: Tensor | None, q: Tensor, k: Tensor,
-    q_weight: Tensor | None, k_weight: Tensor | None, cos: Tensor, sin: Tensor, eps: float, weight_offset: float,
-    grad_q: Tensor | None, grad_k: Tensor | None, grad_q_weight: Tensor | None, grad_k_weight: Tensor | None,
-) -> None:  # fmt: skip
+    grad_q_out: Tensor | None,
+    grad_k_out: Tensor | None,
+    q: Tensor,
+    k: Tensor,
+    q_weight: Tensor | None,
+    k_weight: Tensor | None,
+    cos: Tensor,
+    sin: Tensor,
+    eps: float,
+    weight_offset: float,
+    grad_q: Tensor | None,
+    grad_k: Tensor | None,
+    grad_q_weight: Tensor | None,
+    grad_k_weight: Tensor | None,
+) -> None:
     batch, _, length, dim = q.shape
     sides = ((grad_k_out, k, k_weight, grad_k, grad_k_weight), (grad_q_out, q, q_weight, grad_q, grad_q_weight))
     sums = []
@@ -32,9 +44,13 @@ def launch(
             continue
         options = ring_options(input[0, 0], row_group(input[0, 0], 2, BLOCK, 32), 2, 0, STAGES)
         options |= {
-            "WEIGHT": (input if weight is None else weight).dtype, "COS": cos.dtype, "SIN": sin.dtype,
-            "HEADS": input.shape[1], "PER_PAIR": cos.shape[2] < dim, "overlap": True,
-        }  # fmt: skip
+            "WEIGHT": (input if weight is None else weight).dtype,
+            "COS": cos.dtype,
+            "SIN": sin.dtype,
+            "HEADS": input.shape[1],
+            "PER_PAIR": cos.shape[2] < dim,
+            "overlap": True,
+        }
         count = batch * length * input.shape[1]
         blocks = min(cdiv(count, options["ROWS"]), target().sm_count)
         shares = None if grad_weight is None else scratch(blocks, dim)

@@ -8,17 +8,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from generated._shared.common.pdl import pdl_options, wait_for_previous_kernel
+from generated._shared.rows.tiles import add_shares, load_scale, persistent, row_tile, row_tiling, store_share
 from justgoal_kernels.launch import run_triton, scratch
-from justgoal_kernels.triton_lib import (
-    add_shares,
-    load_scale,
-    overlap,
-    persistent,
-    row_tile,
-    row_tiling,
-    store_share,
-    wait_for_previous_kernel,
-)
 
 TILE = 2048  # elements per step, unless one row has more
 PER_THREAD = 16
@@ -28,10 +20,23 @@ STAGES = 3
 
 @triton.jit(do_not_specialize=["count"])
 def rms_norm_backward(
-    grad_output, input, weight, rstd, grad_input, shares, count, grad_stride: tl.int64, stride: tl.int64, offset,
-    WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, STAGES: tl.constexpr, OVERLAP: tl.constexpr,
-):  # fmt: skip
-    wait_for_previous_kernel(OVERLAP, LET_NEXT_START=True)
+    grad_output,
+    input,
+    weight,
+    rstd,
+    grad_input,
+    shares,
+    count,
+    grad_stride: tl.int64,
+    stride: tl.int64,
+    offset,
+    WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    STAGES: tl.constexpr,
+    PDL: tl.constexpr,
+):
+    wait_for_previous_kernel(PDL, LET_NEXT_START=True)
     scale = load_scale(weight, tl.arange(0, COLUMNS)[None, :], offset, WIDTH)
     share = tl.zeros((ROWS, COLUMNS), tl.float32)
     tiles = tl.cdiv(count, ROWS)
@@ -67,7 +72,20 @@ def launch(
     programs, stages = persistent(tiling, count, 2 * input.itemsize, WARPS_PER_SM, STAGES)
     shares = None if grad_weight is None else scratch(programs, width)
     run_triton(
-        rms_norm_backward, programs, grad_output, input, weight, rstd, grad_input, shares,
-        count, grad_output.stride(0), input.stride(0), weight_offset, STAGES=stages, **tiling, **overlap(),
-    )  # fmt: skip
+        rms_norm_backward,
+        programs,
+        grad_output,
+        input,
+        weight,
+        rstd,
+        grad_input,
+        shares,
+        count,
+        grad_output.stride(0),
+        input.stride(0),
+        weight_offset,
+        STAGES=stages,
+        **tiling,
+        **pdl_options(),
+    )
     add_shares((shares, grad_weight))

@@ -1,6 +1,9 @@
+// All warps do the same. Each thread streams its own columns through a cp.async pipeline, which needs no barrier.
+// A row's threads meet in its sums, whose slots alternate. Both kernels are launched with PDL.
+//
 // Macros: those of rows.cuh; the type WEIGHT; STAGES in the ring.
-#include "rms_backward.cuh"
-#include "row_ring.cuh"
+#include "_shared/rows/rms_backward.cuh"
+#include "_shared/rows/row_ring.cuh"
 
 extern "C" __global__ void __launch_bounds__(THREADS, 1) rms_norm_backward(
     const INPUT* grad_output, const INPUT* input, const Pack<WEIGHT, N>* weight, const float* rstd, Data* grad_input,
@@ -19,11 +22,11 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) rms_norm_backward(
     Data packs[2][PACKS];
     float r[1];
     ring.read(packs, r);
-    const float part = rms_gather(packs[0], packs[1], scale, r[0], share);
+    const float part = rms_reduce_row(packs[0], packs[1], scale, r[0], share);
     ring.advance();
     const float sum = group_sum<GROUP>(part, slots[phase]);
     if (grad_input && row >= 0)
-      rms_scatter(grad_input + row * ROW_PACKS, packs[0], packs[1], nullptr, scale, r[0], sum);
+      rms_store_row(grad_input + row * ROW_PACKS, packs[0], packs[1], nullptr, scale, r[0], sum);
   }
   store_share(shares, share, ring.stages());
 }

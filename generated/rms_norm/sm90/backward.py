@@ -7,8 +7,8 @@ adds the blocks' shares in a fixed order.
 
 from torch import Tensor
 
+from generated._shared.rows.hopper import ring_options, row_group
 from justgoal_kernels.launch import CudaFile, cdiv, scratch, target
-from justgoal_kernels.triton_lib import ring_options, row_group
 
 PACKS = 2  # of 16 bytes, per thread
 BLOCK = 256  # threads, unless one row needs more
@@ -36,9 +36,20 @@ def launch(
     blocks = min(cdiv(count, options["ROWS"]), target().sm_count)
     shares = None if grad_weight is None else scratch(blocks, width)
     kernels.run(
-        "rms_norm_backward", blocks, grad_output, input, weight, rstd, grad_input, shares,
-        count, grad_output.stride(0), input.stride(0), weight_offset, **options,
-    )  # fmt: skip
+        "rms_norm_backward",
+        blocks,
+        grad_output,
+        input,
+        weight,
+        rstd,
+        grad_input,
+        shares,
+        count,
+        grad_output.stride(0),
+        input.stride(0),
+        weight_offset,
+        **options,
+    )
     if grad_weight is not None:
         options |= {"threads": 256, "shared": 0}
         kernels.run("rms_norm_add_shares", cdiv(width, 32), shares, grad_weight, blocks, **options)

@@ -1,5 +1,7 @@
+// All warps do the same, and a row's threads meet only in its sum of squares. It is launched with PDL.
+//
 // Macros: those of rows.cuh; the type WEIGHT; WEIGHTED.
-#include "rows.cuh"
+#include "_shared/rows/rows.cuh"
 
 // No pointer is __restrict__, or its loads could move above the wait.
 extern "C" __global__ void __launch_bounds__(THREADS, 1024 / THREADS) rms_norm_forward(

@@ -2,8 +2,8 @@
 
 from torch import Tensor
 
+from generated._shared.rows.hopper import row_group
 from justgoal_kernels.launch import CudaFile, cdiv
-from justgoal_kernels.triton_lib import row_group
 
 PACKS = 4  # per thread
 BLOCK = 128  # threads, unless one row needs more
@@ -20,7 +20,18 @@ def launch(
 ) -> None:
     layout = row_group(input, PACKS, BLOCK, 1024)
     kernels.run(
-        "rms_norm_forward", cdiv(len(input), layout["ROWS"]), input, weight, output, rstd,
-        len(input), input.stride(0), eps, weight_offset, overlap=True, **layout,
-        WEIGHT=(input if weight is None else weight).dtype, WEIGHTED=weight is not None,
-    )  # fmt: skip
+        "rms_norm_forward",
+        cdiv(len(input), layout["ROWS"]),
+        input,
+        weight,
+        output,
+        rstd,
+        len(input),
+        input.stride(0),
+        eps,
+        weight_offset,
+        overlap=True,
+        **layout,
+        WEIGHT=(input if weight is None else weight).dtype,
+        WEIGHTED=weight is not None,
+    )

@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from justgoal_kernels.triton_lib import turn_heads
+from generated._shared.rotary.rotation import apply_rotary_qk
 
 TILE = 1024
 WARPS = 2
@@ -15,4 +15,4 @@ def supports() -> str | None:
 def launch(
     q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, rotary_dim: int, interleaved: bool, q_out: Tensor, k_out: Tensor
 ) -> None:
-    turn_heads((q, k), (q_out, k_out), False, WARPS, cos, sin, rotary_dim, interleaved, TILE)
+    apply_rotary_qk((q, k), (q_out, k_out), False, WARPS, cos, sin, rotary_dim, interleaved, TILE)

@@ -1,12 +1,12 @@
 """The backward of log-probabilities and entropy.
 
-Each block's logits are made again, overwritten with their gradient from the saved statistics, and carried back by
+Each block's logits are recomputed, overwritten with their gradient from the saved statistics, and carried back by
 cuBLAS.
 """
 
 from torch import Tensor
 
-from justgoal_kernels.triton_lib import logprobs_backward
+from generated.token_logprobs.portable.logprobs import logprobs_backward
 
 
 def supports() -> str | None:
@@ -14,12 +14,30 @@ def supports() -> str | None:
 
 
 def launch(
-    grad_logprobs: Tensor | None, grad_entropy: Tensor | None, input: Tensor, linear_weight: Tensor,
-    linear_bias: Tensor | None, target: Tensor, statistics: Tensor,
-    temperature: float, softcap: float, ignore_index: int,
-    grad_input: Tensor | None, grad_linear_weight: Tensor | None, grad_linear_bias: Tensor | None,
-) -> None:  # fmt: skip
+    grad_logprobs: Tensor | None,
+    grad_entropy: Tensor | None,
+    input: Tensor,
+    linear_weight: Tensor,
+    linear_bias: Tensor | None,
+    target: Tensor,
+    statistics: Tensor,
+    temperature: float,
+    softcap: float,
+    ignore_index: int,
+    grad_input: Tensor | None,
+    grad_linear_weight: Tensor | None,
+    grad_linear_bias: Tensor | None,
+) -> None:
     logprobs_backward(
-        grad_logprobs, grad_entropy, input, linear_weight, linear_bias, target, statistics,
-        temperature, softcap, ignore_index, [grad_input, grad_linear_weight, grad_linear_bias],
-    )  # fmt: skip
+        grad_logprobs,
+        grad_entropy,
+        input,
+        linear_weight,
+        linear_bias,
+        target,
+        statistics,
+        temperature,
+        softcap,
+        ignore_index,
+        [grad_input, grad_linear_weight, grad_linear_bias],
+    )

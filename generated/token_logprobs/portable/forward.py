@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from justgoal_kernels.triton_lib import logprobs_forward
+from generated.token_logprobs.portable.logprobs import logprobs_forward
 
 
 def supports() -> str | None:
@@ -10,9 +10,17 @@ def supports() -> str | None:
 
 
 def launch(
-    input: Tensor, linear_weight: Tensor, linear_bias: Tensor | None, target: Tensor,
-    temperature: float, softcap: float, ignore_index: int,
-    logprobs: Tensor, entropy: Tensor, argmax: Tensor, statistics: Tensor,
-) -> None:  # fmt: skip
+    input: Tensor,
+    linear_weight: Tensor,
+    linear_bias: Tensor | None,
+    target: Tensor,
+    temperature: float,
+    softcap: float,
+    ignore_index: int,
+    logprobs: Tensor,
+    entropy: Tensor,
+    argmax: Tensor,
+    statistics: Tensor,
+) -> None:
     results = [logprobs, entropy, argmax, statistics]
     logprobs_forward(input, linear_weight, linear_bias, target, temperature, softcap, ignore_index, results)

@@ -1,4 +1,4 @@
-"""Log-probabilities, entropy and argmax, with the softmax inside the product, so that no logit is stored.
+"""Log-probabilities, entropy and argmax, with the softmax inside the GEMM, so that no logit is stored.
 
 The epilogue leaves a summary of each tile of classes, and a second kernel merges them. Calls with a bias, in float32 or
 with unaligned rows go through cuBLAS. So do classes that are no multiple of 8: cuBLAS adds up those in another order,
@@ -9,18 +9,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from generated._shared.common.arithmetic import FAR, LOWEST
+from generated._shared.gemm.hopper import BLOCK_N, HopperGemm, suits_hopper_gemm
+from generated._shared.losses.cross_entropy import load_label
+from generated.token_logprobs.portable.logprobs import logprobs_forward, moved, store_logprobs
 from justgoal_kernels.launch import CudaFile, cdiv, run_triton, scratch
-from justgoal_kernels.triton_lib import (
-    FAR,
-    LOWEST,
-    TILE_WIDTH,
-    Core,
-    load_label,
-    logprobs_forward,
-    moved,
-    store_logprobs,
-    suits_core,
-)
 
 TOKENS = 8192  # per block
 
@@ -53,23 +46,52 @@ def supports() -> str | None:
 
 
 def launch(
-    input: Tensor, linear_weight: Tensor, linear_bias: Tensor | None, target: Tensor,
-    temperature: float, softcap: float, ignore_index: int,
-    logprobs: Tensor, entropy: Tensor, argmax: Tensor, statistics: Tensor,
-) -> None:  # fmt: skip
+    input: Tensor,
+    linear_weight: Tensor,
+    linear_bias: Tensor | None,
+    target: Tensor,
+    temperature: float,
+    softcap: float,
+    ignore_index: int,
+    logprobs: Tensor,
+    entropy: Tensor,
+    argmax: Tensor,
+    statistics: Tensor,
+) -> None:
     results, classes = [logprobs, entropy, argmax, statistics], len(linear_weight)
-    if linear_bias is not None or len(linear_weight) % 8 or not suits_core(input, linear_weight):
+    if linear_bias is not None or len(linear_weight) % 8 or not suits_hopper_gemm(input, linear_weight):
         logprobs_forward(input, linear_weight, linear_bias, target, temperature, softcap, ignore_index, results)
         return
-    size, count = min(TOKENS, len(input)), cdiv(classes, TILE_WIDTH)
+    size, count = min(TOKENS, len(input)), cdiv(classes, BLOCK_N)
     summaries, picked = scratch(size, count, 4), scratch(size)
     for first in range(0, len(input), size):
         x = input[first : first + size]
-        Core(kernels, 2).run(
-            "token_logprobs_product", x, None, [linear_weight], summaries, picked, target[first:], *x.shape, classes,
-            1 / temperature, softcap, CAPPED=softcap > 0,
-        )  # fmt: skip
+        HopperGemm(kernels, 2).run(
+            "token_logprobs_gemm",
+            x,
+            None,
+            [linear_weight],
+            summaries,
+            picked,
+            target[first:],
+            *x.shape,
+            classes,
+            1 / temperature,
+            softcap,
+            CAPPED=softcap > 0,
+        )
         run_triton(
-            token_logprobs_merge, len(x), summaries, picked, target, results, first, count, 1 / temperature,
-            ignore_index, classes, debug=True, num_warps=2,
-        )  # fmt: skip
+            token_logprobs_merge,
+            len(x),
+            summaries,
+            picked,
+            target,
+            results,
+            first,
+            count,
+            1 / temperature,
+            ignore_index,
+            classes,
+            debug=True,
+            num_warps=2,
+        )

@@ -9,6 +9,7 @@ from torch import Tensor
 from ...runtime.definition import Op, Spec, Tensors
 from ...runtime.dispatch import register
 from ...runtime.records import at_least
+from ..cases import cases_in
 from ..common import (
     HALF,
     KERNEL_DTYPES,
@@ -25,8 +26,8 @@ from ..common import (
     with_autocast,
 )
 from . import reference
-from .cases import cases, example
 from .decoding import CACHE_AXES, FEW_QUERIES, cache_length, is_decoding
+from .example import example
 from .fallback import declared_offsets, fallback, is_plain, suits_cudnn
 from .reference import Backward, Forward
 
@@ -285,7 +286,7 @@ _OP = Op(
     classes=_CLASSES,
     classify=_classify,
     example=example,
-    cases=cases(),
+    load_cases=cases_in("attention"),
     layouts={"lse": _per_row, "grad_lse": _per_row, "attn_mask": _four_axes}
     | {prefix + name: _heads_first for name in _MATRICES for prefix in ("", "grad_")},
     torch_first=frozenset(name for name in _CLASSES if not name.endswith("-extras")),

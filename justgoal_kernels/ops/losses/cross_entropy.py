@@ -8,9 +8,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..._compat import legacy_reduction
-from ...runtime.cases import Case, Draw
+from ...runtime.cases import Draw
 from ...runtime.definition import Op, Spec, Tensors
 from ...runtime.dispatch import register
+from ..cases import cases_in
 from ..common import empty, require_floating, require_tensor, rows, total_bytes, unsupported_dtype
 from . import options
 from .softmax import MEAN, NONE, capped, logit_gradients, per_token, reduced, token_losses, token_statistics
@@ -152,35 +153,6 @@ def _example(
     return args._replace(input=torch.where(is_target, args.input + lead, args.input).masked_fill(hidden, -torch.inf))
 
 
-def _cases() -> list[Case]:
-    f16, f32 = torch.float16, torch.float32
-    timed = [(8192, 128256), (16384, 32000), (8192, 50257), (131072, 256)]
-    cases = [Case(f"{tokens}x{classes}", "timed", {"tokens": tokens, "classes": classes}) for tokens, classes in timed]
-    sizes = {"few": range(2, 512), "aligned": range(512, 40000, 8), "ragged": range(513, 40000, 2)}
-    for size, classes in sizes.items():
-        some: dict[str, Any] = {"tokens": range(100, 500), "classes": classes}
-        cases += [Case(f"{size} {name}", "parity", some | each) for name, each in options.VARIATIONS.items()]
-        cases += [
-            Case(f"{size} float16", "parity", some | {"dtype": f16, "reduction": "sum"}, "sliced"),
-            Case(f"{size} float32", "parity", some | {"dtype": f32, "reduction": "none"}, "ragged"),
-            Case(f"{size} float32 everything", "parity", some | options.EVERYTHING_IN_FLOAT32),
-            Case(f"{size} swapped", "parity", some | {"batch": 2, "reduction": "none"}, "swapped"),
-            Case(f"{size} expanded", "parity", some | {"reduction": "none"}, "expanded"),
-            Case(f"{size} masked", "parity", some | {"masked": True, "tokens": 3}, "misaligned"),
-        ]
-    cases += [
-        Case("confident", "parity", {"tokens": 300, "classes": 32000, "lead": 18.0, "reduction": "none"}),
-        Case("50257", "parity", {"tokens": 130, "classes": 50257}),
-        Case("many tokens", "parity", {"tokens": 70001, "classes": 5, "ignored": 0.5}),
-        Case("past 2^31", "parity", {"tokens": 16800, "classes": 128257, "reduction": "none"}, pieces=16),
-    ]
-    return cases + [
-        Case(f"{classes} {dtype}", "common", {"tokens": 4096, "classes": classes, "dtype": dtype})
-        for classes in (128256, 50257)
-        for dtype in (torch.bfloat16, f32)
-    ]
-
-
 _run = register(
     Op(
         name="cross_entropy",
@@ -209,7 +181,7 @@ _run = register(
         classes=_CLASSES,
         classify=_classify,
         example=_example,
-        cases=_cases(),
+        load_cases=cases_in("cross_entropy"),
         layouts={"input": rows, "grad_input": rows} | dict.fromkeys(("target", "loss", "grad_loss"), options.flat),
         torch_first=frozenset({"few"}),
     )

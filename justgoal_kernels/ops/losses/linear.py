@@ -7,9 +7,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ...runtime.cases import Case, Draw
+from ...runtime.cases import Draw
 from ...runtime.definition import Op, Spec, Tensors
 from ...runtime.dispatch import register
+from ..cases import cases_in
 from ..common import HALF, compute_dtype, total_bytes, with_autocast
 from . import head, options
 from .cross_entropy import torch_loss
@@ -181,30 +182,6 @@ def _example(
     return Forward(*args[:-4], *_early(args, needs))
 
 
-def _cases() -> list[Case]:
-    timed = [(16384, 4096, 128256), (16384, 1024, 151936)]
-    some: dict[str, Any] = {"tokens": range(200, 900), "hidden": range(64, 600, 8), "classes": range(500, 20000)}
-    exact = some | options.EVERYTHING_IN_FLOAT32 | head.FEW_IN_FLOAT32
-    per_token = {"tokens": 8192, "hidden": 2048, "classes": 32000, "reduction": "none"}
-    return [
-        *(Case(f"t{t} h{h} v{v}", "timed", {"tokens": t, "hidden": h, "classes": v}) for t, h, v in timed),
-        Case("t8192 h2048 v32000, no reduction", "timed", per_token),
-        *(Case(name, "parity", some | each) for name, each in options.VARIATIONS.items()),
-        Case("float32 everything", "parity", exact),
-        Case("float32 everything, mean", "parity", exact | {"reduction": "mean"}),
-        Case("labels far below the peak", "parity", some | {"spread": 16.0, "classes": 9000, "z_loss": 0.01}),
-        Case("confident tokens", "parity", some | {"spread": 8.0, "classes": 2}),
-        Case("no early gradients", "parity", some | {"early": False, "ignored": 0.3}),
-        Case("16k tokens, no reduction", "parity", per_token | {"tokens": 16385, "hidden": 32, "bias": torch.bfloat16}),
-        Case(
-            "float16 class weights",
-            "parity",
-            some | {"dtype": torch.float16, "weight": torch.float32, "reduction": "sum"},
-        ),
-        *head.cases({"reduction": "sum"}),
-    ]
-
-
 def _work(a: Forward | Backward) -> tuple[int, int]:
     if isinstance(a, Forward):
         return head.product_flops(a, 1 + a.make_input + a.make_linear_weight), total_bytes(a.input, a.linear_weight)
@@ -243,7 +220,7 @@ _run = register(
         classes=_CLASSES,
         classify=_classify,
         example=_example,
-        cases=_cases(),
+        load_cases=cases_in("linear_cross_entropy"),
         layouts=head.LAYOUTS | dict.fromkeys(("loss", "grad_loss"), options.flat),
     )
 )

@@ -7,10 +7,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ...runtime.cases import Case, Draw
+from ...runtime.cases import Draw
 from ...runtime.definition import Op, Spec, Tensors
 from ...runtime.dispatch import register
 from ...runtime.records import POSITIVE, at_least
+from ..cases import cases_in
 from ..common import cap, compute_dtype, integer, positive, total_bytes, with_autocast
 from . import head, options
 from .head import over_tokens, rounded_gradients
@@ -150,24 +151,6 @@ def _example(
     return Forward(*operands, draw.labels(shape, classes, ignored, ignore_index), temperature, softcap, ignore_index)
 
 
-def _cases() -> list[Case]:
-    some: dict[str, Any] = {"tokens": range(200, 900), "hidden": range(64, 600, 8), "classes": range(500, 20000)}
-    aligned = some | {"classes": range(504, 20000, 8)}
-    return [
-        Case("t8192 h2048 v151936", "timed", {"tokens": 8192, "hidden": 2048, "classes": 151936}),
-        Case("temperature", "parity", some | {"temperature": 0.6, "ignored": 0.3, "ignore_index": 1}),
-        Case("softcap", "parity", some | {"temperature": 1.7, "softcap": 3.0}),
-        Case("float32 everything", "parity", some | head.FEW_IN_FLOAT32 | {"temperature": 1.7, "softcap": 3.0}),
-        Case("logprobs alone", "parity", some | {"ignored": 0.3}, graded=(0,)),
-        Case("entropy alone", "parity", some | {"ignored": 1.0}, graded=(1,)),
-        Case("aligned temperature", "parity", aligned | {"temperature": 0.6, "ignored": 0.3, "ignore_index": 1}),
-        Case("aligned softcap", "parity", aligned | {"temperature": 1.7, "softcap": 3.0}),
-        Case("aligned logprobs alone", "parity", aligned | {"ignored": 0.3}, graded=(0,)),
-        Case("aligned entropy alone", "parity", aligned | {"ignored": 1.0}, graded=(1,)),
-        *head.cases({}),
-    ]
-
-
 _RESULTS = ("logprobs", "entropy", "argmax")
 _run = register(
     Op(
@@ -200,7 +183,7 @@ _run = register(
         classes={"any": "any sizes"},
         classify=lambda a: head.refusal(a) or "any",
         example=_example,
-        cases=_cases(),
+        load_cases=cases_in("token_logprobs"),
         layouts=head.LAYOUTS | {prefix + name: options.flat for name in _RESULTS for prefix in ("", "grad_")},
     )
 )

@@ -1,14 +1,15 @@
 """A residual addition and the RMS normalisation that follows it."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from ...runtime.cases import Case, Draw
+from ...runtime.cases import Draw
 from ...runtime.definition import Op, Spec, Tensors
 from ...runtime.dispatch import register
+from ..cases import cases_in
 from ..common import broadcasts, empty, require_floating, rows, total_bytes, unsupported_dtype
 from . import shapes
 from .rms import per_row, rms, rms_gradients, torch_rms
@@ -130,23 +131,6 @@ def _example(
     return Forward(draw.data(shape, dtype), draw.data(shape, residual or dtype), scale, eps, weight_offset)
 
 
-def _cases() -> list[Case]:
-    f32 = torch.float32
-    extra: dict[str, Any] = {
-        "offset, output alone": {"params": {"weight_offset": 1.0}, "graded": (0,)},
-        "total alone": {"graded": (1,)},
-        "half residual": {"params": {"dtype": f32, "residual": torch.bfloat16}},
-        "float32 residual": {"params": {"residual": f32, "weight": f32}, "layout": "sliced"},
-        "float32 residual, frozen": {"params": {"residual": f32}, "frozen": ("residual",)},
-        "weight alone": {"frozen": ("input", "residual")},
-    }
-    stream = {"rows": 16384, "width": 2048, "residual": f32, "weight": f32}
-    return [
-        *shapes.cases([(16384, 4096), (32768, 1024), (65536, 512), (16384, 2050)], extra),
-        Case("16384x2048, float32 residual", "timed", stream),
-    ]
-
-
 _MATRICES = ("input", "residual", "output", "total")
 _run = register(
     Op(
@@ -175,7 +159,7 @@ _run = register(
         classes=shapes.CLASSES | {"mixed": "rows of up to 16,384 elements, with a total that is wider than the input"},
         classify=_classify,
         example=_example,
-        cases=_cases(),
+        load_cases=cases_in("add_rms_norm"),
         layouts={prefix + name: rows for name in _MATRICES for prefix in ("", "grad_")},
         twins={"input": "residual"},
     )

@@ -10,6 +10,7 @@ from torch import Tensor
 from ...runtime.cases import Draw
 from ...runtime.definition import Op, Spec, Tensors
 from ...runtime.dispatch import register
+from ..cases import cases_in
 from ..common import compute_dtype, empty, number, rows, total_bytes
 from . import shapes
 from .rms import per_row, rms, rms_gradients
@@ -132,14 +133,7 @@ _run = register(
         classes=shapes.CLASSES,
         classify=lambda a: shapes.classify(a.input, a.weight, a.bias),
         example=_example,
-        cases=shapes.cases(
-            [(16384, 4096), (65536, 768), (262144, 128), (16384, 2050)],
-            {
-                "no bias": {"params": {"bias": None}},
-                "float32 bias alone": {"params": {"bias": torch.float32}, "frozen": ("input", "weight")},
-                "large mean": {"params": {"dtype": torch.float32, "mean": 1000.0}},
-            },
-        ),
+        load_cases=cases_in("layer_norm"),
         layouts=dict.fromkeys(("input", "output", "grad_output", "grad_input"), rows),
     )
 )

@@ -10,6 +10,7 @@ from torch import Tensor
 from ...runtime.cases import Draw
 from ...runtime.definition import Op, Spec, Tensors
 from ...runtime.dispatch import register
+from ..cases import cases_in
 from ..common import compute_dtype, empty, rows, total_bytes
 from . import shapes
 
@@ -152,10 +153,7 @@ _run = register(
         classes=shapes.CLASSES,
         classify=lambda a: shapes.classify(a.input, a.weight),
         example=_example,
-        cases=shapes.cases(
-            [(16384, 4096), (8192, 7168), (32768, 1024), (524288, 128), (16384, 2050)],
-            {"offset": {"params": {"weight_offset": 1.0}}},
-        ),
+        load_cases=cases_in("rms_norm"),
         layouts=dict.fromkeys(("input", "output", "grad_output", "grad_input"), rows),
     )
 )

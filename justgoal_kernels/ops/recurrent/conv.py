@@ -8,10 +8,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..._compat import any_autocast
-from ...runtime.cases import Case, Draw
+from ...runtime.cases import Draw
 from ...runtime.definition import Op, Spec, Tensors
 from ...runtime.dispatch import register
 from ...runtime.offsets import Offsets, assert_offsets
+from ..cases import cases_in
 from ..common import compute_dtype, empty, require_floating, require_integers, total_bytes, unsupported_dtype
 from . import conv_reference as reference
 from .conv_reference import Backward, Forward
@@ -138,28 +139,6 @@ def _example(
     return Forward(input, taps, shift if bias else None, state, offsets, ids, silu, states)
 
 
-def _cases() -> list[Case]:
-    f16, f32 = torch.float16, torch.float32
-    some: dict[str, Any] = {"batch": 3, "length": range(200, 1500), "channels": range(520, 1500, 8)}
-    documents = {"sequences": (5, 7, 0, 1, 2, 300, 125, 3, 128, 0), "channels": 264}
-    states = {"states": True, "bias": True}
-    return [
-        Case("b2 s8192 c8192 w4", "timed", {"batch": 2, "length": 8192, "channels": 8192}),
-        Case("plain", "parity", some, "sliced"),
-        Case("float16, width 3", "parity", some | {"dtype": f16, "width": 3, "weight": f32, "bias": True}, "expanded"),
-        Case("float32, width 2", "parity", some | {"dtype": f32, "width": 2, "channels": 77, "silu": False}, "ragged"),
-        Case("states", "parity", some | states, "transposed"),
-        Case("one token", "parity", some | states | {"length": 1, "batch": 70000, "channels": 8}, "misaligned"),
-        Case("documents", "parity", documents | {"unused": 70}),
-        Case("documents, states", "parity", documents | states | {"unused": 3}),
-        Case("state alone", "parity", documents | states, graded=(1,), frozen=("weight", "bias")),
-        Case("document ids", "parity", some | {"runs": 12}, "swapped"),
-        Case("frozen input", "parity", some | states, graded=(0,), frozen=("input", "initial_state")),
-        Case("past 2^31", "parity", {"batch": 33, "length": 8000, "channels": 8192}, pieces=33),
-        Case("with ids", "common", {"batch": 1, "length": 4096, "channels": 8192, "runs": 12}),
-    ]
-
-
 _run = register(
     Op(
         name="causal_conv1d",
@@ -188,7 +167,7 @@ _run = register(
         classes={"short": "widths of 2 to 4"},
         classify=_classify,
         example=_example,
-        cases=_cases(),
+        load_cases=cases_in("causal_conv1d"),
         layouts=dict.fromkeys(("input", "output", "grad_input", "grad_output"), token_rows),
     )
 )

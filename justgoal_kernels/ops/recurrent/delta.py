@@ -7,6 +7,7 @@ from torch import Tensor
 from ...runtime.definition import Op, Spec, Tensors
 from ...runtime.dispatch import register
 from ...runtime.offsets import Offsets, assert_offsets
+from ..cases import cases_in
 from ..common import (
     HALF,
     compute_dtype,
@@ -19,7 +20,7 @@ from ..common import (
     with_autocast,
 )
 from . import delta_reference as reference
-from .delta_cases import cases, example
+from .delta_example import example
 from .delta_reference import Backward, Forward
 from .sequences import check_offsets, declared_offsets, sequence_count, token_rows
 
@@ -141,7 +142,7 @@ _run = register(
         },
         classify=_classify,
         example=example,
-        cases=cases(),
+        load_cases=cases_in("gated_delta_rule"),
         layouts=dict.fromkeys(("q", "k", "v", "output", "grad_output", "grad_q", "grad_k", "grad_v"), _heads),
     )
 )

@@ -6,9 +6,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ...runtime.cases import Case, Draw
+from ...runtime.cases import Draw
 from ...runtime.definition import Op, Spec, Tensors
 from ...runtime.dispatch import register
+from ..cases import cases_in
 from ..common import HALF, empty, empty_heads, total_bytes
 from ..norms.rms import rms, rms_gradients, torch_rms
 from ..norms.shapes import parameter, rms_options
@@ -141,20 +142,6 @@ def _example(
     return Forward(q, k, q_weight, k_weight, cos, sin, eps, weight_offset, rotary_dim, interleaved)
 
 
-def _cases() -> list[Case]:
-    some: dict[str, Any] = {"batch": 3, "length": range(500, 3000), "heads": 4, "key_heads": 1}
-    partial: dict[str, Any] = {"heads": 16, "key_heads": 2, "dim": 256, "rotary_dim": 64}
-    return [
-        *angles.cases(),
-        Case("b4 s4096 h16/2 d256, 64 turn", "timed", partial | {"batch": 4, "length": 4096}, "swapped"),
-        Case("d256 expanded", "parity", some | {"dim": 256}, "expanded"),
-        Case("float32 weights, offset", "parity", some | {"weight": torch.float32, "weight_offset": 1.0, "eps": 1e-3}),
-        Case("no weights", "parity", some | {"weight": None}),
-        Case("frozen weights", "parity", some, frozen=("q_weight", "k_weight")),
-        Case("one weight alone", "parity", some, frozen=("q", "k", "q_weight")),
-    ]
-
-
 _run = register(
     Op(
         name="qk_norm_rope",
@@ -182,7 +169,7 @@ _run = register(
         classes=_CLASSES,
         classify=_classify,
         example=_example,
-        cases=_cases(),
+        load_cases=cases_in("qk_norm_rope"),
         layouts=angles.LAYOUTS,
     )
 )

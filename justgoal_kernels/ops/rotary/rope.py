@@ -8,6 +8,7 @@ from torch import Tensor
 from ...runtime.cases import Draw
 from ...runtime.definition import Op, Spec, Tensors
 from ...runtime.dispatch import register
+from ..cases import cases_in
 from ..common import empty_heads, total_bytes
 from . import angles
 from .angles import rotate
@@ -104,7 +105,7 @@ _run = register(
         classes=angles.CLASSES,
         classify=_classify,
         example=_example,
-        cases=angles.cases(),
+        load_cases=cases_in("rope"),
         layouts=angles.LAYOUTS,
     )
 )

@@ -1,0 +1,80 @@
+"""The launches of the delta rule's CUDA kernels for Hopper, as common.cuh takes them."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from generated._shared.heads.tma import panels, readable
+from generated._shared.recurrent.sequences import sequence_slots
+from generated.gated_delta_rule.portable.chunks import FACTORS, Prepared
+from generated.gated_delta_rule.portable.scan import LEAST_SEGMENT
+from generated.gated_delta_rule.portable.tiles import CHUNK, VALUES
+from justgoal_kernels.launch import CudaFile, cdiv, scratch, target
+
+ALL_BYTES = 222 * 1024
+
+
+def token_panels(tensor: Tensor) -> Any:
+    """The `TensorMap` for chunks of a [B, S, H, D] tensor."""
+    return panels(readable(tensor.transpose(1, 2)), CHUNK.value)
+
+
+class HopperDelta:
+    """One call's kernels, from a file that includes prepare.cuh and defines `walk`."""
+
+    def __init__(
+        self,
+        file: CudaFile,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        g: Tensor,
+        beta: Tensor,
+        initial: Tensor | None,
+        offsets: Tensor | None,
+        scale: float,
+        normalise: bool,
+    ) -> None:
+        self.slots, self.sequences = sequence_slots(q, offsets, CHUNK.value)
+        self.heads, self.group, self.blocks = v.shape[2], v.shape[2] // q.shape[2], cdiv(v.shape[3], VALUES.value)
+        self.file, self.inputs, self.channels = file, (q, k, g, beta), g.ndim == 4
+        self.maps = (token_panels(q), token_panels(k))
+        self.sizes = (*self.sequences, self.heads, self.group, q.shape[3], v.shape[3], int(normalise), scale)
+        self.macros: dict[str, Any] = dict(
+            T=q.dtype,
+            GATE=g.dtype,
+            BETA=beta.dtype,
+            STATE=torch.float32 if initial is None else initial.dtype,
+            OFFSET=torch.int32 if offsets is None else offsets.dtype,
+            CHANNELS=self.channels,
+            PREPARE_BYTES=(75 if self.channels else 35) * 1024,
+            ALL_BYTES=ALL_BYTES,
+        )
+
+    def run(self, name: str, programs: int, threads: int, *args: Any, shared: int = ALL_BYTES) -> None:
+        self.file.run(name, programs, *self.maps, *args, *self.sizes, threads=threads, shared=shared, **self.macros)
+
+    def new_factors(self) -> Tensor:
+        return scratch(self.slots * self.heads, FACTORS.value, CHUNK.value)
+
+    def _walkers(self, directions: int) -> int:
+        return directions * self.sequences[1] * self.heads * self.blocks
+
+    def walks_whole(self, directions: int) -> bool:
+        """Whether `walk` serves the call. The scans of portable/scan.py are faster with three segments or more."""
+        most = self.sequences[2] // (LEAST_SEGMENT * CHUNK.value)
+        return not self.channels and min(target().sm_count // self._walkers(directions), most) < 3
+
+    def walk(self, directions: int, *args: Any) -> None:
+        self.run("walk", self._walkers(directions), 512, *args)
+
+    def prepare(self) -> Prepared:
+        """Stands for `prepare_chunks`. The scans ask of the masks only whether there are any."""
+        (q, k, g, beta), count, size = self.inputs, self.slots * self.heads, CHUNK.value
+        squares = [scratch(count, size, size, dtype=dtype) for dtype in (q.dtype, torch.float16)]
+        tokens = tuple(scratch(*g.shape, dtype=q.dtype) for _ in range(3)) if self.channels else (q, k, k)
+        factors = self.new_factors()
+        self.run("prepare", count, 128, g, beta, *squares, factors, *tokens, shared=self.macros["PREPARE_BYTES"])
+        masks = (None,) if self.channels else None
+        return Prepared((*self.sequences, self.heads), squares[0], squares[1], factors, masks, tokens)

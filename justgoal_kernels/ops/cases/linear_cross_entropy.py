@@ -1,0 +1,33 @@
+"""The cases of `linear_cross_entropy`."""
+
+from typing import Any
+
+import torch
+
+from ...runtime.cases import Case
+from ._head import head_cases
+from ._losses import EVERYTHING_IN_FLOAT32, FEW_IN_FLOAT32, VARIATIONS
+
+
+def cases() -> list[Case]:
+    timed = [(16384, 4096, 128256), (16384, 1024, 151936)]
+    some: dict[str, Any] = {"tokens": range(200, 900), "hidden": range(64, 600, 8), "classes": range(500, 20000)}
+    exact = some | EVERYTHING_IN_FLOAT32 | FEW_IN_FLOAT32
+    per_token = {"tokens": 8192, "hidden": 2048, "classes": 32000, "reduction": "none"}
+    return [
+        *(Case(f"t{t} h{h} v{v}", "timed", {"tokens": t, "hidden": h, "classes": v}) for t, h, v in timed),
+        Case("t8192 h2048 v32000, no reduction", "timed", per_token),
+        *(Case(name, "parity", some | each) for name, each in VARIATIONS.items()),
+        Case("float32 everything", "parity", exact),
+        Case("float32 everything, mean", "parity", exact | {"reduction": "mean"}),
+        Case("labels far below the peak", "parity", some | {"spread": 16.0, "classes": 9000, "z_loss": 0.01}),
+        Case("confident tokens", "parity", some | {"spread": 8.0, "classes": 2}),
+        Case("no early gradients", "parity", some | {"early": False, "ignored": 0.3}),
+        Case("16k tokens, no reduction", "parity", per_token | {"tokens": 16385, "hidden": 32, "bias": torch.bfloat16}),
+        Case(
+            "float16 class weights",
+            "parity",
+            some | {"dtype": torch.float16, "weight": torch.float32, "reduction": "sum"},
+        ),
+        *head_cases({"reduction": "sum"}),
+    ]

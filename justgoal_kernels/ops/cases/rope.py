@@ -1,0 +1,8 @@
+"""The cases of `rope`."""
+
+from ...runtime.cases import Case
+from ._rotary import rotary_cases
+
+
+def cases() -> list[Case]:
+    return rotary_cases()
