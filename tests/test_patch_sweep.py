@@ -31,8 +31,13 @@ def outcome(model, inputs):
     output.loss.backward()
     real = inputs.get("attention_mask", torch.ones_like(inputs["input_ids"])).bool()
     found = {"loss": output.loss.detach(), "logits": output.logits.detach()[real]}
-    # Whether an expert has a gradient of zeros or none can depend on where the padding was routed.
-    return found | {name: torch.zeros_like(p) if p.grad is None else p.grad for name, p in model.named_parameters()}
+    return found | {name: p.grad for name, p in model.named_parameters() if p.grad is not None}
+
+
+def assert_same_outcome(found, truth):
+    """Whether an expert has a gradient of zeros or none can depend on where the padding was routed."""
+    zeros = {name: torch.zeros_like(value) for name, value in (found | truth).items()}
+    assert_same_step(zeros | found, zeros | truth, 2e-3)
 
 
 def truths(model, layouts):
@@ -71,4 +76,4 @@ def test_the_loss_the_logits_and_every_gradient_match(model_type, vision, reques
     for name, expected in (("eager", eager), ("sdpa", sdpa)):
         for layout, truth in expected.items():
             patched.set_attn_implementation(name)
-            assert_same_step(outcome(patched, batch_for(model, layout)), truth, 2e-3)
+            assert_same_outcome(outcome(patched, batch_for(model, layout)), truth)
