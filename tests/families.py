@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from justgoal_kernels.integrations.patch.logits import LazyLogits
+from justgoal_kernels.integrations.patch.deferred import Deferred
 from justgoal_kernels.runtime.modes import observed
 
 transformers = pytest.importorskip("transformers")
@@ -90,7 +90,7 @@ def ops_of(model, inputs):
 
 
 def is_lazy(logits):
-    return isinstance(logits, LazyLogits) and not logits.is_made
+    return isinstance(logits, Deferred) and not logits.is_made
 
 
 def steps(model, inputs):

@@ -2,15 +2,17 @@
 
 import copy
 import io
+import weakref
 
 import pytest
 import torch
 import torch.nn.functional as F
-from families import VOCABULARY, assert_same_step, batch, build, is_lazy, ops_of
+from families import VOCABULARY, assert_same_step, batch, build, is_lazy, ops_of, step
 from support import DEVICE, HALF
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import justgoal_kernels as jg
+from justgoal_kernels.runtime.modes import observed
 
 
 @pytest.fixture(params=["gemma2", "phi"])  # a softcap and a tied head; a bias
@@ -64,10 +66,63 @@ def test_a_second_loss_on_them_gets_its_gradients(pair, use):
     for model in pair:
         loss, logits = model(**batch(), return_dict=False)
         assert isinstance(logits, torch.Tensor) and is_lazy(logits) == (model is pair[0])
-        total = USES[use](logits) + (0 if use == "hook" else loss)
+        total = USES[use](logits) + loss
         total.backward()
         results.append({"loss": total.detach()} | {name: p.grad for name, p in model.named_parameters()})
     assert_same_step(*results)
+
+
+def kept_by_a_hook(model):
+    output, seen = model(**batch()), []
+    output.logits.register_hook(seen.append)
+    loss = output.loss
+    del output
+    (3 * loss).backward()
+    return seen[0]
+
+
+def changed_by_a_hook(model):
+    output = model(**batch())
+    output.logits.register_hook(lambda grad: grad.clamp(min=0))
+    output.loss.backward()
+    return model.lm_head.weight.grad
+
+
+def retained(model):
+    output = model(**batch(), num_items_in_batch=7)
+    output.logits.retain_grad()
+    output.loss.backward()
+    return output.logits.grad
+
+
+def asked_for(model):
+    output = model(**batch())
+    return torch.autograd.grad(output.loss, [output.logits, model.lm_head.weight])[0]
+
+
+def penalised(model):
+    weight = model.lm_head.weight
+    (grad,) = torch.autograd.grad(model(**batch()).loss, weight, create_graph=True)
+    return torch.autograd.grad(grad.square().sum(), weight)[0]
+
+
+@pytest.mark.parametrize("gradient", [kept_by_a_hook, changed_by_a_hook, retained, asked_for, penalised])
+def test_the_models_own_loss_passes_through_them(pair, gradient):
+    found, expected = (gradient(model) for model in pair)
+    pair[0].lm_head.weight.data.mul_(2)
+    torch.testing.assert_close(found, expected, rtol=1e-3, atol=1e-5)
+
+
+def test_unread_logits_leave_the_backward_to_the_fused_loss_and_keep_nothing_once_dropped(pair):
+    output, ran = pair[0](**batch()), []
+    loss, snapshot = output.loss, weakref.ref(output.logits.snapshot)
+    output.logits.register_hook(lambda grad: None)  # as FSDP does
+    del output
+    with observed(lambda op, _: ran.append(op.name)):
+        loss.backward()
+    assert not ran and snapshot() is None
+    expected = step(pair[1], batch())
+    assert_same_step({"loss": loss.detach()} | {name: p.grad for name, p in pair[0].named_parameters()}, expected)
 
 
 def saved_and_loaded(logits):

@@ -1,21 +1,28 @@
-"""The logits of a training step, which the fused loss does not need. They are a Tensor that is made when it is read."""
+"""The logits of a training step, which the fused loss does not need.
 
+To autograd they lie between the head and the loss, as they do in an unpatched model. But neither they nor the loss's
+gradient for them is made unless something reads it. If that gradient reaches the head unread, the fused loss's own
+backward runs in its place.
+"""
+
+import dataclasses
 import functools
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+import weakref
+from collections.abc import Callable
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ... import _compat
-from ...runtime.routing import UNWRAPPERS
-from .lazy import LazyTensor
+from ..._compat import autograd_restored
+from .deferred import Deferred, Values
 
-aten = torch.ops.aten
+Loss = Callable[[Tensor], Tensor]  # of logits
 
 
-class Projection(NamedTuple):
+@dataclasses.dataclass(eq=False)
+class Projection:
     """A head's product, not yet made, and the cap after it. `dtype` is the product's, which autocast may choose."""
 
     hidden: Tensor
@@ -23,119 +30,108 @@ class Projection(NamedTuple):
     bias: Tensor | None
     dtype: torch.dtype
     softcap: float | None = None
+    logits: Tensor | None = None  # once a loss has been computed from them
+
+    @property
+    def operands(self) -> tuple[Tensor, Tensor, Tensor | None]:
+        return self.hidden, self.weight, self.bias
 
     def compute(self) -> Tensor:
         with torch.autocast(self.hidden.device.type, enabled=False):
-            logits = F.linear(*(each.to(self.dtype) for each in self[:3] if each is not None))
+            logits = F.linear(*(each.to(self.dtype) for each in self.operands if each is not None))
             return logits if self.softcap is None else torch.tanh(logits / self.softcap) * self.softcap
 
-
-class _Values:
-    """Made at most once, for a tensor and its aliases."""
-
-    def __init__(self, make: Callable[[], Tensor]) -> None:
-        self.make: Callable[[], Tensor] | None = make
-        self._made: Any = None
-
-    def get(self) -> Tensor:
-        if self.make is not None:
-            self._made, self.make = self.make(), None
-        return self._made
+    def snapshot(self) -> "Projection":
+        """Nothing can tell when a weight is about to change, since `.data` leaves no trace."""
+        hidden, weight = (each.detach().to(self.dtype, copy=True) for each in (self.hidden, self.weight))
+        bias = None if self.bias is None else self.bias.detach().clone()
+        return Projection(hidden, weight, bias, self.dtype, self.softcap)
 
 
-def _converted(make: Callable[[], Tensor], dtype: torch.dtype) -> Tensor:
-    return make().to(dtype)
+class LazyLogits(Deferred):
+    snapshot: Projection
+    identity: object  # that of its head's node
+    hooked: list[Projection]  # shared with the loss's node, since a hook may outlive the logits
+
+    def register_hook(self, hook: Any) -> Any:
+        self.hooked[:] = [self.snapshot]
+        return super().register_hook(hook)
 
 
-class LazyLogits(LazyTensor):
-    """It has no memory until an op reads it. From then on it is an ordinary tensor, in place and through views too."""
-
-    pending: _Values | None  # None once it has memory
-
-    @staticmethod
-    def __new__(cls, values: _Values, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> "LazyLogits":
-        logits = _compat.make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
-        logits.pending = values
-        return logits
-
-    @property
-    def is_made(self) -> bool:
-        return self.pending is None or self.pending.make is None
-
-    def give_memory(self) -> None:
-        if self.pending is not None:
-            with torch.no_grad():
-                values = self.pending.get()
-            with _compat.no_dispatch(), _compat.below_version_counters():
-                aten.set_.source_Storage_storage_offset(self, values.untyped_storage(), 0, self.shape, self.stride())
-            self.pending = None
-
-    def plain(self) -> Tensor:
-        return aten.alias(self)
-
-    def unread_copy(self, func: Any, options: dict[str, Any]) -> "LazyLogits | None":
-        """DDP clones a model's outputs, and accelerate widens them."""
-        if self.pending is None or self.pending.make is None:
-            return None
-        if func is aten.detach.default:
-            return LazyLogits(self.pending, self.shape, self.dtype, self.device)
-        same = {"device": self.device, "layout": torch.strided, "memory_format": torch.preserve_format}
-        if func in (aten.clone.default, _compat.to_copy):
-            if all(name == "dtype" or not value or same.get(name) == value for name, value in options.items()):
-                dtype = options.get("dtype") or self.dtype
-                values = _Values(functools.partial(_converted, self.pending.make, dtype))
-                return LazyLogits(values, self.shape, dtype, self.device)
-        return None
-
-    @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        kwargs = kwargs or {}
-        if len(args) == 1 and isinstance(args[0], cls) and (copy := args[0].unread_copy(func, kwargs)) is not None:
-            return copy
-        if not all(issubclass(each, cls) for each in types):
-            return NotImplemented
-        _compat.tree_map_only(cls, cls.give_memory, (args, kwargs))
-        with _compat.no_dispatch():
-            return func(*args, **kwargs)
+class LossGradient(Deferred):
+    identity: object  # that of the logits
+    of_loss: Tensor  # the gradient that the loss itself got
 
 
 class _Head(torch.autograd.Function):
-    """The values come from copies, since nothing can tell when a weight is about to change: `.data` leaves no trace."""
+    """Takes the fused loss, if there is one, and the projection with its operands."""
 
     @staticmethod
-    def forward(ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, *settings: Any) -> Tensor:
-        ctx.save_for_backward(hidden, weight, bias)
+    def forward(ctx: Any, fused: Tensor | None, projection: Projection, *operands: Any) -> Tensor:
+        ctx.save_for_backward(*operands)
         ctx.set_materialize_grads(False)
-        ctx.settings = dtype, _ = settings
-        copies: Any = [None if each is None else each.detach().to(dtype, copy=True) for each in (hidden, weight, bias)]
-        values = _Values(Projection(*copies, *settings).compute)
-        return LazyLogits(values, (*hidden.shape[:-1], weight.shape[0]), dtype, hidden.device)
+        ctx.settings, snapshot = (projection.dtype, projection.softcap), projection.snapshot()
+        shape = (*projection.hidden.shape[:-1], projection.weight.shape[0])
+        logits = LazyLogits(Values(snapshot.compute), shape, projection.dtype, projection.hidden.device)
+        logits.snapshot, logits.hooked = snapshot, []
+        ctx.identity = logits.identity = object()
+        return logits
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None) -> Any:
         if grad is None:
             return (None,) * 5
+        if isinstance(grad, LossGradient) and grad.identity is ctx.identity and not grad.is_made:
+            return grad.of_loss, None, None, None, None
         (hidden, weight, bias), (dtype, softcap) = ctx.saved_tensors, ctx.settings
         if softcap is not None:
             grad = grad * (1 - (Projection(hidden, weight, bias, dtype, softcap).compute() / softcap).square())
-        rows, (for_hidden, for_weight, for_bias, *_) = grad.reshape(-1, weight.shape[0]), ctx.needs_input_grad
+        rows, (for_hidden, for_weight, for_bias) = grad.reshape(-1, weight.shape[0]), ctx.needs_input_grad[2:]
         return (
+            None,
+            None,
             grad @ weight.to(dtype) if for_hidden else None,
             rows.t() @ hidden.reshape(-1, weight.shape[1]).to(dtype) if for_weight else None,
             rows.sum(0) if for_bias else None,
-            None,
-            None,
         )
 
 
-def lazy_logits(projection: Projection) -> Tensor:
-    return _Head.apply(*projection)
+def _gradient(projection: Projection, loss_of: Loss, grad: Tensor, create_graph: bool = False) -> Tensor:
+    with torch.set_grad_enabled(create_graph):
+        logits = projection.compute()
+    with torch.enable_grad(), autograd_restored():
+        logits.requires_grad_()
+        return torch.autograd.grad(loss_of(logits), logits, grad, create_graph=create_graph)[0]
 
 
-def _on_values(dispatcher: Any, args: Any) -> Any:
-    """Our own ops run their kernels on them."""
-    tensors, scalars = dispatcher.op.forward.split(args)
-    return dispatcher(tuple(each.plain() if isinstance(each, LazyTensor) else each for each in tensors), scalars)
+class _Loss(torch.autograd.Function):
+    """The fused loss's value, as a function of the logits."""
+
+    @staticmethod
+    def forward(ctx: Any, logits: LazyLogits, value: Tensor, loss_of: Loss, projection: Projection) -> Tensor:
+        ctx.save_for_backward(*projection.operands)
+        ctx.settings, ctx.shape, ctx.loss_of = (projection.dtype, projection.softcap), logits.shape, loss_of
+        ctx.snapshot, ctx.hooked, ctx.identity = weakref.ref(logits.snapshot), logits.hooked, logits.identity
+        return value.clone()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        projection = Projection(*ctx.saved_tensors, *ctx.settings)
+        if torch.is_grad_enabled():
+            return _gradient(projection, ctx.loss_of, grad, create_graph=True), None, None, None
+        # Whoever could keep this gradient, and read it after the weights have changed, has kept the snapshot alive.
+        values = Values(functools.partial(_gradient, ctx.snapshot() or projection, ctx.loss_of, grad))
+        ctx.hooked.clear()
+        gradient = LossGradient(values, ctx.shape, projection.dtype, grad.device)
+        gradient.of_loss, gradient.identity = grad, ctx.identity
+        return gradient, None, None, None
 
 
-UNWRAPPERS[LazyLogits.__name__] = _on_values
+def loss_through_logits(projection: Projection, fused: Tensor, loss_of: Loss) -> Tensor:
+    """The `fused` loss, which equals `loss_of` the logits. It sets `projection.logits`."""
+    projection.logits = logits = _Head.apply(fused, projection, *projection.operands)
+    return _Loss.apply(logits, fused.detach(), loss_of, projection)
+
+
+def logits_of(projection: Projection) -> Tensor:
+    return _Head.apply(None, projection, *projection.operands) if projection.logits is None else projection.logits

@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..._compat import HAS_LAZY_TENSORS
+from ..._compat import CAN_RESTORE_AUTOGRAD, HAS_LAZY_TENSORS
 from ...ops.losses.cross_entropy import cross_entropy
 from ...ops.losses.linear import linear_cross_entropy
 from ...runtime.memo import PLAIN
@@ -19,7 +19,7 @@ from ...runtime.routing import transforming
 from ..patch import assumptions, probe, syntax
 from ..patch.fastpath import Callee, Guarded, Known, SitePath, child_guard, children, note
 from ..patch.fastpaths.linears import other_than_linear
-from ..patch.logits import Projection, lazy_logits
+from ..patch.logits import Projection, logits_of, loss_through_logits
 from ..patch.probe import Refused, noise
 from . import masks, versions
 
@@ -44,13 +44,20 @@ def _causal_loss(
         "ignore_index": ignore_index,
         "reduction": "mean" if num_items_in_batch is None else "sum",
     }
-    if isinstance(logits, Projection) and logits.weight.shape[0] == vocab_size:
-        hidden = logits.hidden.reshape(-1, logits.hidden.shape[-1])
-        options |= {"linear_bias": logits.bias, "softcap": logits.softcap}
-        loss = linear_cross_entropy(hidden, logits.weight, target.to(hidden.device), **options)
+
+    def loss_of(values: Tensor) -> Tensor:
+        return cross_entropy(values.reshape(-1, vocab_size), target.to(values.device), **options)
+
+    if not isinstance(logits, Projection):
+        loss = loss_of(logits)
+    elif logits.logits is not None or logits.weight.shape[0] != vocab_size:
+        logits.logits = logits.compute() if logits.logits is None else logits.logits
+        loss = loss_of(logits.logits)
     else:
-        flat = (logits.compute() if isinstance(logits, Projection) else logits).reshape(-1, vocab_size)
-        loss = cross_entropy(flat, target.to(flat.device), **options)
+        operands = logits.hidden.flatten(0, -2), logits.weight, target.to(logits.hidden.device)
+        loss = linear_cross_entropy(*operands, linear_bias=logits.bias, softcap=logits.softcap, **options)
+        if not torch.compiler.is_compiling():  # a compiled graph is one node, patched or not
+            loss = loss_through_logits(logits, loss, loss_of)
     if num_items_in_batch is None:
         return loss
     return loss / (num_items_in_batch.to(loss.device) if isinstance(num_items_in_batch, Tensor) else num_items_in_batch)
@@ -130,15 +137,15 @@ def _with_logits(output: Any) -> Any:
     if isinstance(output, versions.ModelOutput):
         for name, value in list(output.items()):
             if isinstance(value, Projection):
-                output[name] = lazy_logits(value)
+                output[name] = logits_of(value)
     elif isinstance(output, tuple):
-        return tuple(lazy_logits(value) if isinstance(value, Projection) else value for value in output)
+        return tuple(logits_of(value) if isinstance(value, Projection) else value for value in output)
     return output
 
 
 def _head_obstacle(head: Any) -> str | None:
     """Only a forward that a compiler starts from can be finished outside its graph."""
-    if not HAS_LAZY_TENSORS:
+    if not (HAS_LAZY_TENSORS and CAN_RESTORE_AUTOGRAD):
         return "this torch has no way to put off the logits"
     return "its caller is compiled" if torch.compiler.is_compiling() else other_than_linear(head)
 
