@@ -257,7 +257,8 @@ def test_a_goal_stops_at_its_limit_and_what_it_wrote_is_judged(bench, option, va
     bench.server.script = in_turn(reply(write("SPEED = 2")))
     assert bench.run(option, value) == 0
     assert (len(bench.server.requests), ending(bench)) == (requests, f"reached {option}")
-    assert bench.holder().evidence["origin"] == {"driver": "loop", "model": MODEL, "parent": None, "given": None}
+    shown = {"parent": "rms_norm/sm90/forward, rms_norm/sm90/backward", "start": "the op's present code"}
+    assert bench.holder().evidence["origin"] == {"driver": "loop", "model": MODEL, "given": None, **shown}
 
 
 @pytest.mark.parametrize(
