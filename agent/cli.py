@@ -34,6 +34,7 @@ def _goal(options: argparse.Namespace) -> None:
 
 def _evaluate(options: argparse.Namespace) -> int:
     origin = {"driver": "workspace", "model": options.model, "parent": options.parent, "given": options.given}
+    origin |= {"fix": options.fix} if options.fix else {}
     base = Base.of(options.tree)
     variants = workspace.read_variants(options.paths, dict(map(sweep.parse_option, options.sweep)), origin, base)
     path = options.ledger or options.tree / ledger.NAME
@@ -84,6 +85,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     judge.add_argument("--model", help="the model that wrote the candidates, for the record")
     judge.add_argument("--parent", help="the kernel that they derive from")
     judge.add_argument("--given", help="anything that their author was given beyond the brief")
+    judge.add_argument("--fix", metavar="FAULT", help="what they mend that no case shows; no slower is then enough")
     forecast.add_options(judge)
     judge.set_defaults(run=_evaluate, depth="admit")
 

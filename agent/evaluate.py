@@ -55,6 +55,14 @@ def beats_incumbent(times: Sequence[Mapping[str, float]]) -> bool:
     return _gains(times, 1)
 
 
+def _is_no_slower(times: Sequence[Mapping[str, float]]) -> bool:
+    return _gains(times, -1)
+
+
+def _class_times(trial: Trial, shape_class: str) -> list[Mapping[str, float]]:
+    return [each for each in trial.findings["times"].values() if each["class"] == shape_class]
+
+
 def _judge_dependents(gate: Gate, variant: Variant, trial: Trial, base: overlay.Base) -> None:
     """The other kernels whose files a winner changes must pass the whole gate, and be no slower than they are now."""
     others = {}
@@ -64,7 +72,7 @@ def _judge_dependents(gate: Gate, variant: Variant, trial: Trial, base: overlay.
         gate.admit(list(others.values()))
     for name, other in others.items():
         for shape_class in other.candidate.classes if other.failure is None else ():
-            if not _gains([each for each in other.findings["times"].values() if each["class"] == shape_class], -1):
+            if not _is_no_slower(_class_times(other, shape_class)):
                 other.failure = "timing", f"it gets slower on the class {shape_class}"
         if other.failure:
             shared = [file for file, text in other.candidate.files.items() if base.files.get(file) != text]
@@ -114,7 +122,9 @@ def _dependent_record(trial: Trial, sources: list[ledger.Record]) -> ledger.Reco
 
 
 def _wins(trial: Trial, shape_class: str) -> bool:
-    return beats_incumbent([each for each in trial.findings["times"].values() if each["class"] == shape_class])
+    """A maintainer's fix of a fault that no case shows has only to be no slower."""
+    times = _class_times(trial, shape_class)
+    return _is_no_slower(times) if trial.candidate.origin.get("fix") else beats_incumbent(times)
 
 
 def _recheck_incumbents(gate: Gate, trials: Sequence[Trial], tree: Path) -> None:

@@ -68,6 +68,20 @@ def test_a_faster_shared_file_enters_with_new_evidence_for_all_its_users(tmp_pat
         assert stored == Candidate.of(other).source
 
 
+@pytest.mark.parametrize(
+    ("speed", "fix", "wins"), [(1, [], False), (1, ["--fix", "a race"], True), (0.9, ["--fix", "a race"], False)]
+)
+def test_a_fix_has_only_to_be_no_slower(tmp_path, speed, fix, wins):
+    desk = Desk(tmp_path)
+    files = {"forward.py": kernel(f"SPEED = {speed}"), SHARED: (GENERATED / SHARED).read_text() + "MENDED = 1\n"}
+    write_files(desk.folder / "candidates", files)
+    assert desk.run("evaluate", desk.folder, *fix) == desk.run("promote") == 0 and problems(desk.tree) == []
+    assert (desk.tree / SHARED).read_text().endswith("MENDED = 1\n") == wins
+    assert read_kernel(desk.tree / "rms_norm/portable/forward.py").evidence["origin"].get("fix") == (
+        "a race" if wins else None
+    )
+
+
 def test_a_winner_may_not_slow_another_kernel(tmp_path):
     desk = Desk(tmp_path)
     before, verdict = files_in(desk.tree), desk.with_shared("SPEED = 4", "SPEED = 0.9\n")
