@@ -45,7 +45,7 @@ def _refresh(kernel: Kernel, evidence: dict[str, object]) -> bool:
     with locked_tree(tree):
         now = read_tree(tree, kernel.path.parents[1].name)  # another run may have replaced it meanwhile
         if unchanged := any(each.path == kernel.path and each.evidence == kernel.evidence for each in now):
-            write_record(kernel.path.with_suffix(".json"), evidence | {"admitted": kernel.admitted})
+            write_record(kernel.path.with_suffix(".json"), evidence | kernel.lineage)
     return unchanged
 
 

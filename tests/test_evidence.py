@@ -139,15 +139,37 @@ def test_new_names_keep_the_evidence(renew, tmp_path, arch):
         ("sm90", "rms_norm/sm90/forward.cu", "+ eps", "- eps", "its binaries changed"),
         ("sm90", "rms_norm/sm90/forward.py", "overlap=True", "overlap=False", "its plans changed"),
         ("portable", "_shared/rows/tiles.py", "(rows < count)", "(rows <= count)", "its binaries changed"),
-        ("portable", "_shared/common/pdl.py", "capability == 90", "capability >= 90", "binaries changed"),
+        ("portable", "_shared/common/pdl.py", "capability == 90", "capability > 90", "binaries changed"),
+        ("portable", "_shared/common/pdl.py", "capability == 90", "capability <= 90", "for sm80"),
         ("portable", "_shared/common/pdl.py", "import triton\n", "import triton, os\n", "may not use os"),
     ],
-    ids=["arithmetic", "an option", "a shared mask", "another GPU", "an import"],
+    ids=[
+        "arithmetic",
+        "an option",
+        "a shared mask",
+        "this GPU and another",
+        "no longer compiles elsewhere",
+        "an import",
+    ],
 )
 def test_other_code_or_plans_do_not(renew, tmp_path, arch, file, old, new, reason):
     code, printed = renew(f"rms_norm/{arch}/forward", "narrow", (file, (old, new)))
     assert code == 1 and reason in printed
     assert len(evidence.problems(tmp_path)) == 1 and not (tmp_path / ledger.NAME).exists()
+
+
+@on_its_toolchain
+def test_a_change_for_other_architectures_is_compiled_again_and_voids_their_results(renew, tmp_path):
+    name, edit = "rms_norm/portable/forward", ("capability == 90", "capability >= 90")
+    code, printed = renew(
+        name, "narrow", ("_shared/common/pdl.py", edit), (f"{name}.json", ('["rms_norm_forward"', '["old"'))
+    )
+    assert code == 0 and "only for other architectures" in printed and evidence.problems(tmp_path) == []
+    now, shipped = (read_kernel(tree / f"{name}.py") for tree in (tmp_path, GENERATED))
+    assert now.key != shipped.key and now.admitted == shipped.admitted
+    names = {key.split()[0]: usage[0][0] for key, usage in now.evidence["compiled"].items() if "x128" in key}
+    assert names == {"sm90": "old"} | dict.fromkeys(("sm80", "sm86", "sm100"), "rms_norm_forward")
+    assert ledger.read(tmp_path / ledger.NAME)[-1]["recompiled"]
 
 
 def test_another_toolchain_proves_nothing(renew, monkeypatch):

@@ -7,8 +7,9 @@ import functools
 import inspect
 import itertools
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -32,6 +33,7 @@ from .meaning import meaning
 from .parity import Oracle
 from .samples import DISTRIBUTIONS, Sample, cases_of
 
+_Call = tuple[Case, Target]
 _MEANINGS = {"reference": "its reference", "cases": "its op's cases", "bounds": "the parity rule"}
 
 
@@ -55,12 +57,12 @@ def meanings(candidate: Candidate) -> dict[str, str]:
     }
 
 
-def _calls(candidate: Candidate, shape_class: str, card: Target, seed: int) -> list[tuple[Case, Target]]:
-    """As the gate has them: every case on the card, and the first on each other GPU that the kernel claims."""
+def _calls(candidate: Candidate, shape_class: str, card: Target, seed: int) -> tuple[list[_Call], list[_Call]]:
+    """What the gate runs, which is every case on the card, and what it only compiles, for each other claimed GPU."""
     op = candidate.definition[0]
     timed, parity = (cases_of(op, kind, [shape_class], seed, candidate.shape) for kind in ("timed", "parity"))
     others = [TARGETS[arch] for arch in PORTABLE_ARCHS if candidate.arch == "portable" and arch != card.arch]
-    return [(case, card) for case, _ in timed + parity] + [(case, each) for case, _ in timed[:1] for each in others]
+    return [(case, card) for case, _ in timed + parity], [(case, each) for case, _ in timed[:1] for each in others]
 
 
 @functools.cache
@@ -79,26 +81,37 @@ def _without_defaults(fields: Mapping[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in fields.items() if value}
 
 
-def class_hashes(path: Path, candidate: Candidate, shape_class: str, card: Target, seed: int) -> dict[str, str]:
-    """Of the `plans` and the `binaries` of a class's cases. It imports the kernel, so it is for a compile process."""
+def _hashes(kernel: ModuleType, candidate: Candidate, calls: Sequence[_Call], seed: int) -> dict[str, str]:
     plans, binaries = [], []
+    for case, target in calls:
+        trace, steps = traced(kernel, Sample(candidate.op, candidate.spec, case, seed), target), list[Any]()
+        for step in trace.steps:
+            if isinstance(step, Product):
+                steps.append(step)
+                continue
+            # What a compiler puts in the header follows from the code.
+            header = {"name": "", "threads": 0, "shared": 0, "maps": itertools.repeat((None, None))}
+            launch = step.step(cache.Binary(b"", header))
+            steps.append(_without_defaults({**launch, "binary": None, "name": None}))
+            binaries.append(_code_hash(step, launch["name"], candidate.hashes["source"]))
+        plans.append(json.dumps(_without_defaults({**trace.outline(), "steps": steps}), sort_keys=True))
+    return {"plans": digest(plans), "binaries": digest(binaries)}
+
+
+def class_hashes(path: Path, candidate: Candidate, shape_class: str, card: Target, seed: int) -> dict[str, str]:
+    """Of a class's `plans` and `binaries` on the card, and of both `elsewhere`.
+
+    It imports the kernel, so it is for a compile process.
+    """
+    run, compiled = _calls(candidate, shape_class, card, seed)
     try:
         kernel = import_kernel(path)
-        for case, target in _calls(candidate, shape_class, card, seed):
-            trace, steps = traced(kernel, Sample(candidate.op, candidate.spec, case, seed), target), list[Any]()
-            for step in trace.steps:
-                if isinstance(step, Product):
-                    steps.append(step)
-                    continue
-                # What a compiler puts in the header follows from the code.
-                header = {"name": "", "threads": 0, "shared": 0, "maps": itertools.repeat((None, None))}
-                launch = step.step(cache.Binary(b"", header))
-                steps.append(_without_defaults({**launch, "binary": None, "name": None}))
-                binaries.append(_code_hash(step, launch["name"], candidate.hashes["source"]))
-            plans.append(json.dumps(_without_defaults({**trace.outline(), "steps": steps}), sort_keys=True))
+        found = _hashes(kernel, candidate, run, seed)
+        if compiled:
+            found["elsewhere"] = digest(_hashes(kernel, candidate, compiled, seed).values())
     except KernelError as error:
         raise Rejection(str(error)[:1500]) from error
-    return {"plans": digest(plans), "binaries": digest(binaries)}
+    return found
 
 
 def behaviour_of(candidate: Candidate, card: Target, seed: int, classes: Mapping[str, Any]) -> dict[str, Any]:
@@ -116,8 +129,19 @@ def meaning_change(candidate: Candidate, before: Behaviour) -> str | None:
     return f"{' and '.join(changed)} changed in meaning" if changed else None
 
 
+def _changed(now: Behaviour, before: Behaviour, shape_class: str, kinds: Sequence[str]) -> list[str]:
+    hashes, old = now["classes"][shape_class], before["classes"].get(shape_class, {})
+    return [kind for kind in kinds if hashes.get(kind) != old.get(kind)]
+
+
 def code_change(now: Behaviour, before: Behaviour) -> str | None:
-    for name, hashes in now["classes"].items():
-        if changed := [kind for kind, value in hashes.items() if before["classes"].get(name, {}).get(kind) != value]:
+    """On the card that the gate ran on."""
+    for name in now["classes"]:
+        if changed := _changed(now, before, name, ("plans", "binaries")):
             return f"its {' and '.join(changed)} changed for the class {name}"
     return None
+
+
+def changed_elsewhere(now: Behaviour, before: Behaviour) -> bool:
+    """Whether its code or plans differ on a GPU that the gate only compiled for."""
+    return any(_changed(now, before, name, ("elsewhere",)) for name in now["classes"])

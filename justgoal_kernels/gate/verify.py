@@ -46,7 +46,7 @@ def verify(ops: Sequence[Op], timing: bool = True, refresh: bool = False, jobs: 
         print(_summary(kernel, trial))
         if refresh and trial.failure is None:
             evidence = evidence_of(trial.candidate, trial.candidate.classes, machine, trial.findings)
-            write_record(kernel.path.with_suffix(".json"), evidence | {"admitted": kernel.admitted})
+            write_record(kernel.path.with_suffix(".json"), evidence | kernel.lineage)
     unreadable = _unreadable(ops, card, trials)
     for path in unreadable:
         print(f"FAILED  {path}: its evidence cannot be read")

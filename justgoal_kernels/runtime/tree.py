@@ -74,6 +74,7 @@ class Evidence(TypedDict):
     times: dict[str, Timing]
     behaviour: NotRequired[Behaviour]
     admitted: NotRequired[str]
+    recompiled: NotRequired[str]
     origin: NotRequired[dict[str, str | None]]
     compiled: NotRequired[dict[str, Resources]]
     shape: NotRequired[Shape]
@@ -108,6 +109,11 @@ class Kernel:
         """The hash under which it passed the gate. It stays through edits that keep the evidence."""
         return self.evidence.get("admitted", self.hash)
 
+    @property
+    def lineage(self) -> dict[str, Any]:
+        """What new evidence for the same code must keep, so that its `key` stays."""
+        return {key: value for key, value in self.evidence.items() if key == "recompiled"} | {"admitted": self.admitted}
+
     def has_hash(self, source: str | None) -> bool:
         return source in (self.hash, self.admitted)
 
@@ -119,7 +125,8 @@ class Kernel:
     @property
     def key(self) -> str:
         """What `jg verify` files its results under. One source may serve several recorded shapes."""
-        return f"{self.admitted} {self.evidence['classes'][0]}" if self.shape else self.admitted
+        code = self.evidence.get("recompiled", self.admitted)
+        return f"{code} {self.evidence['classes'][0]}" if self.shape else code
 
     def serves(self, spec: str, shape_class: str) -> bool:
         return self.evidence["spec"] == spec and shape_class in self.evidence["classes"]
