@@ -30,6 +30,9 @@ from generated.gated_delta_rule.portable.tiles import (
 from justgoal_kernels.launch import cdiv, run_triton, scratch, target
 
 LEAST_SEGMENT = 8  # chunks
+# The capabilities whose MMAs accumulate in tensor memory. There Triton's pipeliner reads a state that a loop carries
+# while its MMA is in flight (triton-lang/triton#10821), so the scans have one stage.
+TENSOR_MEMORY = range(100, 120)
 
 
 @triton.jit
@@ -266,6 +269,7 @@ def _run_scan(chunks: Prepared, v: Tensor, grad_output: Any, fed: int, stages: i
     (offsets, count, length, heads), (key_heads, dim) = chunks.sequences, chunks.tokens[0].shape[2:]
     streams, blocks, directions = count * heads, cdiv(v.shape[3], VALUES.value), 1 if grad_output is None else 2
     fit = (target().shared_memory - 34 * 1024) // ((73 if chunks.masks else 57) * 1024)
+    stages = 1 if target().capability in TENSOR_MEMORY else max(min(stages, fit), 1)
     common = dict(
         operands=_operands(chunks),
         v=chunks.matrix(v, VALUES),
@@ -277,7 +281,7 @@ def _run_scan(chunks: Prepared, v: Tensor, grad_output: Any, fed: int, stages: i
         dim=dim,
         value_dim=v.shape[3],
         CHANNELS=chunks.masks is not None,
-        STAGES=max(min(stages, fit), 1),
+        STAGES=stages,
     )
     segments = min(target().sm_count // (streams * blocks * directions), length // (LEAST_SEGMENT * CHUNK.value), 16)
     segments, summaries = segments if segments > directions else 1, None  # fewer do not pay for the first pass
