@@ -23,6 +23,8 @@ from .runtime.errors import KernelError, UsageError
 from .runtime.files import cache_dir
 from .runtime.target import TARGETS, current_target, require_compilers
 
+_NO_GPU = "GPU: none that the kernels support, so every call runs on torch"
+
 
 def positive(text: str) -> int:
     if not text.isdecimal() or int(text) == 0:
@@ -80,13 +82,13 @@ def _info(options: argparse.Namespace) -> None:
             print(f"this release was checked with {package} {' and '.join(minors)}")
     if card and (missing := [name for name, found in _compat.NAMES.items() if not found]):
         print(f"slower paths stand in for these private names of torch: {', '.join(missing)}")
-    print(f"GPU: {card.name} ({card.arch}, {card.sm_count} SMs)" if card else "GPU: none that the kernels support")
+    print(f"GPU: {card.name} ({card.arch}, {card.sm_count} SMs)" if card else _NO_GPU)
     print(f"CUDA compiler: NVRTC at first use{f', {tools[1]} for `jg precompile`' if tools else ''}")
     print(f"cache: {cache_dir()}\nkernel trees: {', '.join(map(str, trees()))}")
     for op in OPS.values():
         print(f"\n{' and '.join(op.functions)}: {', '.join(k.label for k in installed(op.name)) or 'no kernels'}")
-        device = torch.device("cuda", torch.cuda.current_device()) if card else torch.device("cpu")
-        for name in op.classes:
+        for name in op.classes if card else ():
+            device = torch.device("cuda", torch.cuda.current_device())
             args = Sample(op.name, "forward", cases_of(op, "timed", [name])[0][0], 0).inputs("meta")
             print(f"  {name:12} {str(explain_inputs(op, args, device)).partition(': ')[2]}")
 

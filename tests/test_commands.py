@@ -23,7 +23,10 @@ def test_info_lists_versions_and_a_route_for_every_class(capsys):
     assert main(["info"]) == 0
     output = capsys.readouterr().out
     assert torch.__version__ in output
-    assert re.search(r"d128-extras +" + ("forward attention/" if DEVICE else "torch, because kernels need"), output)
+    if DEVICE:
+        assert re.search(r"d128-extras +forward attention/", output)
+    else:
+        assert output.count("on torch") == 1 and "because" not in output and "attention/sm90/forward" in output
 
 
 def test_a_reader_that_leaves_early_causes_no_message():
@@ -87,7 +90,8 @@ def test_the_demo_learns_and_both_runs_agree(tmp_path, capsys):
     result, output = json.loads((tmp_path / "demo.json").read_text()), capsys.readouterr().out
     assert result["jg"]["final_loss"] < 0.8 * result["jg"]["losses"][0]
     assert result["jg"]["final_loss"] == pytest.approx(result["torch"]["final_loss"], rel=0.01)
-    assert ("forward attention/" if DEVICE else "No supported GPU") in output
+    assert ("forward attention/" if DEVICE else "No kernel ran") in output
+    assert ("tokens per second" in output) == bool(DEVICE)
 
 
 def test_demo_targets_stay_inside_their_document():

@@ -82,15 +82,17 @@ def _report(result: dict[str, Any]) -> str:
         rows.append([f"loss at step {step}", f"{theirs['losses'][step - 1]:.4f}", f"{loss:.4f}", bar])
     gap = abs(ours["final_loss"] / theirs["final_loss"] - 1)
     speed = ours["tokens_per_second"] / theirs["tokens_per_second"]
-    for title, key, form, remark in (
+    measures = [
         ("final loss", "final_loss", ".4f", f"{gap:.2%} apart, over the last tenth of the steps"),
         ("tokens per second", "tokens_per_second", ",.0f", f"{speed:.2f}x"),
         ("first step, s", "first_step_seconds", ".1f", "includes compiling, if the cache is cold"),
         ("peak memory, GiB", "peak_gib", ".2f", ""),
-    ):
-        if ours[key] is not None:
-            rows.append([title, format(theirs[key], form), format(ours[key], form), remark])
-    return "\n".join(["", table(["", "torch", "jg", ""], rows), "", *result["kernels"]])
+    ]
+    on_gpu = result["device"] != "cpu"
+    for title, key, form, remark in measures if on_gpu else measures[:1]:
+        rows.append([title, format(theirs[key], form), format(ours[key], form), remark])
+    ending = result["kernels"] if on_gpu else ["No kernel ran, so there is no speed to compare."]
+    return "\n".join(["", table(["", "torch", "jg", ""], rows), "", *ending])
 
 
 def demo(steps: int | None = None, json_path: str | None = None) -> None:
@@ -98,7 +100,7 @@ def demo(steps: int | None = None, json_path: str | None = None) -> None:
         roomy = torch.cuda.get_device_properties().total_memory > 20 * 2**30
         size, shape = Size(8, 1024, 8, 2, 2816), (steps or 100, 4 if roomy else 1, 4096)
     else:
-        print("No supported GPU here: training a tiny model on the CPU. Both runs use torch, so expect no speed-up.")
+        print("No supported GPU here: training a tiny model on the CPU.")
         size, shape = Size(2, 64, 4, 2, 176), (steps or 40, 4, 256)
     device, dtype = ("cuda", torch.bfloat16) if card else ("cpu", torch.float32)
     print(
