@@ -3,6 +3,7 @@
 from . import nn, optim
 from .gate.spot_check import spot_check as _spot_check
 from .integrations import dtensor as _dtensor  # noqa: F401  registers the DTensor rules
+from .integrations.compare import compare
 from .integrations.override import override
 from .integrations.patch import patch, register_attention, unpatch
 from .ops.attention.api import attention, varlen_attention
@@ -35,6 +36,7 @@ __all__ = [
     "add_rms_norm",
     "attention",
     "causal_conv1d",
+    "compare",
     "cross_entropy",
     "explain",
     "gated_delta_rule",

@@ -1,5 +1,6 @@
 """What `patch` did and did not do. A report follows its model, so it also shows what has been bypassed since."""
 
+import copy
 import weakref
 from collections import Counter
 from collections.abc import Iterator
@@ -85,6 +86,10 @@ class Report:
             sections[title].append(f"{line}: {entry.reason}" if entry.reason else line)
         text = ["\n".join([f"{title}:", *lines]) for title, lines in sections.items() if lines]
         return "\n".join(text if sections["Swapped"] else ["Swapped: nothing", *text])
+
+    def frozen(self) -> "Report":
+        """As it reads now."""
+        return copy.copy(self)
 
     def __getstate__(self) -> dict[str, list[Entry]]:
         """A copy no longer follows the model."""
