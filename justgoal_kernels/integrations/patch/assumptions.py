@@ -83,7 +83,7 @@ def has_foreign_decorator(function: Any) -> bool:
 
 def _out_of_module(value: Any) -> Any:
     """Where `kernels` is installed, transformers keeps some functions as modules, whose forward closes over them."""
-    if isinstance(value, nn.Module) and _package(value) == "kernels":
+    if isinstance(value, nn.Module) and _package(type(value).forward) == "kernels":
         return inspect.getclosurevars(type(value).forward).nonlocals["func"]
     return value
 
@@ -143,6 +143,8 @@ class _Collector:
         value = getattr(owner, name)
         if isinstance(value, (list, set, Tensor)) or type(value) is dict:
             raise Refused(f"it uses the global {name}, which can change unseen")
+        if isinstance(_out_of_module(value), nn.Module):
+            raise Refused(f"it calls the global module {name}, which can change unseen")
         if (owner, name) in self.bindings or not (callable(value) or isinstance(value, _CONSTANTS)):
             return
         if callable(value) and is_library_code(owner) and not isinstance(owner, _Globals):
