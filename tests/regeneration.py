@@ -47,9 +47,13 @@ def hands_in(extra):
     return in_turn(reply(write(extra), call("submit")), DONE)
 
 
+def kernel_from_scratch(extra):
+    """It uses no generated code. Only the pretend gate can pass it."""
+    return f'"""Nothing."""\ndef supports(): ...\ndef launch(): ...\n{extra}\n'
+
+
 def hands_in_from_scratch(extra):
-    """As `hands_in`, with a kernel that uses no generated code. Only the pretend gate can pass it."""
-    source = f'"""Nothing."""\ndef supports(): ...\ndef launch(): ...\n{extra}\n'
+    source = kernel_from_scratch(extra)
     return in_turn(reply(call("write_file", path="candidates/forward.py", content=source), call("submit")), DONE)
 
 

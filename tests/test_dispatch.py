@@ -191,7 +191,7 @@ def test_a_backward_with_no_working_kernel_uses_the_reference(settings, monkeypa
     assert_same_function(norm, naive_rms_norm, leaf(3, 64), leaf(64))
 
 
-@pytest.mark.parametrize("evidence", ["{", '{"format": 99}', '{"format": 1}', None])
+@pytest.mark.parametrize("evidence", ["{", '{"format": 99}', '{"format": 2}', None])
 def test_a_kernel_without_readable_evidence_is_ignored_with_a_warning(settings, tmp_path, evidence):
     path = user_kernel(tmp_path, FORWARD).with_suffix(".json")
     path.unlink() if evidence is None else path.write_text(evidence)

@@ -45,7 +45,7 @@ def test_a_draw_saturates(dtype):
 def test_quantised_values_are_compared_almost_bit_for_bit(dtype):
     judged, args = oracle(lambda a: [a.input.to(dtype)], torch.bfloat16)
     right = args.input.to(dtype)
-    judged.judge([stepped(right, 2000)])
+    judged.judge([stepped(right, 8000)])  # few enough for any draw: the bound allows for typical values
     for wrong in (stepped(right, 20), (args.input.float() * 0.97).to(dtype)):
         with pytest.raises(Rejection, match="above the bound"):
             judged.judge([wrong])

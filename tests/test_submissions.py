@@ -3,7 +3,17 @@
 import pytest
 from justgoal_kernels.agent import judge, regenerate, run_options, submissions
 from pretend import PretendGate, PretendJudge
-from regeneration import DONE, bench_fixture, command_that_writes, hands_in, kernel, needs_sdk, write  # noqa: F401
+from regeneration import (  # noqa: F401
+    DONE,
+    bench_fixture,
+    command_that_writes,
+    hands_in,
+    hands_in_from_scratch,
+    kernel,
+    kernel_from_scratch,
+    needs_sdk,
+    write,
+)
 from scripted import call, reply
 
 pytestmark = pytest.mark.slow
@@ -77,8 +87,8 @@ def test_a_worker_that_was_killed_or_found_the_gpu_full_gets_another_try(bench, 
 
 
 def test_files_that_are_no_candidates_cost_the_others_nothing(bench, capsys):
-    strays = {"helper": "A = 1", "forward_a": "SWEEP = 1", "forward_b": "A = 1\nSWEEP = {'A': [1e999]}"}
-    commands = [command_that_writes(source, name) for name, source in strays.items()]
+    strays = {"forward_a": "SWEEP = 1", "forward_b": "A = 1\nSWEEP = {'A': [1e999]}"}
+    commands = [command_that_writes(source, name) for name, source in (strays | {"unused": "A = 1"}).items()]
     assert bench.run("--command", "; ".join([*commands, "ln -s forward.py candidates/forward_c.py", FAST])) == 0
     output = capsys.readouterr().err
     assert speed(bench) == "3" and all(f"candidates/{name}.py" in output for name in [*strays, "forward_c"])
@@ -113,9 +123,9 @@ def test_a_run_that_was_killed_before_its_first_file_resumes(bench):
 
 @needs_sdk
 def test_a_comparison_waits_for_every_verdict(bench, monkeypatch, capsys):
-    bench.server.script = hands_in("SPEED = 2")
+    bench.server.script = hands_in_from_scratch("SPEED = 2")
     killed_at(monkeypatch, 1, 2)
-    arguments = ["--command", FAST, "--repeats", 2]
+    arguments = ["--command", command_that_writes(kernel_from_scratch("SPEED = 3")), "--repeats", 2]
     assert bench.run(*arguments, command="compare") == 2
     assert "1 submissions have no verdict" in capsys.readouterr().err and bench.records("comparison") == []
     assert bench.run(*arguments, command="compare") == 0

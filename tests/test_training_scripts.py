@@ -103,7 +103,7 @@ def test_the_decoding_benchmark_has_the_two_models_take_turns(monkeypatch, capsy
     generate, patched = transformers.GenerationMixin.generate, []
 
     def spy(model, *args, **options):
-        patched.append(model.config._attn_implementation != "sdpa")
+        patched.append(type(model) is not transformers.GPT2LMHeadModel)
         return generate(model, *args, **options)
 
     monkeypatch.setattr(transformers.GenerationMixin, "generate", spy)
