@@ -34,12 +34,13 @@ test-newest: .venv/ready
 test-oldest: .venv-oldest/ready
 	$(OLDEST)/python $(PYTEST) $(WORKERS) -m "not large and not slow"
 	TRITON_INTERPRET=1 $(OLDEST)/python $(PYTEST) $(WORKERS) -m "kernels and not slow" \
-		$(patsubst %,tests/test_%.py,properties autograd dispatch override adamw muon)
+		$(patsubst %,tests/ops/test_%.py,properties adamw muon) $(patsubst %,tests/runtime/test_%.py,autograd dispatch) \
+		tests/integrations/test_override.py
 
 # Every model in transformers' auto mappings, patched, on its oldest and its newest supported version.
 test-models: .venv/ready .venv-oldest/ready
-	$(NEWEST)/python $(PYTEST) $(WORKERS) --all-models tests/test_patch_sweep.py
-	$(OLDEST)/python $(PYTEST) $(WORKERS) --all-models tests/test_patch_sweep.py
+	$(NEWEST)/python $(PYTEST) $(WORKERS) --all-models tests/integrations/test_patch_sweep.py
+	$(OLDEST)/python $(PYTEST) $(WORKERS) --all-models tests/integrations/test_patch_sweep.py
 
 # For a GPU node with no network: it installs nothing, and needs torch, pytest and pytest-xdist in $(PYTHON).
 test-gpu:

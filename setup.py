@@ -5,7 +5,11 @@ from setuptools import find_packages, setup
 NESTED = {f"justgoal_kernels.{folder}": folder for folder in ("agent", "csrc", "generated")}
 
 setup(
-    packages=[*find_packages(include=["justgoal_kernels*"]), *NESTED, "justgoal_kernels.agent.forecast"],
+    packages=[
+        *find_packages(include=["justgoal_kernels*"]),
+        *NESTED,
+        *(f"justgoal_kernels.agent.{name}" for name in find_packages("agent")),
+    ],
     package_dir={"justgoal_kernels": "justgoal_kernels", **NESTED},
     include_package_data=False,
     package_data={

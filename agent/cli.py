@@ -8,9 +8,11 @@ from justgoal_kernels.cli import chosen_ops, positive, run_command
 from justgoal_kernels.runtime.errors import UsageError
 from justgoal_kernels.runtime.files import GENERATED
 
-from . import evaluate, ledger, promote, renew, run_options, specialise, sweep, workspace
+from .admission import evaluate, ledger, promote, renew, sweep
+from .admission.overlay import Base
 from .forecast import commands as forecast
-from .overlay import Base
+from .release import run_options, specialise
+from .workspaces import workspace
 
 
 def _chosen_goal(options: argparse.Namespace) -> workspace.Goal:

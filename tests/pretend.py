@@ -12,8 +12,8 @@ import sys
 from pathlib import Path
 from unittest import mock
 
-from justgoal_kernels.agent import evaluate, examine
-from justgoal_kernels.agent.judge import Judge
+from justgoal_kernels.agent.admission import evaluate, examine
+from justgoal_kernels.agent.admission.judge import Judge
 
 from justgoal_kernels.gate.stages import Gate, alive
 from justgoal_kernels.runtime.target import TARGETS

@@ -8,8 +8,10 @@ import shlex
 import time
 
 import pytest
-from justgoal_kernels.agent import ledger, model, run_options, sandbox
+from justgoal_kernels.agent.admission import ledger
+from justgoal_kernels.agent.authoring import model, sandbox
 from justgoal_kernels.agent.cli import main
+from justgoal_kernels.agent.release import run_options
 from pretend import PretendJudge
 from scripted import KEY, Server, call, in_turn, reply, text
 

@@ -6,7 +6,7 @@ import threading
 import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
-from justgoal_kernels.agent.model import PROBE
+from justgoal_kernels.agent.authoring.model import PROBE
 
 KEY = "key-for-the-scripted-server"
 MODEL = "scripted-model-1"

@@ -271,7 +271,8 @@ def naive_varlen(q, k, v, sinks, offsets_q, offsets_k, **options):
 
 
 def python(*args, cwd=ROOT, check=True, **environment):
-    environment = os.environ | {"PYTHONPATH": str(ROOT)} | {name: str(value) for name, value in environment.items()}
+    path = os.pathsep.join(map(str, (ROOT, ROOT / "tests")))
+    environment = os.environ | {"PYTHONPATH": path} | {name: str(value) for name, value in environment.items()}
     done = subprocess.run([sys.executable, *map(str, args)], cwd=cwd, env=environment, capture_output=True, text=True)
     assert not check or done.returncode == 0, done.stdout + done.stderr
     return done

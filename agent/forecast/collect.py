@@ -25,8 +25,8 @@ from justgoal_kernels.runtime.definition import OPS
 from justgoal_kernels.runtime.plan import launches
 from justgoal_kernels.runtime.target import TARGETS, Target
 
-from .. import ledger
-from ..ledger import Record
+from ..admission import ledger
+from ..admission.ledger import Record
 from .data import code_in
 from .source import Code
 

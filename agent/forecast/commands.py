@@ -12,8 +12,10 @@ from justgoal_kernels.runtime.errors import UsageError
 from justgoal_kernels.runtime.files import GENERATED, make_folder
 from justgoal_kernels.runtime.target import TARGETS, current_target
 
-from .. import ledger, model, sweep, workspace
-from ..overlay import Base
+from ..admission import ledger, sweep
+from ..admission.overlay import Base
+from ..authoring import model
+from ..workspaces import workspace
 from . import collect, data, triage
 from .forecaster import DATA, KINDS, LOCAL_MODEL, Forecaster, Recipe, needs_extra
 

@@ -17,7 +17,7 @@ from justgoal_kernels.runtime.files import ROOT, read_bytes, write_atomically
 from justgoal_kernels.runtime.records import Count, NonNegative, Positive, parse
 from justgoal_kernels.runtime.tree import Resources
 
-from .. import ledger
+from ..admission import ledger
 from .bins import bin_of
 from .question import Entry, Question, Setting, setting_of
 from .source import Code, code_of

@@ -15,7 +15,7 @@ from justgoal_kernels.runtime import records
 from justgoal_kernels.runtime.errors import UsageError
 from justgoal_kernels.runtime.files import locked, write_record
 
-from .. import model
+from ..authoring import model
 from . import data
 from .bins import Forecast, blend
 from .data import Measurement

@@ -13,7 +13,7 @@ import httpx2
 
 from justgoal_kernels.runtime.errors import UsageError
 
-from .. import api, model
+from ..authoring import api, model
 from .bins import BINS, Forecast, legend
 from .data import Example, Measurement, examples
 from .question import Question, excerpt, facts

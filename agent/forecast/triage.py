@@ -20,7 +20,8 @@ from justgoal_kernels.runtime.fingerprint import digest
 from justgoal_kernels.runtime.sources import read_source
 from justgoal_kernels.runtime.tree import read_tree
 
-from .. import ledger, model
+from ..admission import ledger
+from ..authoring import model
 from . import data
 from .bins import Forecast
 from .forecaster import Forecaster, read_recipe

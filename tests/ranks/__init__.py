@@ -1,1 +1,1 @@
-"""The checks that each rank of tests/test_distributed.py runs."""
+"""The checks that each rank of tests/integrations/test_distributed.py runs."""

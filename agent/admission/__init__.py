@@ -1,0 +1,1 @@
+"""From candidates to a kernel tree: evaluation, the ledger, promotion, and renewing evidence."""

@@ -1,0 +1,240 @@
+"""`jg-agent evaluate`: screens every candidate, and takes the fastest of each class through the whole gate."""
+
+import contextlib
+import functools
+import math
+import statistics
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from justgoal_kernels.gate import VERSION
+from justgoal_kernels.gate.candidate import Candidate
+from justgoal_kernels.gate.samples import cases_of
+from justgoal_kernels.gate.stages import Gate, Trial, alive, require_gpu
+from justgoal_kernels.runtime.errors import lacks_memory
+from justgoal_kernels.runtime.tree import Kernel, read_tree
+
+from ..forecast import triage
+from ..release import plan
+from ..workspaces.workspace import Variant
+from . import ledger, overlay
+
+MIN_GAIN = 0.01
+ATTEMPTS = 3  # finalists per class, each tried when the one before it is rejected
+Rivals = Callable[[Candidate, str], Candidate | None]  # the kernel that a candidate must beat in a shape class
+Pick = Callable[[Sequence[Trial], Any], list[Trial]]  # of compiled candidates, the ones to measure on a machine
+
+
+def incumbent_of(tree: Path, candidate: Candidate, shape_class: str) -> Kernel | None:
+    kernels = read_tree(tree, candidate.op)
+    return next((k for k in kernels if k.arch == candidate.arch and k.serves(candidate.spec, shape_class)), None)
+
+
+def _holder(tree: Path, card_arch: str, candidate: Candidate, shape_class: str) -> Candidate | None:
+    if shape := candidate.shape:  # it has no reason to exist unless it beats the general kernel
+        kernels = plan.contested_for(shape, candidate.spec, tree, candidate.arch, card_arch)
+        return Candidate.of(kernels[0]).confined(shape, shape_class) if kernels else None
+    hidden = replace(candidate, arch="portable")  # the first kernel for an architecture takes that one's calls
+    kernel = incumbent_of(tree, candidate, shape_class) or incumbent_of(tree, hidden, shape_class)
+    return Candidate.of(kernel) if kernel else None
+
+
+def _gains(times: Sequence[Mapping[str, float]], margins_needed: int) -> bool:
+    """Whether the mean gain exceeds so many times the noise, with no case clearly slower."""
+    if any("incumbent" not in case for case in times):
+        return True
+    margins = [max(case["noise"], MIN_GAIN) for case in times]
+    gains = [case["incumbent"] / case["us"] for case in times]
+    slower = any(gain < 1 - 2 * margin for gain, margin in zip(gains, margins, strict=True))
+    return not slower and statistics.geometric_mean(gains) > 1 + margins_needed * statistics.fmean(margins)
+
+
+def beats_incumbent(times: Sequence[Mapping[str, float]]) -> bool:
+    """A mean gain above the noise, with no case clearly slower. With no working incumbent, correct is enough."""
+    return _gains(times, 1)
+
+
+def _is_no_slower(times: Sequence[Mapping[str, float]]) -> bool:
+    return _gains(times, -1)
+
+
+def _class_times(trial: Trial, shape_class: str) -> list[Mapping[str, float]]:
+    return [each for each in trial.findings["times"].values() if each["class"] == shape_class]
+
+
+def _judge_dependents(gate: Gate, variant: Variant, trial: Trial, base: overlay.Base) -> None:
+    """The other kernels whose files a winner changes must pass the whole gate, and be no slower than they are now."""
+    others = {}
+    for name, (before, after) in overlay.dependents(base, variant.candidate, variant.offered).items():
+        others[name] = Trial(after, incumbents=dict.fromkeys(after.classes, Trial(before)))
+    if others:
+        gate.admit(list(others.values()))
+    for name, other in others.items():
+        for shape_class in other.candidate.classes if other.failure is None else ():
+            if not _is_no_slower(_class_times(other, shape_class)):
+                other.failure = "timing", f"it gets slower on the class {shape_class}"
+        if other.failure:
+            shared = [file for file, text in other.candidate.files.items() if base.files.get(file) != text]
+            stage, reason = other.failure
+            trial.failure = "dependents", f"{name} also uses {', '.join(shared)}, and then fails in {stage}\n{reason}"
+            return
+    trial.dependents = others
+
+
+def _finalists(trials: Sequence[Trial]) -> list[Trial]:
+    """The fastest survivor of each class, unless it has been through the gate already."""
+    best: dict[tuple[str, ...], tuple[float, Trial]] = {}
+    for trial in alive(trials):
+        candidate = trial.candidate
+        for name in candidate.classes:
+            cases = cases_of(candidate.definition[0], "timed", [name], shape=candidate.shape)
+            score = math.prod(trial.findings["screen"][case.name] for case, _ in cases)
+            slot = (candidate.op, candidate.spec, candidate.arch, name)
+            if slot not in best or score < best[slot][0]:
+                best[slot] = score, trial
+    return list({trial: None for _, trial in best.values() if "times" not in trial.findings})
+
+
+def _admit_fastest(
+    gate: Gate, trials: Sequence[Trial], rival_of: Rivals, variants: Mapping[Trial, Variant], base: overlay.Base
+) -> None:
+    rivals: dict[tuple[str, ...], Trial] = {}
+    for _ in range(ATTEMPTS):
+        if not (finalists := _finalists(trials)):
+            return
+        for trial in finalists:
+            for name in trial.candidate.classes:
+                if rival := rival_of(trial.candidate, name):
+                    trial.incumbents[name] = rivals.setdefault((rival.name, *rival.classes), Trial(rival))
+        gate.admit(finalists)
+        for trial in alive(finalists):
+            if any(_wins(trial, name) for name in trial.candidate.classes):
+                _judge_dependents(gate, variants[trial], trial, base)
+
+
+def _dependent_record(trial: Trial, sources: list[ledger.Record]) -> ledger.Record:
+    """Adds its source to `sources`."""
+    sources += ledger.source_records(trial.candidate.source)
+    before = next(iter(trial.incumbents.values())).candidate.hashes["source"]
+    record = {"before": before, "source": sources[-1]["id"], "gate": VERSION, "hashes": trial.candidate.hashes}
+    return record | trial.findings
+
+
+def _wins(trial: Trial, shape_class: str) -> bool:
+    """A maintainer's fix of a fault that no case shows has only to be no slower."""
+    times = _class_times(trial, shape_class)
+    return _is_no_slower(times) if trial.candidate.origin.get("fix") else beats_incumbent(times)
+
+
+def _recheck_incumbents(gate: Gate, trials: Sequence[Trial], tree: Path) -> None:
+    """An incumbent that has kept a class on speed must also pass the parity cases that were added after it."""
+    passed: dict[Trial, Any] = {}
+    for trial in alive(trials):
+        for name, incumbent in trial.incumbents.items():
+            kernel = incumbent_of(tree, incumbent.candidate, name)
+            if kernel and not _wins(trial, name):
+                passed[incumbent] = kernel.evidence.get("errors", {})
+    gate.check_new_cases(passed)
+
+
+def _fault(incumbent: Trial) -> str | None:
+    """Why an incumbent is wrong, and so no rival. A full or a busy card says nothing about that."""
+    stage, reason = incumbent.failure or ("", "")
+    return reason if stage == "parity" and not lacks_memory(reason) and "timed out" not in reason else None
+
+
+def _verdict(variant: Variant, trial: Trial, machine: dict[str, Any] | None, finished: bool) -> list[ledger.Record]:
+    candidate, findings = trial.candidate, trial.findings
+    sources = ledger.source_records(candidate.source._replace(python=variant.template))
+    verdict: dict[str, Any] = {
+        **{key: getattr(candidate, key) for key in ("name", "op", "spec", "arch", "classes", "origin")},
+        "source": sources[-1]["id"],
+        "constants": {name: repr(value) for name, value in variant.constants.items()},
+        "gate": VERSION,
+        "machine": machine,
+        **({"shape": candidate.shape} if candidate.shape else {}),
+    }
+    if trial.failure:
+        verdict |= {"status": "rejected", "stage": trial.failure[0], "reason": trial.failure[1]}
+    elif finished and "times" in findings:
+        wrong = {name: fault for name, each in trial.incumbents.items() if (fault := _fault(each))}
+        wins = [name for name in candidate.classes if name in wrong or _wins(trial, name)]
+        verdict |= {"wrong_incumbents": wrong} if wrong else {}
+        incumbents = {name: each.candidate.hashes["source"] for name, each in trial.incumbents.items()}
+        verdict |= {"status": "passed", "wins": wins, "incumbents": incumbents, "hashes": candidate.hashes}
+        hidden = [n for n, each in trial.incumbents.items() if candidate.shape or each.candidate.arch != candidate.arch]
+        verdict |= {"rivals": {name: incumbents[name] for name in hidden}} if hidden else {}
+        if trial.dependents:
+            verdict["dependents"] = {name: _dependent_record(each, sources) for name, each in trial.dependents.items()}
+    else:
+        verdict["status"] = "screened" if "screen" in findings else "compiled" if "compiled" in findings else "unrun"
+    kept = {key: value for key, value in findings.items() if key != "errors" or verdict["status"] == "passed"}
+    return [*sources, ledger.verdict_record(verdict | kept)]
+
+
+def evaluate(
+    variants: Sequence[Variant],
+    tree: Path | Rivals,
+    path: Path,
+    depth: str,
+    jobs: int | None,
+    timeout: float,
+    base: overlay.Base,
+    pick: Pick | None = None,
+) -> list[ledger.Record]:
+    """Appends a verdict for each variant to the ledger at `path`, also when interrupted, and returns the verdicts.
+
+    `tree` holds the kernels to beat, or is a function that names them. `depth` is "compile", "screen" or "admit".
+    `base` is what the variants were laid over.
+    """
+    card = None if depth == "compile" else require_gpu()
+    ledger.append(path, [])  # a ledger that cannot be written should fail before the work, not after it
+    trials = [Trial(variant.candidate) for variant in variants]
+    machine, finished = None, False
+    try:
+        with contextlib.closing(Gate(card, jobs, timeout)) as gate:
+            gate.static(trials)
+            gate.compile(trials, ("timed",))
+            machine = gate.machine()
+            chosen = pick(alive(trials), machine) if pick else trials
+            if card:
+                gate.screen(chosen)
+            if card and depth == "admit":
+                rivals = functools.partial(_holder, tree, card.arch) if isinstance(tree, Path) else tree
+                variant_of = dict(zip(trials, variants, strict=True))
+                _admit_fastest(gate, chosen, rivals, variant_of, base)
+                if isinstance(tree, Path):
+                    _recheck_incumbents(gate, chosen, tree)
+                for trial in alive(chosen):  # those that win only because an incumbent has proved wrong
+                    if any(map(_fault, trial.incumbents.values())) and not trial.dependents:
+                        _judge_dependents(gate, variant_of[trial], trial, base)
+        finished = True
+    finally:
+        pairs = [_verdict(variant, trial, machine, finished) for variant, trial in zip(variants, trials, strict=True)]
+        ledger.append(path, [record for pair in pairs for record in pair])
+    return [records[-1] for records in pairs]
+
+
+def describe(verdict: ledger.Record) -> str:
+    head = f"{verdict['status']:9}{verdict['op']}/{verdict['arch']}/{verdict['name']}"
+    head += triage.describe(verdict.get("forecast"))
+    if verdict["status"] == "rejected":
+        return f"{head}: {verdict['stage']}: {verdict['reason']}"
+    if verdict["status"] == "passed":
+        lines = [f"{head}: wins {', '.join(verdict['wins']) or 'no class'}"]
+        faults = dict.fromkeys(verdict.get("wrong_incumbents", {}).values())
+        lines += [f"    the incumbent is wrong on {fault}" for fault in faults]
+        for case, times in verdict["times"].items():
+            rivals = ", ".join(
+                f"{name} {times[name]:.1f}" for name in ("incumbent", "torch", "compile") if name in times
+            )
+            lines.append(f"    {case}: {times['us']:.1f} us; {rivals}")
+        if dependents := verdict.get("dependents"):
+            lines.append(f"    it changes {', '.join(dependents)}, which pass and are no slower")
+        return "\n".join(lines)
+    functions = [function for case in verdict.get("compiled", {}).values() for function in case]
+    registers, spilled, shared = (max((each[index] for each in functions), default=0) for index in (1, 2, 3))
+    times = "".join(f"; {case}: {us:.1f} us" for case, us in verdict.get("screen", {}).items())
+    return f"{head}: {registers} registers, {spilled} B spilled, {shared} B shared{times}"
