@@ -5,7 +5,7 @@ from collections.abc import Collection
 
 from torch import nn
 
-from . import stored, subclass
+from . import format1, subclass
 from .guards import PLAN
 from .install import install
 from .probe import probing
@@ -53,7 +53,7 @@ def unpatch(model: nn.Module) -> None:
     _require_module(model)
     for module in model.modules():
         subclass.restore(module)
-        stored.restore_config(module)
+        format1.restore_config(module)
 
 
 def register_attention() -> str:
