@@ -31,7 +31,7 @@ def amend(path, **evidence):
 def release(bench, monkeypatch):
     """The scratch tree stands for the shipped one, and has the portable rms_norm kernels alone."""
     copy_kernels(bench.tree, "rms_norm", "portable")
-    for module in ("plan", "promote"):
+    for module in ("release.plan", "admission.promote"):
         monkeypatch.setattr(f"justgoal_kernels.agent.{module}.GENERATED", bench.tree)
     return bench
 
