@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from .guards import BASE, REPLACED_FORWARD
+from .guards import REPLACED_FORWARD, base_class
 from .probe import Refused
 
 # What these packages keep under a name is known to have no side effects. `kernels` wraps transformers' functions.
@@ -206,7 +206,7 @@ def of_methods(module: nn.Module, *names: str) -> Assumptions:
 
 def of_forward(module: nn.Module) -> Assumptions:
     """For a module that is not patched. Its forward must be the one that its class was written with."""
-    cls = getattr(type(module), BASE, type(module))
+    cls = base_class(module)
     home = next(each for each in cls.__mro__ if "forward" in vars(each))
     forward: Any = cls.forward
     own = isinstance(forward, FunctionType) and forward.__qualname__.endswith(f"{home.__name__}.forward")

@@ -20,6 +20,21 @@ HOOKED = "it has hooks"
 _latest_forward = types.SimpleNamespace(intercepted=False)
 
 
+def base_class(module: nn.Module) -> Any:
+    """Its class, or the one that it had before it was patched."""
+    return getattr(type(module), BASE, type(module))
+
+
+def all_of(*guards: Guard) -> Guard:
+    def check(module: Any) -> str | None:
+        for guard in guards:
+            if reason := guard(module):
+                return reason
+        return None
+
+    return check
+
+
 def call_obstacle(module: nn.Module) -> str | None:
     """Why calling the module does more than run its class's forward, so that no fused op may stand for the call."""
     if "forward" in module.__dict__:

@@ -4,7 +4,7 @@ import inspect
 from typing import Any, NamedTuple
 
 from .fastpath import Replacement, SitePath, note
-from .guards import Guard
+from .guards import Guard, all_of
 from .rewrite import Rewriter
 
 
@@ -80,7 +80,7 @@ class SitePlan(Plan):
         variant = self._rewriter.variant(tuple(guard(module) is None for guard in self._guards))
         found = {op: Status(path.part, op, self.notes.get(op)) for path in variant.fused for op in path.ops}
         for path in self.paths:
-            reason = next(filter(None, (guard(module) for guard in (*self._needs[path], *self._guards))), None)
+            reason = all_of(*self._needs[path], *self._guards)(module)
             for op in (op for op in path.ops if op not in found):
                 found[op] = Status(op if op in path.also else path.part, op, reason)
         return list(found.values())

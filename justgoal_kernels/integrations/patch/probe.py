@@ -117,11 +117,11 @@ def difference(
     return None
 
 
-def first_match(candidates: Iterable[_Result], differs: Callable[[_Result], str | None], what: str) -> _Result:
-    """The first candidate that shows no `difference`."""
+def first_match(candidates: Iterable[_Result], trials: Callable[[_Result], Iterable[str | None]], what: str) -> _Result:
+    """The first candidate that shows no `difference` in any of its trials."""
     differences = set()
     for candidate in candidates:
-        if (found := differs(candidate)) is None:
+        if (found := next(filter(None, trials(candidate)), None)) is None:
             return candidate
         differences.add(found)
     if "gradients" in differences:

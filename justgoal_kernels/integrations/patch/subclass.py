@@ -13,7 +13,7 @@ from torch.nn.utils.parametrize import is_parametrized
 
 from ..._compat import hide_from_dynamo
 from .assumptions import is_library_code
-from .guards import BASE, PLAN, REPLACED_FORWARD, intercepted
+from .guards import BASE, PLAN, REPLACED_FORWARD, base_class, intercepted
 from .plans import Plan
 
 _OURS = "_jg_forward"
@@ -83,7 +83,7 @@ def obstacle(module: nn.Module) -> str | None:
 
 def swap(module: nn.Module, plan: Plan) -> None:
     cls: Any = type(module)
-    if not issubclass(cls, _subclass(getattr(cls, BASE, cls), plan.original, plan.finish)):
+    if not issubclass(cls, _subclass(base_class(module), plan.original, plan.finish)):
         _move(module, _subclass(cls, plan.original, plan.finish))
     module.__dict__[PLAN] = plan
     plan.reached_through = id(module.__dict__.get("forward"))

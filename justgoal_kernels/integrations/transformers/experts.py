@@ -3,6 +3,7 @@
 import functools
 import inspect
 import itertools
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -12,7 +13,7 @@ from ...ops.moe import ACTIVATIONS, moe
 from ..patch import assumptions, probe, subclass
 from ..patch.fastpath import ModulePath, Replacement, child_guard
 from ..patch.fastpaths import activations
-from ..patch.guards import Guard
+from ..patch.guards import Guard, all_of
 from ..patch.probe import Refused, noise, twin
 from . import versions
 from .attend import NAME
@@ -74,14 +75,13 @@ def _confirm(module: Any) -> Gate:
     def routed(function: Any, x: Tensor, weights: Tensor) -> Tensor:
         return function(copy, x, chosen, weights)
 
-    def differs(gate: Gate) -> str | None:
-        pairs = (
-            (functools.partial(routed, gate.run), functools.partial(routed, f)) for f in (own, versions.BATCHED_EXPERTS)
-        )
-        return next(filter(None, (probe.difference(*pair, [x, noise(30, 2)]) for pair in pairs)), None)
+    def trials(gate: Gate) -> Iterator[str | None]:
+        ours = functools.partial(routed, gate.run)
+        for theirs in (own, versions.BATCHED_EXPERTS):
+            yield probe.difference(ours, functools.partial(routed, theirs), [x, noise(30, 2)])
 
     gates = (Gate(*each, alpha, limit) for each in itertools.product(ACTIVATIONS, (False, True)))
-    return probe.first_match(gates, differs, "experts with a SiLU, GELU or gpt-oss gate")
+    return probe.first_match(gates, trials, "experts with a SiLU, GELU or gpt-oss gate")
 
 
 def _implementation_obstacle(module: Any) -> str | None:
@@ -108,7 +108,7 @@ def _recognise(module: Any) -> Replacement | None:
         guards.append(child_guard(name, guard))
     key = ("experts", subclass.original_forward(module), assumed, *kinds, probe.parameter_shapes(module))
     gate = probe.remembered(key, lambda: _confirm(module))
-    return Replacement("moe", gate.run, lambda module: next(filter(None, [guard(module) for guard in guards]), None))
+    return Replacement("moe", gate.run, all_of(*guards))
 
 
 PATH = ModulePath("experts", _recognise)

@@ -15,6 +15,7 @@ from ...ops.recurrent.conv import causal_conv1d
 from ...ops.recurrent.delta import gated_delta_rule
 from ..patch import assumptions, probe, syntax
 from ..patch.fastpath import Callee, Guarded, Known, SitePath, global_functions, note
+from ..patch.guards import all_of
 from ..patch.probe import Refused, noise
 from . import versions
 from .documents import DOCUMENTS
@@ -149,9 +150,7 @@ def _callees(module: nn.Module, forward: FunctionType) -> Guarded:
     if not (convolutions := dict(_confirmed(forward, "conv1d", _confirm_convolution))):
         raise Refused("it calls no causal convolution function")
     guards = rules | convolutions
-    return dict.fromkeys(
-        guards, lambda module: next(filter(None, [each(module) for each in guards.values()]), None)
-    ).items()
+    return dict.fromkeys(guards, all_of(*guards.values())).items()
 
 
 def _convolutions(tree: ast.FunctionDef, known: Known) -> Iterator[syntax.Edit]:

@@ -26,7 +26,7 @@ from ..fastpath import (
     children,
     global_functions,
 )
-from ..guards import BASE, Guard
+from ..guards import Guard, base_class
 from ..probe import Refused, twin
 
 _FUNCTIONS: dict[int, Any] = {SILU: F.silu, GELU_TANH: functools.partial(F.gelu, approximate="tanh"), GELU: F.gelu}
@@ -38,10 +38,10 @@ def _confirm(*functions: Any) -> int:
     values = torch.logspace(-2, 4, 50, dtype=torch.float64)
     x = torch.stack([torch.cat([values, -values]), torch.ones(100, dtype=torch.float64)], -1)
 
-    def differs(kind: int) -> str | None:
-        return next(filter(None, (probe.difference(_FUNCTIONS[kind], each, [x]) for each in functions)), None)
+    def trials(kind: int) -> Iterator[str | None]:
+        return (probe.difference(_FUNCTIONS[kind], each, [x]) for each in functions)
 
-    return probe.first_match(_FUNCTIONS, differs, "a SiLU or a GELU")
+    return probe.first_match(_FUNCTIONS, trials, "a SiLU or a GELU")
 
 
 def _is_named_like_one(module: nn.Module) -> bool:
@@ -57,10 +57,10 @@ def _of_module(module: nn.Module) -> tuple[int, Assumptions]:
 
 def recognise(module: nn.Module) -> tuple[int, Guard]:
     """The glu op's number for the activation, and a guard for the module. Raises `Refused`."""
-    (kind, assumed), cls = _of_module(module), getattr(type(module), BASE, type(module))
+    (kind, assumed), cls = _of_module(module), base_class(module)
 
     def guard(child: Any) -> str | None:
-        return assumed.broken(child) if getattr(type(child), BASE, type(child)) is cls else "it is another module now"
+        return assumed.broken(child) if base_class(child) is cls else "it is another module now"
 
     return kind, guard
 

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
@@ -37,12 +38,11 @@ def _confirm(module: nn.Module) -> GatedNorm:
     if copies[0].forward(*halves).dtype != halves[0].dtype:
         raise Refused("its result is wider than its input")
 
-    def differs(norm: GatedNorm) -> str | None:
-        found = (probe.difference(functools.partial(norm.run, c), c.forward, inputs, c.parameters()) for c in copies)
-        return next(filter(None, found), None)
+    def trials(norm: GatedNorm) -> Iterator[str | None]:
+        return (probe.difference(functools.partial(norm.run, c), c.forward, inputs, c.parameters()) for c in copies)
 
     options = itertools.product(eps_names(module), ("silu", "sigmoid"))
-    return probe.first_match((GatedNorm(eps, name, kind) for eps, kind in options), differs, "a gated RMS norm")
+    return probe.first_match((GatedNorm(eps, name, kind) for eps, kind in options), trials, "a gated RMS norm")
 
 
 def _recognise(module: nn.Module) -> Replacement | None:

@@ -91,12 +91,11 @@ def _confirm(module: nn.Module) -> Norm:
     inputs = [rows, torch.stack([rows, -rows]), torch.stack([rows, 2 * rows, -rows])[None]]
     inputs = [x for x in inputs if probe.accepts(copies[0].forward, x)] or inputs
 
-    def differs(norm: Norm) -> str | None:
+    def trials(norm: Norm) -> Iterator[str | None]:
         pairs = itertools.product(copies, inputs)
-        found = (probe.difference(functools.partial(norm.run, c), c.forward, [x], c.parameters()) for c, x in pairs)
-        return next(filter(None, found), None)
+        return (probe.difference(functools.partial(norm.run, c), c.forward, [x], c.parameters()) for c, x in pairs)
 
-    norm = probe.first_match(_candidates(module), differs, "an RMS norm or a layer norm over the last axis")
+    norm = probe.first_match(_candidates(module), trials, "an RMS norm or a layer norm over the last axis")
     half = inputs[0].bfloat16()
     if probe.accepts(copies[0].forward, half) and copies[0].forward(half).dtype == half.dtype:
         return norm

@@ -48,13 +48,13 @@ def _confirm(function: Any) -> Rotation:
     tables = [(noise(2, 5, width), noise(2, 5, width)) for width in (16, 8, 4)]
     tables = [table for table in tables if probe.accepts(function, q, k, *table)] or tables
 
-    def differs(rotation: Rotation) -> str | None:
+    def trials(rotation: Rotation) -> Iterator[str | None]:
         if not all(probe.accepts(rotation.run, q, k, *table) for table in tables):
-            return "results"
-        return next(filter(None, (probe.difference(rotation.run, function, [q, k, *table]) for table in tables)), None)
+            return iter(["results"])
+        return (probe.difference(rotation.run, function, [q, k, *table]) for table in tables)
 
     candidates = itertools.starmap(Rotation, itertools.product((False, True), (1, 2)))
-    rotation = probe.first_match(candidates, differs, "a rotation of the form f(q, k, cos, sin)")
+    rotation = probe.first_match(candidates, trials, "a rotation of the form f(q, k, cos, sin)")
     halves = q.bfloat16(), k.bfloat16(), *tables[0]
     keeps_dtype = probe.accepts(function, *halves) and function(*halves)[0].dtype == torch.bfloat16
     return rotation._replace(promotes=not keeps_dtype)
