@@ -25,6 +25,7 @@ from .samples import Sample, cases_of
 COMPILE_SECONDS = 300
 BEHAVIOUR_SECONDS = 900  # for all cases of a class
 WORKER_BYTES = 12 * 2**30  # of GPU memory, for any parity case that is not in pieces
+CASES_PER_WORKER = 40  # fewer do not pay for starting one
 BASELINE_SECONDS = 300  # on top of the timeout, where torch.compile may have to run
 
 
@@ -149,30 +150,34 @@ class Gate:
                     trial.note("screen", case.name, us)
 
     def parity(self, trials: Sequence[Trial]) -> None:
-        """Many kernels share the card, since the host sets the pace. Large cases then have it to themselves."""
+        """Many cases share the card, since the host sets the pace. Large ones then have it to themselves."""
 
-        def check(some: Iterable[Trial], alone: bool, worker: Child | None = None, waits: float = 0) -> None:
-            for trial in some:
-                for case, _ in self._cases(trial, "parity"):
-                    done = case.name in trial.findings.get("errors", {})
-                    if trial.failure is None and not done and (alone or case.pieces == 1):
-                        with trial.stage("parity", case.name):
-                            job = trial.plans[case.name], self._sample(trial, case)
-                            errors = self._on_gpu("parity", *job, extra_seconds=waits, worker=worker)
-                            trial.note("errors", case.name, errors or "skipped: it needs a card of 80 GB")
-                if not alone and trial.failure and lacks_memory(trial.failure[1]):
-                    trial.failure = None  # the others held it
+        def unchecked() -> list[tuple[Trial, Case]]:
+            cases = [(trial, case) for trial in alive(trials) for case, _ in self._cases(trial, "parity")]
+            return [(trial, case) for trial, case in cases if case.name not in trial.findings.get("errors", {})]
+
+        def check(some: Iterable[tuple[Trial, Case]], worker: Child | None = None, waits: float = 0) -> None:
+            for trial, case in some:
+                if trial.failure is None:
+                    with trial.stage("parity", case.name):
+                        job = trial.plans[case.name], self._sample(trial, case)
+                        errors = self._on_gpu("parity", *job, extra_seconds=waits, worker=worker)
+                        trial.note("errors", case.name, errors or "skipped: it needs a card of 80 GB")
 
         remaining = self._announce("parity", trials)
-        count = min(self._jobs, len(remaining) // 4)
+        small = [(trial, case) for trial, case in unchecked() if case.pieces == 1]
+        count = min(self._jobs, len(small) // CASES_PER_WORKER)
         if count > 1:
             count = min(count, self._on_gpu("release_memory") // WORKER_BYTES)
         waits = self._timeout * max(count - 1, 0)  # the card takes the workers in turn
         with contextlib.ExitStack() as stack, ThreadPoolExecutor(max(count, 1)) as pool:
             workers = [None, *(stack.enter_context(contextlib.closing(Child(gpu=True))) for _ in range(count - 1))]
-            queue = iter(remaining)
-            list(pool.map(lambda worker: check(queue, False, worker, waits), workers))
-        check(remaining, True)
+            queue = iter(small)
+            list(pool.map(lambda worker: check(queue, worker, waits), workers))
+        for trial in remaining:
+            if trial.failure and lacks_memory(trial.failure[1]):
+                trial.failure = None  # the others held it
+        check(unchecked())
 
     def streams(self, trials: Sequence[Trial]) -> None:
         for trial in self._announce("streams", trials):
