@@ -21,7 +21,8 @@ from ..patch.fastpath import Callee, Guarded, Known, SitePath, child_guard, chil
 from ..patch.fastpaths.linears import other_than_linear
 from ..patch.logits import Projection, logits_of, loss_through_logits
 from ..patch.probe import Refused, noise
-from . import masks, versions
+from . import versions
+from .rows import with_rows
 
 _LOSS = "self.loss_function"
 
@@ -208,17 +209,14 @@ FUSED = SitePath(
 )
 
 
-def with_scored(mask: Any, labels: Any, options: Any) -> Any:
+def with_scored(mask: Any, labels: Any, options: Any, *images: Any) -> Any:
     """The padding mask, which now also says what the loss reads. Other padding need not be computed."""
     if not (type(mask) is Tensor and isinstance(labels, Tensor)):
         return mask
     ignore_index = options.get("ignore_index", -100)
     targets = _targets(labels, options.get("shift_labels"), ignore_index)
-    if targets.shape != mask.shape:
-        return mask
-    mask = mask.clone()
-    setattr(mask, masks.SCORED, targets != ignore_index)
-    return mask
+    images += tuple(value for name, value in options.items() if name.startswith(versions.IMAGES))
+    return with_rows(mask, targets != ignore_index, any(each is not None for each in images))
 
 
 def _scored(tree: ast.FunctionDef, known: Known) -> Iterator[syntax.Edit]:
@@ -241,7 +239,8 @@ def _scored(tree: ast.FunctionDef, known: Known) -> Iterator[syntax.Edit]:
     ]
     reassigned = any(syntax.mentions(tree, name) != syntax.reads(tree, name) for name in ("labels", options))
     if {"attention_mask", "labels"} <= set(names) and len(others) == 1 + len(balanced) and not reassigned:
-        noted = syntax.call(with_scored, *map(syntax.name, ("attention_mask", "labels", options)))
+        images = [name for name in names if name.startswith(versions.IMAGES)]
+        noted = syntax.call(with_scored, *map(syntax.name, ("attention_mask", "labels", options, *images)))
         yield {tree.body[0]: [syntax.assign("attention_mask", noted), tree.body[0]]}
 
 

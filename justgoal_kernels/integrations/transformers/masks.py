@@ -10,14 +10,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..._compat import CAN_RESTORE_AUTOGRAD, HAS_LAZY_TENSORS, base_of
+from ..._compat import CAN_RESTORE_AUTOGRAD, HAS_LAZY_TENSORS
 from ..patch import assumptions, syntax
 from ..patch.fastpath import Callee, Guarded, Known, SitePath, global_functions
 from . import versions
 from .causal_mask import CausalMask
 from .implementations import NAME, attention_obstacle
-
-SCORED = "_jg_scored"  # an attribute of the padding mask, where the labels are known: the positions that the loss reads
+from .rows import Rows, rows_of
 
 
 class _Request:
@@ -25,8 +24,8 @@ class _Request:
 
     _attn_implementation = NAME
 
-    def __init__(self, config: Any, scored: Tensor | None) -> None:
-        self.config, self.scored = config, scored
+    def __init__(self, config: Any, rows: Rows | None) -> None:
+        self.config, self.rows = config, rows
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.config, name)
@@ -51,18 +50,27 @@ def _needs_keys(real: Tensor, scored: Tensor | None) -> Tensor:
     return (after & (real | scored.to(real.device))).any()
 
 
+def _read_padding(real: Tensor, rows: Rows | None) -> list[bool] | None:
+    """Whether attention needs a mask over the keys, and whether there is no padding. None in a trace."""
+    if versions.is_tracing(real):
+        return None
+    host = rows and rows.on_host()
+    real, scored = (host.mask.bool(), host.scored) if host else (real, None)
+    return torch.stack([_needs_keys(real, scored), real.all()]).tolist()
+
+
 def _causal_mask(
-    anchor: Tensor, window: int, documents: Tensor | None, real: Tensor | None, scored: Tensor | None
+    anchor: Tensor, window: int, documents: Tensor | None, real: Tensor | None, rows: Rows | None
 ) -> CausalMask:
     if real is None:
         return CausalMask(anchor, window, documents)
-    needs_keys = _needs_keys(real, scored)
     confined = real.int() - 1 if documents is None else documents.masked_fill(~real, -1)
     if torch.compiler.is_compiling() and CAN_RESTORE_AUTOGRAD:  # which `gapped_attention` needs
-        return CausalMask(anchor, window, documents, real, confined, needs_keys.cpu())
-    if versions.is_tracing(real):
+        scored = None if rows is None else rows.scored
+        return CausalMask(anchor, window, documents, real, confined, _needs_keys(real, scored).cpu())
+    if (padding := _read_padding(real, rows)) is None:
         return CausalMask(anchor, window, documents, real)
-    needs_keys, full = torch.stack([needs_keys, real.all()]).tolist()
+    needs_keys, full = padding
     return CausalMask(anchor, window, documents, None if full else real, None if full or needs_keys else confined)
 
 
@@ -77,9 +85,9 @@ def describe(
     **options: Any,
 ) -> Any:
     """transformers' mask interface. It gives what the model's own implementation would, if it can as a `CausalMask`."""
-    request, name, scored = options.get("config"), "sdpa", None
+    request, name, rows = options.get("config"), "sdpa", None
     if requested := isinstance(request, _Request):
-        options["config"], scored = request.config, request.scored
+        options["config"], rows = request.config, request.rows
         name = "sdpa" if (own := versions.attention_name(request.config)) == NAME else own
     if torch.compiler.is_compiling():  # which cannot look into a closure; a request has no overlay
         causal = requested or mask_function is versions.causal_mask_function
@@ -103,16 +111,9 @@ def describe(
     anchor = torch.empty(
         batch_size, q_length, 0, dtype=torch.bool if name == "sdpa" else options["dtype"], device=device
     )
-    mask = _causal_mask(anchor, window, documents, attention_mask, scored)
+    mask = _causal_mask(anchor, window, documents, attention_mask, rows)
     whole = documents is None and mask.unpadded is None and (size is None or size > q_length)
     return None if name == "sdpa" and whole else mask
-
-
-def _scored(mask: Any) -> Tensor | None:
-    """A model may take a view of its whole mask."""
-    if isinstance(mask, Tensor) and not torch.compiler.is_compiling() and (base := base_of(mask)) is not None:
-        mask = base if mask.is_set_to(base) else mask
-    return getattr(mask, SCORED, None)
 
 
 def _make(maker: Any, counted: bool, *args: Any, **options: Any) -> Any:
@@ -120,7 +121,7 @@ def _make(maker: Any, counted: bool, *args: Any, **options: Any) -> Any:
     if known and counted:
         options["position_ids"] = None
     if known and getattr(config := options["config"], "is_causal", True) and _obstacle(config) is None:
-        options["config"] = _Request(config, _scored(options.get("attention_mask")))
+        options["config"] = _Request(config, rows_of(options.get("attention_mask")))
     return maker(*args, **options)
 
 

@@ -35,6 +35,7 @@ PASSED_ALONG = frozenset(
     | {"labels", "shift_labels", "ignore_index", "num_items_in_batch"}
     | {"cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx"}
 )
+IMAGES = "pixel_values"  # how the names of the arguments for images and videos start
 
 # Attention
 

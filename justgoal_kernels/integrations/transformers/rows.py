@@ -1,0 +1,56 @@
+"""Which positions of a step's batch hold tokens, and which the loss reads.
+
+A head puts this record on the padding mask, and so it reaches the masks and the layers. They all share its one wait
+for the GPU.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..._compat import base_of, version_of
+from . import versions
+
+_ROWS = "_jg_rows"  # an attribute of the padding mask
+
+
+class OnHost(NamedTuple):
+    mask: Tensor  # [B, S], with the padding mask's own values
+    scored: Tensor
+
+
+class Rows:
+    """`mask` is the [B, S] padding mask. `scored` is true at the positions whose outputs are read."""
+
+    def __init__(self, mask: Tensor, scored: Tensor, images: bool = False) -> None:
+        self.mask, self.scored, self.images = mask, scored, images
+        self._on_host: OnHost | None = None
+
+    def on_host(self) -> OnHost | None:
+        """The first call waits for the GPU. None where nothing may: in a trace, or while a graph is captured."""
+        if torch.compiler.is_compiling() or self.scored.is_meta or versions.is_tracing(self.scored):
+            return None
+        if self._on_host is None:
+            both = torch.stack([self.mask, self.scored.to(self.mask)]).cpu()
+            self._on_host = OnHost(both[0], both[1].bool())
+        return self._on_host
+
+
+def with_rows(mask: Any, scored: Tensor, images: bool = False) -> Any:
+    """The padding mask, which now also says what the loss reads. Other padding need not be computed."""
+    if type(mask) is not Tensor or mask.ndim != 2 or mask.shape != scored.shape:
+        return mask
+    carrier = mask.clone()
+    setattr(carrier, _ROWS, Rows(mask, scored, images))
+    return carrier
+
+
+def rows_of(mask: Any) -> Rows | None:
+    """A model may take a view of its whole mask. One that it has written into no longer has a record."""
+    if not isinstance(mask, Tensor) or torch.compiler.is_compiling():
+        return getattr(mask, _ROWS, None)
+    if (base := base_of(mask)) is not None and mask.is_set_to(base):
+        mask = base
+    rows = getattr(mask, _ROWS, None)
+    return rows if rows is not None and (mask.is_inference() or version_of(mask) == 0) else None
