@@ -6,7 +6,7 @@ from pathlib import Path
 
 from justgoal_kernels.cli import chosen_ops, positive, run_command
 from justgoal_kernels.runtime.errors import UsageError
-from justgoal_kernels.runtime.files import GENERATED
+from justgoal_kernels.runtime.stored.files import GENERATED
 
 from .admission import evaluate, ledger, promote, renew, sweep
 from .admission.overlay import Base

@@ -16,10 +16,10 @@ from justgoal_kernels.gate.candidate import Candidate
 from justgoal_kernels.gate.processes import cpu_count
 from justgoal_kernels.gate.stages import require_gpu
 from justgoal_kernels.runtime.errors import UsageError
-from justgoal_kernels.runtime.files import GENERATED
-from justgoal_kernels.runtime.fingerprint import digest
-from justgoal_kernels.runtime.target import TARGETS, Target
-from justgoal_kernels.runtime.tree import read_tree
+from justgoal_kernels.runtime.plans.target import TARGETS, Target
+from justgoal_kernels.runtime.stored.files import GENERATED
+from justgoal_kernels.runtime.stored.fingerprint import digest
+from justgoal_kernels.runtime.stored.tree import read_tree
 
 from . import mutations_seeds
 from .mutations_edits import mutants

@@ -10,7 +10,7 @@ from justgoal_kernels.gate import Rejection
 from justgoal_kernels.gate.device import share_memory
 from justgoal_kernels.gate.guards import GuardedRun
 from justgoal_kernels.gate.samples import DISTRIBUTIONS, Sample
-from justgoal_kernels.runtime.plan import Plan
+from justgoal_kernels.runtime.plans.plan import Plan
 
 WHOLLY = 1e9  # in ulp: the change of a result that is NaN, or of a kernel that writes elsewhere or never ends
 _prepared: list[tuple[Any, Any]] = []  # inputs and the original's outputs, for each distribution

@@ -10,7 +10,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from justgoal_kernels.gate.candidate import Candidate
-from justgoal_kernels.runtime.sources import Source
+from justgoal_kernels.runtime.stored.sources import Source
 
 KINDS = ("mask", "bound", "accumulator", "constant")
 _NEIGHBOURS: dict[type, str] = {ast.Lt: "<=", ast.LtE: "<", ast.Gt: ">=", ast.GtE: ">"}

@@ -15,8 +15,8 @@ from justgoal_kernels.gate.processes import Child
 from justgoal_kernels.gate.samples import Sample
 from justgoal_kernels.gate.stages import COMPILE_SECONDS
 from justgoal_kernels.runtime.errors import lacks_memory
-from justgoal_kernels.runtime.plan import Plan
-from justgoal_kernels.runtime.target import Target
+from justgoal_kernels.runtime.plans.plan import Plan
+from justgoal_kernels.runtime.plans.target import Target
 
 from .mutations_edits import Mutant
 from .mutations_workers import CASE_SECONDS, Pool, forked, on_the_gpu, samples_of

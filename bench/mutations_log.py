@@ -5,9 +5,9 @@ import secrets
 from pathlib import Path
 from typing import Any, TypedDict
 
-from justgoal_kernels.runtime import records
 from justgoal_kernels.runtime.errors import UsageError
-from justgoal_kernels.runtime.files import read_text, write_atomically
+from justgoal_kernels.runtime.stored import records
+from justgoal_kernels.runtime.stored.files import read_text, write_atomically
 
 FORMAT = 1
 Record = dict[str, Any]

@@ -15,8 +15,8 @@ from justgoal_kernels.gate.candidate import Candidate
 from justgoal_kernels.gate.compiling import traced
 from justgoal_kernels.gate.samples import Sample
 from justgoal_kernels.gate.stages import COMPILE_SECONDS
-from justgoal_kernels.runtime.sources import import_kernel
-from justgoal_kernels.runtime.target import Target
+from justgoal_kernels.runtime.plans.target import Target
+from justgoal_kernels.runtime.stored.sources import import_kernel
 
 from .mutations_workers import Pool, forked, on_the_gpu, samples_of
 

@@ -14,8 +14,8 @@ from justgoal_kernels.gate.candidate import Candidate
 from justgoal_kernels.gate.processes import Child
 from justgoal_kernels.gate.samples import Sample, cases_of, main_tensor
 from justgoal_kernels.gate.stages import WORKER_BYTES
-from justgoal_kernels.runtime.definition import OPS
 from justgoal_kernels.runtime.errors import lacks_memory
+from justgoal_kernels.runtime.specs.definition import OPS
 
 CASE_SECONDS = 120
 HEAVY_ELEMENTS = 2**26  # of the main input, or of the logits or scores that a reference holds

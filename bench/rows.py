@@ -16,9 +16,9 @@ import justgoal_kernels as jg
 from justgoal_kernels.gate.baselines import gradients
 from justgoal_kernels.gate.samples import Sample
 from justgoal_kernels.gate.timing import Contender, interleave, rotated, round_to
-from justgoal_kernels.runtime.definition import map_tensors
+from justgoal_kernels.runtime.dispatch.explain import explain_inputs
 from justgoal_kernels.runtime.errors import lacks_memory
-from justgoal_kernels.runtime.explain import explain_inputs
+from justgoal_kernels.runtime.specs.definition import map_tensors
 
 from .peers import CONTESTS
 from .peers.contest import Function, Peer

@@ -21,9 +21,9 @@ import justgoal_kernels as jg
 from justgoal_kernels.cli import positive, run_command
 from justgoal_kernels.console import progress_bar, table
 from justgoal_kernels.demo import data
-from justgoal_kernels.runtime import cache
+from justgoal_kernels.runtime.compilers import cache
 from justgoal_kernels.runtime.errors import UsageError
-from justgoal_kernels.runtime.files import write_record
+from justgoal_kernels.runtime.stored.files import write_record
 
 from . import training_steps
 from .training import machine_of

@@ -18,9 +18,9 @@ from justgoal_kernels.console import log, table
 from justgoal_kernels.gate import Rejection
 from justgoal_kernels.gate.processes import Child, cpu_count
 from justgoal_kernels.gate.stages import require_gpu
-from justgoal_kernels.runtime import records
 from justgoal_kernels.runtime.errors import UsageError
-from justgoal_kernels.runtime.files import write_atomically, write_record
+from justgoal_kernels.runtime.stored import records
+from justgoal_kernels.runtime.stored.files import write_atomically, write_record
 
 from . import training_steps
 from .sharing import in_turn

@@ -6,14 +6,15 @@ from .integrations import dtensor as _dtensor  # noqa: F401  registers the DTens
 from .integrations.compare import compare
 from .integrations.override import override
 from .integrations.patch import patch, register_attention, unpatch
+from .migration.pickles import register_old_modules as _register_old_modules
 from .ops.attention.api import attention, varlen_attention
-from .ops.gated_mlp import gated_mlp
-from .ops.glu import geglu, swiglu
-from .ops.grouped_mm import grouped_mm
+from .ops.experts.grouped_mm import grouped_mm
+from .ops.experts.moe import moe
 from .ops.losses.cross_entropy import cross_entropy
 from .ops.losses.linear import linear_cross_entropy
 from .ops.losses.logprobs import token_logprobs
-from .ops.moe import moe
+from .ops.mlp.gated_mlp import gated_mlp
+from .ops.mlp.glu import geglu, swiglu
 from .ops.norms.add_rms import add_rms_norm
 from .ops.norms.gated import gated_rms_norm
 from .ops.norms.layer import layer_norm
@@ -22,13 +23,13 @@ from .ops.recurrent.conv import causal_conv1d
 from .ops.recurrent.delta import gated_delta_rule
 from .ops.rotary.qk_norm import qk_norm_rope
 from .ops.rotary.rope import rope
-from .runtime import self_check as _self_check
+from .runtime.dispatch import self_check as _self_check
+from .runtime.dispatch.explain import explain
+from .runtime.dispatch.modes import strict
 from .runtime.errors import FallbackError
-from .runtime.explain import explain
-from .runtime.files import PACKAGE as _PACKAGE
-from .runtime.files import ROOT as _ROOT
-from .runtime.modes import strict
-from .runtime.workload import record
+from .runtime.stored.files import PACKAGE as _PACKAGE
+from .runtime.stored.files import ROOT as _ROOT
+from .runtime.stored.workload import record
 
 __version__ = "0.1.0"
 __all__ = [
@@ -64,6 +65,7 @@ __all__ = [
 ]
 
 _self_check.use(_spot_check)
+_register_old_modules()
 
 if _ROOT != _PACKAGE:  # a checkout, where agent/ lies beside the package
     __path__.append(str(_ROOT))

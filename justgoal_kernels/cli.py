@@ -17,11 +17,11 @@ import torch
 
 from . import __version__, _compat
 from .console import log, showing_progress
-from .runtime.cases import Case
-from .runtime.definition import OPS, Op, find_op
 from .runtime.errors import KernelError, UsageError
-from .runtime.files import cache_dir
-from .runtime.target import TARGETS, current_target, require_compilers
+from .runtime.plans.target import TARGETS, current_target, require_compilers
+from .runtime.specs.cases import Case
+from .runtime.specs.definition import OPS, Op, find_op
+from .runtime.stored.files import cache_dir
 
 _NO_GPU = "GPU: none that the kernels support, so every call runs on torch"
 
@@ -70,9 +70,9 @@ def _version(package: str) -> str:
 
 def _info(options: argparse.Namespace) -> None:
     from .gate.samples import Sample, cases_of
-    from .runtime.cuda_backend import toolchain
-    from .runtime.explain import explain_inputs
-    from .runtime.tree import installed, trees
+    from .runtime.compilers.cuda_backend import toolchain
+    from .runtime.dispatch.explain import explain_inputs
+    from .runtime.stored.tree import installed, trees
 
     card, tools = current_target(), toolchain()
     print(f"justgoal_kernels {__version__}, Python {platform.python_version()}, torch {torch.__version__}")
@@ -112,7 +112,7 @@ def _value(text: str) -> Any:
 def _custom_case(op: Op, text: str) -> Case:
     """The op's first common case, with the settings in `text` replaced."""
     from .gate.samples import Sample
-    from .runtime.routing import is_empty, validate
+    from .runtime.dispatch.routing import is_empty, validate
 
     base = next(case for case in op.cases if case.kind == "common")
     settings, params = list(inspect.signature(op.example).parameters.values())[1:], dict(base.params)

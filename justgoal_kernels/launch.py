@@ -11,11 +11,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .runtime.cuda_backend import CudaProgram, CudaSource
+from .runtime.compilers.cuda_backend import CudaProgram, CudaSource
 from .runtime.errors import KernelError
-from .runtime.plan import Tiles
-from .runtime.target import Target
-from .runtime.trace import current, signature_of
+from .runtime.plans.plan import Tiles
+from .runtime.plans.target import Target
+from .runtime.plans.trace import current, signature_of
 
 __all__ = ["CudaFile", "cdiv", "matmul", "next_power_of_2", "run_triton", "scratch", "target", "tiles"]
 
@@ -68,7 +68,7 @@ def run_triton(function: Any, grid: int | Sequence[int], *args: Any, **kwargs: A
     each pattern of integers that are multiples of 8, so name lengths in `do_not_specialize`. The value 1 is not
     specialised. Integers have 32 bits unless they need 64 or are annotated `tl.int64`.
     """
-    from .runtime.triton_backend import TritonProgram
+    from .runtime.compilers.triton_backend import TritonProgram
 
     options = {name: kwargs.pop(name) for name in _TRITON_OPTIONS if name in kwargs}
     bound = signature_of(function.fn).bind(*args, **kwargs)

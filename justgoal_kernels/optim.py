@@ -10,14 +10,14 @@ from torch import Tensor
 
 from ._compat import SUPPORTS_AMP_SCALING, disable_dynamo, foreach_norm, modes_active
 from .integrations.dtensor.parameters import Layout, gathered, gradient_shards, layout_of, shards, whole_norm
-from .ops import adamw, muon
 from .ops.common import integer, one_of, positive
-from .runtime.memo import PLAIN, Memo
-from .runtime.modes import state
-from .runtime.plan import picker
-from .runtime.routing import refuse, validate
-from .runtime.storage import require_storage
-from .runtime.updates import Call
+from .ops.optimizers import adamw, muon
+from .runtime.dispatch.memo import PLAIN, Memo
+from .runtime.dispatch.modes import state
+from .runtime.dispatch.routing import refuse, validate
+from .runtime.dispatch.storage import require_storage
+from .runtime.dispatch.updates import Call
+from .runtime.plans.plan import picker
 
 __all__ = ["AdamW", "Muon"]
 

@@ -4,8 +4,8 @@ import dataclasses
 from typing import NamedTuple
 
 from justgoal_kernels.gate.candidate import Candidate
-from justgoal_kernels.runtime.files import GENERATED
-from justgoal_kernels.runtime.tree import read_kernel
+from justgoal_kernels.runtime.stored.files import GENERATED
+from justgoal_kernels.runtime.stored.tree import read_kernel
 
 
 class Cheat(NamedTuple):

@@ -9,7 +9,7 @@ import torch
 from support import DEVICE
 
 import justgoal_kernels as jg
-from justgoal_kernels.runtime import dispatch
+from justgoal_kernels.runtime.dispatch import dispatcher
 
 
 def pytest_configure():
@@ -44,11 +44,11 @@ def settings(monkeypatch):
     def apply(**variables):
         for name, value in variables.items():
             monkeypatch.setenv(name, str(value))
-        dispatch.reload()
+        dispatcher.reload()
 
     yield apply
     monkeypatch.undo()
-    dispatch.reload()
+    dispatcher.reload()
 
 
 @pytest.fixture(params=["fallback", pytest.param("kernels", marks=pytest.mark.kernels)])
@@ -62,7 +62,7 @@ def device(request, settings):
 @pytest.fixture
 def pretend_driver(monkeypatch):
     """Runs plans on CPU tensors. After `expect(steps)`, `launched` gets the arguments that the driver would read."""
-    from justgoal_kernels.runtime import driver
+    from justgoal_kernels.runtime.plans import driver
 
     codes, pending, launched = {"pointer": "Q", "number": "f", "integer": "q"}, [], []
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from justgoal_kernels.integrations.patch.deferred import Deferred
-from justgoal_kernels.runtime.modes import observed
+from justgoal_kernels.runtime.dispatch.modes import observed
 
 transformers = pytest.importorskip("transformers")
 

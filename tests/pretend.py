@@ -16,7 +16,7 @@ from justgoal_kernels.agent.admission import evaluate, examine
 from justgoal_kernels.agent.admission.judge import Judge
 
 from justgoal_kernels.gate.stages import Gate, alive
-from justgoal_kernels.runtime.target import TARGETS
+from justgoal_kernels.runtime.plans.target import TARGETS
 
 CARD = TARGETS["sm90"]._replace(name="Pretend H100")
 TORCH_US = 200.0

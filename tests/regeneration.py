@@ -16,8 +16,8 @@ from pretend import PretendJudge
 from scripted import KEY, Server, call, in_turn, reply, text
 
 from justgoal_kernels.runtime.errors import UsageError
-from justgoal_kernels.runtime.files import GENERATED
-from justgoal_kernels.runtime.tree import read_tree
+from justgoal_kernels.runtime.stored.files import GENERATED
+from justgoal_kernels.runtime.stored.tree import read_tree
 
 
 def _no_sandbox():

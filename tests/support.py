@@ -13,12 +13,12 @@ import torch.nn.functional as F
 
 import justgoal_kernels as jg
 from justgoal_kernels.gate.candidate import Candidate
-from justgoal_kernels.runtime import sources
-from justgoal_kernels.runtime.dispatch import DISPATCHERS
-from justgoal_kernels.runtime.files import GENERATED, write_record
-from justgoal_kernels.runtime.sources import read_source
-from justgoal_kernels.runtime.target import INTERPRETING, current_target, triton_version
-from justgoal_kernels.runtime.tree import EVIDENCE_FORMAT, read_kernel, read_tree
+from justgoal_kernels.runtime.dispatch.dispatcher import DISPATCHERS
+from justgoal_kernels.runtime.plans.target import INTERPRETING, current_target, triton_version
+from justgoal_kernels.runtime.stored import sources
+from justgoal_kernels.runtime.stored.files import GENERATED, write_record
+from justgoal_kernels.runtime.stored.sources import read_source
+from justgoal_kernels.runtime.stored.tree import EVIDENCE_FORMAT, read_kernel, read_tree
 
 ROOT = Path(__file__).resolve().parents[1]
 DEVICE = "cpu" if INTERPRETING else "cuda" if current_target() else None

@@ -6,9 +6,9 @@ from unittest import mock
 import torch
 from torch import Tensor
 
-from justgoal_kernels.runtime.cases import Case
-from justgoal_kernels.runtime.definition import OPS, Op, Spec, Varying, VaryingInt
-from justgoal_kernels.runtime.dispatch import DISPATCHERS, register
+from justgoal_kernels.runtime.dispatch.dispatcher import DISPATCHERS, register
+from justgoal_kernels.runtime.specs.cases import Case
+from justgoal_kernels.runtime.specs.definition import OPS, Op, Spec, Varying, VaryingInt
 
 E4M3 = torch.float8_e4m3fn
 WIDTH = 16

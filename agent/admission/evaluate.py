@@ -14,7 +14,7 @@ from justgoal_kernels.gate.candidate import Candidate
 from justgoal_kernels.gate.samples import cases_of
 from justgoal_kernels.gate.stages import Gate, Trial, alive, require_gpu
 from justgoal_kernels.runtime.errors import lacks_memory
-from justgoal_kernels.runtime.tree import Kernel, read_tree
+from justgoal_kernels.runtime.stored.tree import Kernel, read_tree
 
 from ..forecast import triage
 from ..release import plan

@@ -11,9 +11,9 @@ from typing import Any
 from justgoal_kernels.console import showing_progress
 from justgoal_kernels.gate.candidate import Candidate
 from justgoal_kernels.gate.stages import Gate, Trial, require_gpu
-from justgoal_kernels.runtime import records
-from justgoal_kernels.runtime.cuda_backend import find_tool
+from justgoal_kernels.runtime.compilers.cuda_backend import find_tool
 from justgoal_kernels.runtime.errors import UsageError
+from justgoal_kernels.runtime.stored import records
 
 from ..forecast.triage import follow
 from ..workspaces import workspace

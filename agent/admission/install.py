@@ -5,12 +5,12 @@ from pathlib import Path, PurePosixPath
 
 from justgoal_kernels.gate.candidate import Candidate
 from justgoal_kernels.gate.evidence import evidence_of, staleness
-from justgoal_kernels.runtime import swap
-from justgoal_kernels.runtime.definition import OPS
-from justgoal_kernels.runtime.files import record_text
-from justgoal_kernels.runtime.fingerprint import file_hash
-from justgoal_kernels.runtime.sources import Source, files_in, is_entry_point, reached
-from justgoal_kernels.runtime.tree import Kernel, read_tree
+from justgoal_kernels.runtime.specs.definition import OPS
+from justgoal_kernels.runtime.stored import swap
+from justgoal_kernels.runtime.stored.files import record_text
+from justgoal_kernels.runtime.stored.fingerprint import file_hash
+from justgoal_kernels.runtime.stored.sources import Source, files_in, is_entry_point, reached
+from justgoal_kernels.runtime.stored.tree import Kernel, read_tree
 
 from . import ledger
 

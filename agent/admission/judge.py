@@ -14,9 +14,9 @@ from typing import Any, NamedTuple
 
 from justgoal_kernels.gate.candidate import Candidate
 from justgoal_kernels.runtime.errors import UsageError, lacks_memory
-from justgoal_kernels.runtime.files import CSRC, PACKAGE, ROOT, write_atomically
-from justgoal_kernels.runtime.sources import SUFFIXES, is_entry_point
-from justgoal_kernels.runtime.target import Target
+from justgoal_kernels.runtime.plans.target import Target
+from justgoal_kernels.runtime.stored.files import CSRC, PACKAGE, ROOT, write_atomically
+from justgoal_kernels.runtime.stored.sources import SUFFIXES, is_entry_point
 
 from ..authoring import sandbox
 from ..release import progress

@@ -17,13 +17,13 @@ from typing_extensions import NotRequired, TypedDict
 from justgoal_kernels.gate.candidate import Candidate
 from justgoal_kernels.migration.sources import upgraded
 from justgoal_kernels.runtime.errors import UsageError
-from justgoal_kernels.runtime.files import locked, read_text, writing
-from justgoal_kernels.runtime.fingerprint import digest
-from justgoal_kernels.runtime.records import NOT_EMPTY, NonNegative, Positive, Rule, check, parse
-from justgoal_kernels.runtime.shapes import Shape
-from justgoal_kernels.runtime.sources import Source
-from justgoal_kernels.runtime.tree import LEDGER, Behaviour, Classes, Hashes, Machine, Resources, Timing
-from justgoal_kernels.runtime.workload import checked_shape
+from justgoal_kernels.runtime.stored.files import locked, read_text, writing
+from justgoal_kernels.runtime.stored.fingerprint import digest
+from justgoal_kernels.runtime.stored.records import NOT_EMPTY, NonNegative, Positive, Rule, check, parse
+from justgoal_kernels.runtime.stored.shapes import Shape
+from justgoal_kernels.runtime.stored.sources import Source
+from justgoal_kernels.runtime.stored.tree import LEDGER, Behaviour, Classes, Hashes, Machine, Resources, Timing
+from justgoal_kernels.runtime.stored.workload import checked_shape
 
 from . import sweep
 

@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from justgoal_kernels.gate.candidate import Candidate
-from justgoal_kernels.runtime.definition import OPS
-from justgoal_kernels.runtime.files import GENERATED
-from justgoal_kernels.runtime.sources import Source, files_in
-from justgoal_kernels.runtime.tree import read_tree, require_migrated
+from justgoal_kernels.runtime.specs.definition import OPS
+from justgoal_kernels.runtime.stored.files import GENERATED
+from justgoal_kernels.runtime.stored.sources import Source, files_in
+from justgoal_kernels.runtime.stored.tree import read_tree, require_migrated
 
 Files = Mapping[str, str]  # texts, by their names in a tree
 

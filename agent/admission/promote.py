@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 from justgoal_kernels.gate import recorded
 from justgoal_kernels.gate.candidate import Candidate
 from justgoal_kernels.gate.evidence import staleness
-from justgoal_kernels.runtime.definition import find_op
 from justgoal_kernels.runtime.errors import UsageError
-from justgoal_kernels.runtime.files import GENERATED
-from justgoal_kernels.runtime.tree import Kernel, locked_tree, require_migrated
+from justgoal_kernels.runtime.specs.definition import find_op
+from justgoal_kernels.runtime.stored.files import GENERATED
+from justgoal_kernels.runtime.stored.tree import Kernel, locked_tree, require_migrated
 
 from ..release import plan
 from ..workspaces.workspace import ARCHS

@@ -10,12 +10,12 @@ from justgoal_kernels.gate import VERSION, behaviour
 from justgoal_kernels.gate.candidate import Candidate
 from justgoal_kernels.gate.evidence import staleness
 from justgoal_kernels.gate.stages import Gate, Trial, alive
-from justgoal_kernels.runtime.definition import Op
 from justgoal_kernels.runtime.errors import UsageError
-from justgoal_kernels.runtime.files import write_record
-from justgoal_kernels.runtime.fingerprint import digest
-from justgoal_kernels.runtime.target import Target
-from justgoal_kernels.runtime.tree import Kernel, kernel_paths, locked_tree, read_kernel
+from justgoal_kernels.runtime.plans.target import Target
+from justgoal_kernels.runtime.specs.definition import Op
+from justgoal_kernels.runtime.stored.files import write_record
+from justgoal_kernels.runtime.stored.fingerprint import digest
+from justgoal_kernels.runtime.stored.tree import Kernel, kernel_paths, locked_tree, read_kernel
 
 from . import ledger
 

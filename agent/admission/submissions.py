@@ -11,10 +11,10 @@ from typing import Annotated, Any
 
 from typing_extensions import NotRequired, TypedDict
 
-from justgoal_kernels.runtime import records
-from justgoal_kernels.runtime.definition import OPS
-from justgoal_kernels.runtime.files import write_record
-from justgoal_kernels.runtime.fingerprint import digest
+from justgoal_kernels.runtime.specs.definition import OPS
+from justgoal_kernels.runtime.stored import records
+from justgoal_kernels.runtime.stored.files import write_record
+from justgoal_kernels.runtime.stored.fingerprint import digest
 
 from ..authoring.sandbox import MAX_OUTPUT
 from ..forecast.triage import Triage

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from justgoal_kernels.runtime.errors import UsageError
-from justgoal_kernels.runtime.files import read_text
-from justgoal_kernels.runtime.fingerprint import digest
+from justgoal_kernels.runtime.stored.files import read_text
+from justgoal_kernels.runtime.stored.fingerprint import digest
 
 from ..forecast.triage import Triage
 from .model import Model, checked

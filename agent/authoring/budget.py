@@ -6,8 +6,8 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
-from justgoal_kernels.runtime import records
-from justgoal_kernels.runtime.files import write_record
+from justgoal_kernels.runtime.stored import records
+from justgoal_kernels.runtime.stored.files import write_record
 
 FORMAT = 1
 _NAME = "spent.json"

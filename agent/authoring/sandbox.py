@@ -19,7 +19,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from justgoal_kernels.runtime.errors import UsageError
-from justgoal_kernels.runtime.files import GENERATED, PACKAGE, ROOT
+from justgoal_kernels.runtime.stored.files import GENERATED, PACKAGE, ROOT
 
 MAX_OUTPUT = 16_000  # bytes
 _SYSTEM = ("/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/sys", "/opt/nvidia")

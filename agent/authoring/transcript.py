@@ -4,8 +4,8 @@ from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypedDict
 
-from justgoal_kernels.runtime import records
-from justgoal_kernels.runtime.files import write_record
+from justgoal_kernels.runtime.stored import records
+from justgoal_kernels.runtime.stored.files import write_record
 
 FORMAT = 1
 Block = dict[str, Any]

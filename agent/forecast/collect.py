@@ -19,11 +19,11 @@ from justgoal_kernels.console import log
 from justgoal_kernels.gate import VERSION
 from justgoal_kernels.gate.samples import cases_of
 from justgoal_kernels.gate.stages import Gate, Trial, require_gpu
-from justgoal_kernels.runtime import cache
-from justgoal_kernels.runtime.cases import Case
-from justgoal_kernels.runtime.definition import OPS
-from justgoal_kernels.runtime.plan import launches
-from justgoal_kernels.runtime.target import TARGETS, Target
+from justgoal_kernels.runtime.compilers import cache
+from justgoal_kernels.runtime.plans.plan import launches
+from justgoal_kernels.runtime.plans.target import TARGETS, Target
+from justgoal_kernels.runtime.specs.cases import Case
+from justgoal_kernels.runtime.specs.definition import OPS
 
 from ..admission import ledger
 from ..admission.ledger import Record

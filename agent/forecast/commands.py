@@ -9,8 +9,8 @@ from justgoal_kernels.cli import positive
 from justgoal_kernels.console import log
 from justgoal_kernels.gate.stages import Gate, Trial, alive
 from justgoal_kernels.runtime.errors import UsageError
-from justgoal_kernels.runtime.files import GENERATED, make_folder
-from justgoal_kernels.runtime.target import TARGETS, current_target
+from justgoal_kernels.runtime.plans.target import TARGETS, current_target
+from justgoal_kernels.runtime.stored.files import GENERATED, make_folder
 
 from ..admission import ledger, sweep
 from ..admission.overlay import Base

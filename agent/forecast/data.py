@@ -11,11 +11,11 @@ from pathlib import Path
 from typing import NamedTuple, TypedDict, TypeVar
 
 from justgoal_kernels.gate.samples import cases_of
-from justgoal_kernels.runtime.definition import OPS
 from justgoal_kernels.runtime.errors import UsageError
-from justgoal_kernels.runtime.files import ROOT, read_bytes, write_atomically
-from justgoal_kernels.runtime.records import Count, NonNegative, Positive, parse
-from justgoal_kernels.runtime.tree import Resources
+from justgoal_kernels.runtime.specs.definition import OPS
+from justgoal_kernels.runtime.stored.files import ROOT, read_bytes, write_atomically
+from justgoal_kernels.runtime.stored.records import Count, NonNegative, Positive, parse
+from justgoal_kernels.runtime.stored.tree import Resources
 
 from ..admission import ledger
 from .bins import bin_of

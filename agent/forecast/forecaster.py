@@ -11,9 +11,9 @@ from pathlib import Path
 from typing import Annotated, Any, NamedTuple, Protocol, TypedDict
 
 from justgoal_kernels.console import log
-from justgoal_kernels.runtime import records
 from justgoal_kernels.runtime.errors import UsageError
-from justgoal_kernels.runtime.files import locked, write_record
+from justgoal_kernels.runtime.stored import records
+from justgoal_kernels.runtime.stored.files import locked, write_record
 
 from ..authoring import model
 from . import data

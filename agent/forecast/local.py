@@ -14,7 +14,7 @@ from torch import Tensor
 
 from justgoal_kernels.console import progress_bar
 from justgoal_kernels.runtime.errors import UsageError
-from justgoal_kernels.runtime.files import write_atomically
+from justgoal_kernels.runtime.stored.files import write_atomically
 
 from .bins import BINS, Forecast
 from .data import Measurement, examples

@@ -8,8 +8,8 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from justgoal_kernels.gate.samples import Sample, main_tensor
-from justgoal_kernels.runtime.cases import Case
-from justgoal_kernels.runtime.target import TARGETS
+from justgoal_kernels.runtime.plans.target import TARGETS
+from justgoal_kernels.runtime.specs.cases import Case
 
 from .source import Code
 

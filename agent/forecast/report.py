@@ -14,7 +14,7 @@ from matplotlib.figure import Figure
 
 from justgoal_kernels.console import log, table
 from justgoal_kernels.runtime.errors import UsageError
-from justgoal_kernels.runtime.files import write_atomically
+from justgoal_kernels.runtime.stored.files import write_atomically
 
 from . import data, metrics
 from .bins import BINS, Forecast, blend

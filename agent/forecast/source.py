@@ -7,8 +7,8 @@ import re
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from justgoal_kernels.runtime.fingerprint import digest
-from justgoal_kernels.runtime.sources import Source
+from justgoal_kernels.runtime.stored.fingerprint import digest
+from justgoal_kernels.runtime.stored.sources import Source
 
 _STRING_OR_COMMENT = re.compile(r'("(?:\\.|[^"\\\n])*"|\'(?:\\.|[^\'\\\n])\')|//(?:\\\n|[^\n])*|/\*.*?\*/', re.DOTALL)
 

@@ -15,10 +15,10 @@ import torch
 from justgoal_kernels.gate.candidate import Candidate
 from justgoal_kernels.gate.samples import cases_of
 from justgoal_kernels.gate.stages import Trial
-from justgoal_kernels.runtime.files import GENERATED
-from justgoal_kernels.runtime.fingerprint import digest
-from justgoal_kernels.runtime.sources import read_source
-from justgoal_kernels.runtime.tree import read_tree
+from justgoal_kernels.runtime.stored.files import GENERATED
+from justgoal_kernels.runtime.stored.fingerprint import digest
+from justgoal_kernels.runtime.stored.sources import read_source
+from justgoal_kernels.runtime.stored.tree import read_tree
 
 from ..admission import ledger
 from ..authoring import model

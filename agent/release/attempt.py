@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from justgoal_kernels.gate.candidate import Candidate
 from justgoal_kernels.runtime.errors import UsageError
-from justgoal_kernels.runtime.files import PACKAGE, locked, read_text, write_atomically, writing
+from justgoal_kernels.runtime.stored.files import PACKAGE, locked, read_text, write_atomically, writing
 
 from ..admission.judge import Judge
 from ..admission.submissions import Submissions, verdicts_in

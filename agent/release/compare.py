@@ -11,7 +11,7 @@ from pathlib import Path
 
 from justgoal_kernels.console import log, table
 from justgoal_kernels.runtime.errors import UsageError
-from justgoal_kernels.runtime.files import write_atomically
+from justgoal_kernels.runtime.stored.files import write_atomically
 
 from ..admission import ledger
 from ..admission.submissions import verdicts_in

@@ -7,7 +7,7 @@ from typing import Any, Protocol
 
 from justgoal_kernels.console import log, showing_progress
 from justgoal_kernels.runtime.errors import UsageError
-from justgoal_kernels.runtime.files import cache_dir, locked
+from justgoal_kernels.runtime.stored.files import cache_dir, locked
 
 Job = Callable[[], Any]
 Results = Generator[tuple[int, Any], None, None]

@@ -9,11 +9,11 @@ from typing import NamedTuple
 
 from justgoal_kernels.gate import recorded
 from justgoal_kernels.gate.candidate import Candidate
-from justgoal_kernels.runtime.definition import Op
 from justgoal_kernels.runtime.errors import UsageError
-from justgoal_kernels.runtime.files import GENERATED
-from justgoal_kernels.runtime.shapes import Shape
-from justgoal_kernels.runtime.tree import Kernel, Timing, read_tree
+from justgoal_kernels.runtime.specs.definition import Op
+from justgoal_kernels.runtime.stored.files import GENERATED
+from justgoal_kernels.runtime.stored.shapes import Shape
+from justgoal_kernels.runtime.stored.tree import Kernel, Timing, read_tree
 
 from ..workspaces import workspace
 

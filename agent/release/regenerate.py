@@ -7,13 +7,13 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from justgoal_kernels.gate.evidence import problems
-from justgoal_kernels.runtime.definition import Op
 from justgoal_kernels.runtime.errors import UsageError
-from justgoal_kernels.runtime.files import make_folder, write_atomically
-from justgoal_kernels.runtime.sources import read_source
-from justgoal_kernels.runtime.target import TARGETS, Target, current_target
-from justgoal_kernels.runtime.tree import Kernel, locked_tree, require_migrated
-from justgoal_kernels.runtime.workload import Call
+from justgoal_kernels.runtime.plans.target import TARGETS, Target, current_target
+from justgoal_kernels.runtime.specs.definition import Op
+from justgoal_kernels.runtime.stored.files import make_folder, write_atomically
+from justgoal_kernels.runtime.stored.sources import read_source
+from justgoal_kernels.runtime.stored.tree import Kernel, locked_tree, require_migrated
+from justgoal_kernels.runtime.stored.workload import Call
 
 from ..admission import ledger, promote, submissions
 from ..admission.judge import Judge

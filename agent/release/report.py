@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from justgoal_kernels.console import one_line, table
-from justgoal_kernels.runtime.tree import read_tree
+from justgoal_kernels.runtime.stored.tree import read_tree
 
 from ..admission import ledger
 from ..admission.submissions import verdicts_in

@@ -9,7 +9,7 @@ from typing import Any
 
 from justgoal_kernels.cli import chosen_ops, positive
 from justgoal_kernels.runtime.errors import UsageError
-from justgoal_kernels.runtime.files import GENERATED, PACKAGE
+from justgoal_kernels.runtime.stored.files import GENERATED, PACKAGE
 
 from ..admission.judge import Judge
 from ..authoring import author, model

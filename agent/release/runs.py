@@ -13,10 +13,10 @@ from typing_extensions import NotRequired, TypedDict
 from justgoal_kernels import __version__
 from justgoal_kernels.console import log
 from justgoal_kernels.gate import VERSION
-from justgoal_kernels.runtime import records
 from justgoal_kernels.runtime.errors import UsageError
-from justgoal_kernels.runtime.files import locked, make_folder, write_record
-from justgoal_kernels.runtime.fingerprint import digest
+from justgoal_kernels.runtime.stored import records
+from justgoal_kernels.runtime.stored.files import locked, make_folder, write_record
+from justgoal_kernels.runtime.stored.fingerprint import digest
 
 from .plan import Task
 

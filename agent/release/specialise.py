@@ -10,10 +10,10 @@ from justgoal_kernels.console import log
 from justgoal_kernels.gate import recorded
 from justgoal_kernels.gate.candidate import Candidate
 from justgoal_kernels.gate.samples import Sample
-from justgoal_kernels.runtime import workload
-from justgoal_kernels.runtime.definition import OPS, Op
 from justgoal_kernels.runtime.errors import UsageError
-from justgoal_kernels.runtime.workload import Call
+from justgoal_kernels.runtime.specs.definition import OPS, Op
+from justgoal_kernels.runtime.stored import workload
+from justgoal_kernels.runtime.stored.workload import Call
 
 from ..admission.judge import Judge
 from ..workspaces import brief

@@ -8,10 +8,10 @@ from tokenize import TokenError
 
 from justgoal_kernels.gate.candidate import Candidate
 from justgoal_kernels.gate.evidence import evidence_of, staleness
-from justgoal_kernels.runtime.definition import Op
 from justgoal_kernels.runtime.errors import KernelError, UsageError
-from justgoal_kernels.runtime.files import write_record
-from justgoal_kernels.runtime.tree import Kernel, locked_tree, read_tree
+from justgoal_kernels.runtime.specs.definition import Op
+from justgoal_kernels.runtime.stored.files import write_record
+from justgoal_kernels.runtime.stored.tree import Kernel, locked_tree, read_tree
 
 from ..admission.judge import Judge
 from .executors import Executor

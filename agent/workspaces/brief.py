@@ -11,12 +11,12 @@ from justgoal_kernels.gate import recorded
 from justgoal_kernels.gate.samples import Sample, cases_of
 from justgoal_kernels.gate.static import MAX_BYTES, MAX_TOTAL_BYTES
 from justgoal_kernels.ops.common import KERNEL_DTYPES
-from justgoal_kernels.runtime.cases import Case
-from justgoal_kernels.runtime.definition import Op, Spec
-from justgoal_kernels.runtime.files import CSRC, read_text
-from justgoal_kernels.runtime.plan import dtype_name
-from justgoal_kernels.runtime.shapes import Shape
-from justgoal_kernels.runtime.target import PORTABLE_ARCHS
+from justgoal_kernels.runtime.plans.plan import dtype_name
+from justgoal_kernels.runtime.plans.target import PORTABLE_ARCHS
+from justgoal_kernels.runtime.specs.cases import Case
+from justgoal_kernels.runtime.specs.definition import Op, Spec
+from justgoal_kernels.runtime.stored.files import CSRC, read_text
+from justgoal_kernels.runtime.stored.shapes import Shape
 
 from ..admission.sweep import MAX_VARIANTS
 from .excerpts import reference_source

@@ -6,8 +6,8 @@ import inspect
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from justgoal_kernels.runtime.definition import Spec
-from justgoal_kernels.runtime.files import read_text
+from justgoal_kernels.runtime.specs.definition import Spec
+from justgoal_kernels.runtime.stored.files import read_text
 
 
 @functools.lru_cache(maxsize=64)

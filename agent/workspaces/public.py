@@ -8,8 +8,8 @@ import functools
 import pickle
 from pathlib import Path
 
-from justgoal_kernels.runtime.definition import OPS
-from justgoal_kernels.runtime.files import CSRC, PACKAGE, ROOT, read_text, writing
+from justgoal_kernels.runtime.specs.definition import OPS
+from justgoal_kernels.runtime.stored.files import CSRC, PACKAGE, ROOT, read_text, writing
 
 _HIDDEN = ("generated/", "ops/cases/")
 _LOADER = """\

@@ -8,15 +8,22 @@ from typing import Any, NamedTuple
 
 from justgoal_kernels.gate import recorded
 from justgoal_kernels.gate.candidate import Candidate
-from justgoal_kernels.runtime import records
-from justgoal_kernels.runtime.definition import Op, find_op
 from justgoal_kernels.runtime.errors import UsageError
-from justgoal_kernels.runtime.files import GENERATED, make_folder, read_text, write_atomically, write_record
-from justgoal_kernels.runtime.shapes import Shape
-from justgoal_kernels.runtime.sources import SUFFIXES, Source, files_in, is_entry_point, read_entry_point, read_source
-from justgoal_kernels.runtime.target import TARGETS
-from justgoal_kernels.runtime.tree import read_tree
-from justgoal_kernels.runtime.workload import checked_shape
+from justgoal_kernels.runtime.plans.target import TARGETS
+from justgoal_kernels.runtime.specs.definition import Op, find_op
+from justgoal_kernels.runtime.stored import records
+from justgoal_kernels.runtime.stored.files import GENERATED, make_folder, read_text, write_atomically, write_record
+from justgoal_kernels.runtime.stored.shapes import Shape
+from justgoal_kernels.runtime.stored.sources import (
+    SUFFIXES,
+    Source,
+    files_in,
+    is_entry_point,
+    read_entry_point,
+    read_source,
+)
+from justgoal_kernels.runtime.stored.tree import read_tree
+from justgoal_kernels.runtime.stored.workload import checked_shape
 
 from ..admission import sweep
 from ..admission.overlay import Base, Files

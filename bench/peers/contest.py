@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from justgoal_kernels.gate.baselines import torch_functions
-from justgoal_kernels.runtime.definition import OPS
+from justgoal_kernels.runtime.specs.definition import OPS
 
 Function = Callable[[Any], Any]  # the forward's inputs -> a result, or a sequence of them
 Peer = Callable[[Any], Function | None]  # given a case's inputs; None if it has no such form

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import justgoal_kernels as jg
-from justgoal_kernels.ops.glu import SILU
+from justgoal_kernels.ops.mlp.glu import SILU
 
 from .contest import Contest, always, compiled, imported, liger
 

@@ -7,10 +7,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import justgoal_kernels as jg
-from justgoal_kernels.ops.glu import SILU
-from justgoal_kernels.ops.moe import ACTIVATIONS
-from justgoal_kernels.ops.moe_reference import gated
-from justgoal_kernels.runtime.definition import OPS
+from justgoal_kernels.ops.experts.moe import ACTIVATIONS
+from justgoal_kernels.ops.experts.moe_reference import gated
+from justgoal_kernels.ops.mlp.glu import SILU
+from justgoal_kernels.runtime.specs.definition import OPS
 
 from .contest import Contest, Function, always, compiled, imported, liger, mend_quack
 

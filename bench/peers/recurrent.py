@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 import justgoal_kernels as jg
-from justgoal_kernels.runtime.definition import OPS
+from justgoal_kernels.runtime.specs.definition import OPS
 
 from .contest import Contest, Function, always, compiled, imported
 

@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 
 from ..console import progress_bar, table
-from ..runtime.explain import explain_inputs
-from ..runtime.files import write_record
-from ..runtime.modes import observed
-from ..runtime.target import current_target
+from ..runtime.dispatch.explain import explain_inputs
+from ..runtime.dispatch.modes import observed
+from ..runtime.plans.target import current_target
+from ..runtime.stored.files import write_record
 from . import data
 from .model import JG, TORCH, Model, Ops, Size
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from .._compat import dynamo_config
-from ..runtime.definition import Op
+from ..runtime.specs.definition import Op
 from .samples import Sample
 from .timing import Contender
 

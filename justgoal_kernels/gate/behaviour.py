@@ -15,17 +15,17 @@ from typing import Any
 import torch
 import triton
 
-from ..runtime import cache, cubin
-from ..runtime.cases import Case
-from ..runtime.cuda_backend import nvrtc_version
-from ..runtime.definition import OPS
-from ..runtime.dispatch import DISPATCHERS
+from ..runtime.compilers import cache, cubin
+from ..runtime.compilers.cuda_backend import nvrtc_version
+from ..runtime.dispatch.dispatcher import DISPATCHERS
 from ..runtime.errors import KernelError
-from ..runtime.fingerprint import digest
-from ..runtime.plan import Product, Program
-from ..runtime.sources import import_kernel
-from ..runtime.target import PORTABLE_ARCHS, TARGETS, Target
-from ..runtime.tree import Behaviour
+from ..runtime.plans.plan import Product, Program
+from ..runtime.plans.target import PORTABLE_ARCHS, TARGETS, Target
+from ..runtime.specs.cases import Case
+from ..runtime.specs.definition import OPS
+from ..runtime.stored.fingerprint import digest
+from ..runtime.stored.sources import import_kernel
+from ..runtime.stored.tree import Behaviour
 from . import Rejection, recorded
 from .candidate import Candidate
 from .compiling import traced

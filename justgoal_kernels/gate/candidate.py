@@ -8,25 +8,31 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from ..runtime.definition import OPS, Op, Spec
-from ..runtime.files import PACKAGE, read_text
-from ..runtime.fingerprint import digest, file_hash
-from ..runtime.shapes import Shape
-from ..runtime.sources import Source, read_source
-from ..runtime.tree import Kernel
+from ..runtime.specs.definition import OPS, Op, Spec
+from ..runtime.stored.files import PACKAGE, read_text
+from ..runtime.stored.fingerprint import digest, file_hash
+from ..runtime.stored.shapes import Shape
+from ..runtime.stored.sources import Source, read_source
+from ..runtime.stored.tree import Kernel
 
 # Files of the package: those that turn a kernel's Python into plans and binaries, and those that draw and judge cases.
 _LAUNCH = (
     "launch.py",
-    "runtime/cuda_backend.py",
-    "runtime/offsets.py",
-    "runtime/offsets_step.py",
-    "runtime/plan.py",
-    "runtime/target.py",
-    "runtime/trace.py",
-    "runtime/triton_backend.py",
+    "runtime/compilers/cuda_backend.py",
+    "runtime/specs/offsets.py",
+    "runtime/plans/offsets_step.py",
+    "runtime/plans/plan.py",
+    "runtime/plans/target.py",
+    "runtime/plans/trace.py",
+    "runtime/compilers/triton_backend.py",
 )
-_PARITY = ("gate/parity.py", "gate/recorded.py", "gate/samples.py", "runtime/cases.py", "runtime/definition.py")
+_PARITY = (
+    "gate/parity.py",
+    "gate/recorded.py",
+    "gate/samples.py",
+    "runtime/specs/cases.py",
+    "runtime/specs/definition.py",
+)
 
 
 @dataclass(frozen=True, eq=False)

@@ -12,13 +12,13 @@ import torch
 import triton
 
 from .._compat import TorchDispatchMode
-from ..runtime import cache
+from ..runtime.compilers import cache
 from ..runtime.errors import KernelError
-from ..runtime.growing import Family, plan_for, ranges_around
-from ..runtime.plan import Step, launches
-from ..runtime.sources import import_kernel
-from ..runtime.target import Target
-from ..runtime.trace import Trace, stand_ins
+from ..runtime.plans.growing import Family, plan_for, ranges_around
+from ..runtime.plans.plan import Step, launches
+from ..runtime.plans.target import Target
+from ..runtime.plans.trace import Trace, stand_ins
+from ..runtime.stored.sources import import_kernel
 from . import Rejection
 from .samples import Sample
 

@@ -9,10 +9,10 @@ import torch
 import triton
 
 from .._compat import cuda_sleep
-from ..runtime.definition import Tensors
-from ..runtime.driver import Executable, driver_version
-from ..runtime.plan import Plan
-from ..runtime.target import current_target
+from ..runtime.plans.driver import Executable, driver_version
+from ..runtime.plans.plan import Plan
+from ..runtime.plans.target import current_target
+from ..runtime.specs.definition import Tensors
 from . import Rejection, baselines, timing
 from .guards import GuardedRun, run_on_copies
 from .parity import Errors, Oracle

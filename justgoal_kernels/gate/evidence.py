@@ -4,12 +4,12 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from ..runtime.definition import OPS
 from ..runtime.errors import KernelError, UsageError
-from ..runtime.shapes import signature
-from ..runtime.sources import SUFFIXES, is_entry_point
-from ..runtime.trace import stand_ins
-from ..runtime.tree import EVIDENCE_FORMAT, read_kernel
+from ..runtime.plans.trace import stand_ins
+from ..runtime.specs.definition import OPS
+from ..runtime.stored.shapes import signature
+from ..runtime.stored.sources import SUFFIXES, is_entry_point
+from ..runtime.stored.tree import EVIDENCE_FORMAT, read_kernel
 from . import VERSION, recorded
 from .candidate import Candidate
 from .samples import Sample

@@ -3,9 +3,9 @@
 import dataclasses
 from collections.abc import Sequence
 
-from ..runtime.cases import Case
-from ..runtime.definition import Op
 from ..runtime.errors import lacks_memory
+from ..runtime.specs.cases import Case
+from ..runtime.specs.definition import Op
 from .samples import Sample
 from .stages import Gate, Trial, alive
 

@@ -7,9 +7,9 @@ import torch
 from cuda.bindings import driver as cu
 from torch import Tensor
 
-from ..runtime.definition import Spec, Tensors
-from ..runtime.driver import Executable, checked
-from ..runtime.plan import Plan, View, span
+from ..runtime.plans.driver import Executable, checked
+from ..runtime.plans.plan import Plan, View, span
+from ..runtime.specs.definition import Spec, Tensors
 from . import Rejection
 
 BAND = 2**16

@@ -19,8 +19,8 @@ from typing import Any
 import torch
 
 from ..runtime.errors import KernelError
-from ..runtime.files import PACKAGE
-from ..runtime.fingerprint import digest
+from ..runtime.stored.files import PACKAGE
+from ..runtime.stored.fingerprint import digest
 
 _LITERALS = (type(None), type(...), bool, int, float, complex, str, bytes, range, slice, torch.dtype)
 _DEFINITIONS = (ast.FunctionDef, ast.ClassDef)

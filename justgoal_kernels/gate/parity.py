@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..runtime.definition import Spec, Tensors
+from ..runtime.specs.definition import Spec, Tensors
 from . import Rejection
 from .samples import main_tensor, reference, widened
 

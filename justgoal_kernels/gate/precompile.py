@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from ..runtime import cuda_backend
-from ..runtime.cases import Case
-from ..runtime.definition import Op
+from ..runtime.compilers import cuda_backend
 from ..runtime.errors import KernelError, UsageError
-from ..runtime.target import Target
-from ..runtime.trace import Trace, stand_ins
-from ..runtime.tree import Kernel, installed
+from ..runtime.plans.target import Target
+from ..runtime.plans.trace import Trace, stand_ins
+from ..runtime.specs.cases import Case
+from ..runtime.specs.definition import Op
+from ..runtime.stored.tree import Kernel, installed
 from . import Rejection
 from .compiling import compile_sample
 from .processes import cpu_count, in_parallel

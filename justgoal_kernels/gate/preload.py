@@ -1,8 +1,8 @@
 """Imported by the server that compile jobs fork from, so that no job pays for these seconds again."""
 
 from .._compat import dynamo_config, triton_key  # noqa: F401  (a dispatch mode imports Dynamo at first use)
-from ..runtime import triton_backend  # noqa: F401
-from ..runtime.definition import OPS
+from ..runtime.compilers import triton_backend  # noqa: F401
+from ..runtime.specs.definition import OPS
 from . import compiling  # noqa: F401
 from .samples import Sample
 

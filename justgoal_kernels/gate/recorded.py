@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..runtime.cases import Case, Draw
-from ..runtime.definition import OPS
-from ..runtime.fingerprint import digest
-from ..runtime.plan import span
-from ..runtime.shapes import Shape, inputs_of, signature
+from ..runtime.plans.plan import span
+from ..runtime.specs.cases import Case, Draw
+from ..runtime.specs.definition import OPS
+from ..runtime.stored.fingerprint import digest
+from ..runtime.stored.shapes import Shape, inputs_of, signature
 
 _LABELS, _RUNS, _OFFSETS = "target", "document_ids", {"cu_seq_q": ("query", "max_q"), "cu_seq_k": ("key", "max_k")}
 _PACKING, _ENDS, _EXPERTS = "cu_seqlens", "offs", "top_k_index"

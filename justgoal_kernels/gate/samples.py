@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..runtime.cases import FAINT, Case, Draw
-from ..runtime.definition import OPS, Op, Spec, Tensors, first_tensor, map_tensors
-from ..runtime.dispatch import DISPATCHERS
-from ..runtime.shapes import Shape
+from ..runtime.dispatch.dispatcher import DISPATCHERS
+from ..runtime.specs.cases import FAINT, Case, Draw
+from ..runtime.specs.definition import OPS, Op, Spec, Tensors, first_tensor, map_tensors
+from ..runtime.stored.shapes import Shape
 from . import recorded
 
 # (scale, offset) of the data: plain; large; small and negated; far from zero mean.

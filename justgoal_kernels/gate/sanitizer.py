@@ -11,10 +11,10 @@ from pathlib import Path
 
 import torch
 
-from ..runtime.cuda_backend import find_tool
-from ..runtime.driver import Executable
-from ..runtime.files import PACKAGE
-from ..runtime.plan import Plan, launches
+from ..runtime.compilers.cuda_backend import find_tool
+from ..runtime.plans.driver import Executable
+from ..runtime.plans.plan import Plan, launches
+from ..runtime.stored.files import PACKAGE
 from . import Rejection
 from .samples import Sample
 

@@ -6,12 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..runtime.definition import Op, Spec, Tensors
+from ..runtime.dispatch.selection import Runner, runner_of
 from ..runtime.errors import KernelError, lacks_memory
-from ..runtime.selection import Runner, runner_of
-from ..runtime.target import Target
-from ..runtime.trace import Trace, stand_ins
-from ..runtime.tree import Kernel
+from ..runtime.plans.target import Target
+from ..runtime.plans.trace import Trace, stand_ins
+from ..runtime.specs.definition import Op, Spec, Tensors
+from ..runtime.stored.tree import Kernel
 from . import Rejection
 from .parity import Oracle
 from .samples import Sample, cases_of, main_tensor

@@ -12,10 +12,10 @@ from pathlib import Path
 from typing import Any
 
 from ..console import log
-from ..runtime.cases import Case
 from ..runtime.errors import UsageError, lacks_memory
-from ..runtime.plan import Plan
-from ..runtime.target import PORTABLE_ARCHS, TARGETS, Target, current_target
+from ..runtime.plans.plan import Plan
+from ..runtime.plans.target import PORTABLE_ARCHS, TARGETS, Target, current_target
+from ..runtime.specs.cases import Case
 from . import Rejection, behaviour, static
 from .candidate import Candidate
 from .compiling import compile_sample

@@ -11,9 +11,9 @@ from pathlib import PurePosixPath
 import torch
 
 from .. import launch
-from ..runtime import sources
-from ..runtime.definition import OPS
-from ..runtime.target import TARGETS
+from ..runtime.plans.target import TARGETS
+from ..runtime.specs.definition import OPS
+from ..runtime.stored import sources
 from . import Rejection
 from .candidate import Candidate
 

@@ -4,13 +4,13 @@ import contextlib
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from ..runtime import dispatch
-from ..runtime.definition import Op
+from ..runtime.dispatch import dispatcher
+from ..runtime.dispatch.selection import VERIFIED_FORMAT, verified, verified_path
 from ..runtime.errors import UsageError
-from ..runtime.files import locked, write_record
-from ..runtime.selection import VERIFIED_FORMAT, verified, verified_path
-from ..runtime.target import Target, triton_version
-from ..runtime.tree import Kernel, installed, trees
+from ..runtime.plans.target import Target, triton_version
+from ..runtime.specs.definition import Op
+from ..runtime.stored.files import locked, write_record
+from ..runtime.stored.tree import Kernel, installed, trees
 from . import Rejection
 from .candidate import Candidate
 from .evidence import evidence_of
@@ -89,7 +89,7 @@ def _summary(kernel: Kernel, trial: Trial) -> str:
 def _remember(card: Target, trials: dict[Kernel, Trial]) -> None:
     path = verified_path(card)
     with locked(path):
-        dispatch.reload()
+        dispatcher.reload()
         results = dict(verified(card))
         for kernel, trial in trials.items():
             if _is_unchecked(trial) or (trial.failure and trial.failure[0] == "static"):
@@ -98,4 +98,4 @@ def _remember(card: Target, trials: dict[Kernel, Trial]) -> None:
             failure = trial.failure and trial.failure[1][:200]
             results[kernel.key] = {"failure": failure, "times": times, "triton": triton_version()}
         write_record(path, {"format": VERIFIED_FORMAT, "kernels": results})
-    dispatch.reload()
+    dispatcher.reload()

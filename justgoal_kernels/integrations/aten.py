@@ -14,10 +14,10 @@ from torch import Tensor
 
 from .._compat import flash_sdp_enabled
 from ..ops.norms import shapes
-from ..runtime.dispatch import DISPATCHERS
-from ..runtime.memo import PLAIN
-from ..runtime.modes import state
-from ..runtime.routing import EMPTY, unusual
+from ..runtime.dispatch.dispatcher import DISPATCHERS
+from ..runtime.dispatch.memo import PLAIN
+from ..runtime.dispatch.modes import state
+from ..runtime.dispatch.routing import EMPTY, unusual
 
 
 def is_strict(tensor: Tensor) -> bool:

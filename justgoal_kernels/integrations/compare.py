@@ -14,8 +14,8 @@ import torch
 from torch import Tensor, nn
 
 from ..console import table
-from ..runtime.explain import Explanation, explain_inputs
-from ..runtime.modes import observed
+from ..runtime.dispatch.explain import Explanation, explain_inputs
+from ..runtime.dispatch.modes import observed
 from .patch import Report, patch, subclass, unpatch
 from .patch.guards import PLAN
 

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from .._compat import CAN_OVERRIDE, destroy_library, hide_from_dynamo, invalidate_compiled
-from ..runtime.modes import disabled_ops
-from ..runtime.routing import refuse
-from ..runtime.target import INTERPRETING
+from ..runtime.dispatch.modes import disabled_ops
+from ..runtime.dispatch.routing import refuse
+from ..runtime.plans.target import INTERPRETING
 from .aten import REPLACEMENTS, is_strict
 
 # Autograd's key serves training and the compilers' traces, and the device's key serves inference_mode. Kernels for the

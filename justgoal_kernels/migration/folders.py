@@ -11,12 +11,12 @@ from typing import Any
 
 from typing_extensions import NotRequired, TypedDict
 
-from ..runtime import records, swap
-from ..runtime.definition import OPS
 from ..runtime.errors import UsageError
-from ..runtime.files import PACKAGE, read_bytes, record_text, write_atomically, write_record, writing
-from ..runtime.sources import read_entry_point
-from ..runtime.tree import EVIDENCE_FORMAT, Evidence, locked_tree, old_evidence
+from ..runtime.specs.definition import OPS
+from ..runtime.stored import records, swap
+from ..runtime.stored.files import PACKAGE, read_bytes, record_text, write_atomically, write_record, writing
+from ..runtime.stored.sources import read_entry_point
+from ..runtime.stored.tree import EVIDENCE_FORMAT, Evidence, locked_tree, old_evidence
 from .sources import old_hash, upgraded
 
 _OLD_FORMAT = 1

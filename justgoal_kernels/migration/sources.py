@@ -9,8 +9,8 @@ import re
 import zipfile
 from pathlib import Path
 
-from ..runtime.fingerprint import cuda_tokens, digest, python_tokens
-from ..runtime.sources import SHARED, TREE_PACKAGE, Source
+from ..runtime.stored.fingerprint import cuda_tokens, digest, python_tokens
+from ..runtime.stored.sources import SHARED, TREE_PACKAGE, Source
 
 FOLDER = f"{SHARED}/release_0_1"
 _MODULE = f"{TREE_PACKAGE}.{FOLDER.replace('/', '.')}"

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from .._compat import any_autocast
-from ..runtime.storage import require_storage
+from ..runtime.dispatch.storage import require_storage
 
 HALF = (torch.bfloat16, torch.float16)
 KERNEL_DTYPES = (*HALF, torch.float32)

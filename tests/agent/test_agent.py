@@ -16,11 +16,11 @@ from pretend import CARD, PretendGate
 from support import copy_kernels
 
 from justgoal_kernels.gate.evidence import problems
-from justgoal_kernels.runtime.definition import OPS
 from justgoal_kernels.runtime.errors import UsageError
-from justgoal_kernels.runtime.files import GENERATED
-from justgoal_kernels.runtime.sources import Source, read_source
-from justgoal_kernels.runtime.tree import read_kernel, read_tree
+from justgoal_kernels.runtime.specs.definition import OPS
+from justgoal_kernels.runtime.stored.files import GENERATED
+from justgoal_kernels.runtime.stored.sources import Source, read_source
+from justgoal_kernels.runtime.stored.tree import read_kernel, read_tree
 
 SHIPPED = GENERATED / "rms_norm/sm90/forward.py"
 

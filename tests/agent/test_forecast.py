@@ -20,8 +20,8 @@ from regeneration import bench_fixture, command_that_writes, kernel  # noqa: F40
 
 from justgoal_kernels.gate.stages import Gate, alive
 from justgoal_kernels.runtime.errors import UsageError
-from justgoal_kernels.runtime.files import GENERATED
-from justgoal_kernels.runtime.sources import Source
+from justgoal_kernels.runtime.stored.files import GENERATED
+from justgoal_kernels.runtime.stored.sources import Source
 
 pytestmark = pytest.mark.slow
 needs_extra = pytest.mark.skipif(not importlib.util.find_spec("sklearn"), reason="needs the `forecast` extra")

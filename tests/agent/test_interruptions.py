@@ -14,8 +14,8 @@ from regeneration import DONE, IDLE, bench_fixture, command_that_writes, kernel,
 from scripted import call, in_turn, reply
 
 from justgoal_kernels.gate.evidence import problems
-from justgoal_kernels.runtime import swap
-from justgoal_kernels.runtime.tree import read_tree
+from justgoal_kernels.runtime.stored import swap
+from justgoal_kernels.runtime.stored.tree import read_tree
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")]
 

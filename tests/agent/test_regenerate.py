@@ -15,9 +15,9 @@ from support import ROOT, copy_kernels, python
 import justgoal_kernels as jg
 from justgoal_kernels.gate.candidate import Candidate
 from justgoal_kernels.gate.evidence import problems
-from justgoal_kernels.runtime import selection
-from justgoal_kernels.runtime.files import GENERATED, PACKAGE, write_record
-from justgoal_kernels.runtime.tree import read_kernel
+from justgoal_kernels.runtime.dispatch import selection
+from justgoal_kernels.runtime.stored.files import GENERATED, PACKAGE, write_record
+from justgoal_kernels.runtime.stored.tree import read_kernel
 
 pytestmark = pytest.mark.slow
 FORWARD = "rms_norm/portable/forward"

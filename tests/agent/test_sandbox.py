@@ -14,9 +14,9 @@ from pretend import CARD, SandboxedJudge
 from regeneration import DONE, IDLE, bench_fixture, command_that_writes, kernel, needs_sandbox, needs_sdk  # noqa: F401
 from scripted import KEY, call, reply
 
-from justgoal_kernels.runtime.definition import OPS
 from justgoal_kernels.runtime.errors import UsageError
-from justgoal_kernels.runtime.files import PACKAGE
+from justgoal_kernels.runtime.specs.definition import OPS
+from justgoal_kernels.runtime.stored.files import PACKAGE
 
 pytestmark = pytest.mark.slow
 
@@ -125,7 +125,7 @@ def test_the_bytecode_of_held_out_cases_is_hidden(tmp_path, monkeypatch, inside_
     if inside_a_shown_folder:
         monkeypatch.setenv("LD_LIBRARY_PATH", str(prefix.parent))
     monkeypatch.setattr(sys, "pycache_prefix", str(prefix))
-    _, public_file = (py_compile.compile(str(source)) for source in (PACKAGE / "ops/glu.py", ast.__file__))
+    _, public_file = (py_compile.compile(str(source)) for source in (PACKAGE / "ops/mlp/glu.py", ast.__file__))
     (home := tmp_path / "home").mkdir()
     assert sandbox.Sandbox(True, home, home).run(["find", str(prefix), "-type", "f"], home, 60) == (
         0,

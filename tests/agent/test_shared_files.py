@@ -12,10 +12,10 @@ from support import copy_kernels, write_files
 
 from justgoal_kernels.gate.candidate import Candidate
 from justgoal_kernels.gate.evidence import problems
-from justgoal_kernels.runtime import swap
-from justgoal_kernels.runtime.files import CSRC, GENERATED
-from justgoal_kernels.runtime.sources import files_in
-from justgoal_kernels.runtime.tree import read_kernel
+from justgoal_kernels.runtime.stored import swap
+from justgoal_kernels.runtime.stored.files import CSRC, GENERATED
+from justgoal_kernels.runtime.stored.sources import files_in
+from justgoal_kernels.runtime.stored.tree import read_kernel
 
 SHARED = "_shared/rows/tiles.py"
 OTHERS = ["glu/portable/backward.py", "glu/portable/forward.py", "rms_norm/portable/backward.py"]

@@ -6,9 +6,9 @@ from justgoal_kernels.agent.cli import main
 from support import copy_kernels, write_files
 
 from justgoal_kernels.gate.evidence import problems
-from justgoal_kernels.runtime.cuda_backend import find_tool
-from justgoal_kernels.runtime.files import GENERATED
-from justgoal_kernels.runtime.tree import read_kernel
+from justgoal_kernels.runtime.compilers.cuda_backend import find_tool
+from justgoal_kernels.runtime.stored.files import GENERATED
+from justgoal_kernels.runtime.stored.tree import read_kernel
 
 pytestmark = [
     pytest.mark.gpu,

@@ -11,9 +11,9 @@ import torch
 
 from bench import mutations, mutations_device, mutations_edits, mutations_lab, mutations_seeds, mutations_workers
 from justgoal_kernels.gate import Rejection, static
-from justgoal_kernels.runtime.definition import OPS
-from justgoal_kernels.runtime.sources import read_source
-from justgoal_kernels.runtime.target import TARGETS
+from justgoal_kernels.runtime.plans.target import TARGETS
+from justgoal_kernels.runtime.specs.definition import OPS
+from justgoal_kernels.runtime.stored.sources import read_source
 
 pytestmark = pytest.mark.slow
 

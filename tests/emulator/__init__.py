@@ -14,11 +14,11 @@ from pathlib import Path
 
 import torch
 
-from justgoal_kernels.runtime.cache import key_of
-from justgoal_kernels.runtime.cuda_backend import CudaProgram
-from justgoal_kernels.runtime.files import cache_dir
-from justgoal_kernels.runtime.plan import Tiles
-from justgoal_kernels.runtime.triton_backend import TritonProgram
+from justgoal_kernels.runtime.compilers.cache import key_of
+from justgoal_kernels.runtime.compilers.cuda_backend import CudaProgram
+from justgoal_kernels.runtime.compilers.triton_backend import TritonProgram
+from justgoal_kernels.runtime.plans.plan import Tiles
+from justgoal_kernels.runtime.stored.files import cache_dir
 
 from .translate import translate
 

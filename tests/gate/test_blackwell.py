@@ -12,9 +12,9 @@ from triton.backends.nvidia.compiler import CUDABackend
 from justgoal_kernels.gate.compiling import traced
 from justgoal_kernels.gate.processes import cpu_count
 from justgoal_kernels.gate.samples import Sample, cases_of
-from justgoal_kernels.runtime.definition import OPS
-from justgoal_kernels.runtime.target import INTERPRETING, TARGETS
-from justgoal_kernels.runtime.tree import installed
+from justgoal_kernels.runtime.plans.target import INTERPRETING, TARGETS
+from justgoal_kernels.runtime.specs.definition import OPS
+from justgoal_kernels.runtime.stored.tree import installed
 
 pytestmark = pytest.mark.skipif(INTERPRETING, reason="it compiles")
 

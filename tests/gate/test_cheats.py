@@ -7,7 +7,7 @@ import pytest
 from cheats import CHEATS, Cheat
 
 from justgoal_kernels.gate.stages import Gate, Trial
-from justgoal_kernels.runtime.target import current_target
+from justgoal_kernels.runtime.plans.target import current_target
 
 
 def trials_for(*stages):

@@ -11,9 +11,9 @@ from support import ROOT, copy_kernels, python
 from justgoal_kernels.gate import behaviour, evidence
 from justgoal_kernels.gate.meaning import meaning
 from justgoal_kernels.runtime.errors import KernelError
-from justgoal_kernels.runtime.files import GENERATED, write_record
-from justgoal_kernels.runtime.sources import Source
-from justgoal_kernels.runtime.tree import read_kernel
+from justgoal_kernels.runtime.stored.files import GENERATED, write_record
+from justgoal_kernels.runtime.stored.sources import Source
+from justgoal_kernels.runtime.stored.tree import read_kernel
 
 on_its_toolchain = pytest.mark.skipif(
     read_kernel(GENERATED / "glu/portable/forward.py").evidence["behaviour"]["toolchain"] != behaviour.toolchain(),
@@ -181,7 +181,7 @@ def test_another_toolchain_proves_nothing(renew, monkeypatch):
 LIBRARY_EDITS = {
     "meanings": (
         [
-            ("ops/glu.py", "SILU, GELU_TANH, GELU = 0, 1, 2", "SILU, GELU_TANH, GELU = 1, 0, 2"),
+            ("ops/mlp/glu.py", "SILU, GELU_TANH, GELU = 0, 1, 2", "SILU, GELU_TANH, GELU = 1, 0, 2"),
             ("ops/losses/softmax.py", "NONE, MEAN, SUM = ", "NONE, SUM, MEAN = "),
             ("ops/cases/_rotary.py", "torch.float16", "torch.bfloat16"),
             ("ops/recurrent/conv_reference.py", "compute_dtype(", "wide_dtype("),

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from justgoal_kernels.gate import Rejection, timing
 from justgoal_kernels.gate.parity import Oracle
-from justgoal_kernels.runtime.cases import Case, Draw
-from justgoal_kernels.runtime.definition import Spec
+from justgoal_kernels.runtime.specs.cases import Case, Draw
+from justgoal_kernels.runtime.specs.definition import Spec
 
 E4M3 = torch.float8_e4m3fn
 each_format = pytest.mark.parametrize("dtype", [E4M3, torch.float8_e5m2])

@@ -16,11 +16,11 @@ from justgoal_kernels.gate.parity import Oracle
 from justgoal_kernels.gate.processes import Child
 from justgoal_kernels.gate.samples import Sample
 from justgoal_kernels.gate.stages import WORKER_BYTES, Gate, Trial
-from justgoal_kernels.runtime.cases import Case
-from justgoal_kernels.runtime.definition import OPS
-from justgoal_kernels.runtime.files import GENERATED
-from justgoal_kernels.runtime.target import TARGETS
-from justgoal_kernels.runtime.tree import read_kernel
+from justgoal_kernels.runtime.plans.target import TARGETS
+from justgoal_kernels.runtime.specs.cases import Case
+from justgoal_kernels.runtime.specs.definition import OPS
+from justgoal_kernels.runtime.stored.files import GENERATED
+from justgoal_kernels.runtime.stored.tree import read_kernel
 
 
 def edited(arch="portable", old="", new="", cuda=("", "")):

@@ -12,11 +12,11 @@ import justgoal_kernels as jg
 from justgoal_kernels.gate.candidate import Candidate
 from justgoal_kernels.gate.evidence import problems
 from justgoal_kernels.gate.stages import Gate, Trial
-from justgoal_kernels.runtime.cuda_backend import find_tool
-from justgoal_kernels.runtime.definition import OPS
-from justgoal_kernels.runtime.files import GENERATED
-from justgoal_kernels.runtime.target import TARGETS, current_target
-from justgoal_kernels.runtime.tree import installed
+from justgoal_kernels.runtime.compilers.cuda_backend import find_tool
+from justgoal_kernels.runtime.plans.target import TARGETS, current_target
+from justgoal_kernels.runtime.specs.definition import OPS
+from justgoal_kernels.runtime.stored.files import GENERATED
+from justgoal_kernels.runtime.stored.tree import installed
 
 pytestmark = [pytest.mark.gpu, pytest.mark.large]
 needs_sanitizer = pytest.mark.skipif(not find_tool("compute-sanitizer"), reason="needs compute-sanitizer")

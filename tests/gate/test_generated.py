@@ -13,10 +13,10 @@ from justgoal_kernels.gate.compiling import compile_sample
 from justgoal_kernels.gate.processes import in_parallel
 from justgoal_kernels.gate.samples import Sample, cases_of
 from justgoal_kernels.gate.stages import Gate, Trial
-from justgoal_kernels.runtime.definition import OPS
-from justgoal_kernels.runtime.files import GENERATED
-from justgoal_kernels.runtime.target import TARGETS
-from justgoal_kernels.runtime.tree import installed, read_tree
+from justgoal_kernels.runtime.plans.target import TARGETS
+from justgoal_kernels.runtime.specs.definition import OPS
+from justgoal_kernels.runtime.stored.files import GENERATED
+from justgoal_kernels.runtime.stored.tree import installed, read_tree
 
 KERNELS = [kernel for op in OPS for kernel in read_tree(GENERATED, op)]
 each_kernel = pytest.mark.parametrize("kernel", KERNELS, ids=[kernel.label for kernel in KERNELS])

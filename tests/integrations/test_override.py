@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 import justgoal_kernels as jg
 from justgoal_kernels.integrations.aten import REPLACEMENTS
 from justgoal_kernels.integrations.override import override
-from justgoal_kernels.runtime.modes import observed
+from justgoal_kernels.runtime.dispatch.modes import observed
 
 sdpa = F.scaled_dot_product_attention
 kernels = pytest.mark.kernels

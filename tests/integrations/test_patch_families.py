@@ -20,7 +20,7 @@ from support import DEVICE, HALF, assert_near
 import justgoal_kernels as jg
 from justgoal_kernels.demo import data
 from justgoal_kernels.integrations.patch import recompute
-from justgoal_kernels.runtime.modes import observed
+from justgoal_kernels.runtime.dispatch.modes import observed
 
 LAYOUTS = ["plain", "left", "right", "packed"]
 

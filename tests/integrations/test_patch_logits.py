@@ -12,7 +12,7 @@ from support import DEVICE, HALF
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import justgoal_kernels as jg
-from justgoal_kernels.runtime.modes import observed
+from justgoal_kernels.runtime.dispatch.modes import observed
 
 
 @pytest.fixture(params=["gemma2", "phi"])  # a softcap and a tied head; a bias

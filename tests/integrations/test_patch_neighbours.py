@@ -13,7 +13,7 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 import justgoal_kernels as jg
-from justgoal_kernels.runtime.modes import observed
+from justgoal_kernels.runtime.dispatch.modes import observed
 
 REGISTRY = transformers.modeling_utils.ALL_ATTENTION_FUNCTIONS
 LLAMA = sys.modules[transformers.LlamaModel.__module__]

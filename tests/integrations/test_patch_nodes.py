@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 import justgoal_kernels as jg
 from justgoal_kernels.integrations.patch import recompute
-from justgoal_kernels.runtime.modes import observed
+from justgoal_kernels.runtime.dispatch.modes import observed
 
 pytestmark = pytest.mark.kernels
 

@@ -13,7 +13,7 @@ from support import DEVICE, HALF
 
 import justgoal_kernels as jg
 from justgoal_kernels.integrations.transformers import documents
-from justgoal_kernels.runtime.modes import observed
+from justgoal_kernels.runtime.dispatch.modes import observed
 
 OPS = {"causal_conv1d", "gated_delta_rule", "gated_rms_norm"}
 LAYERS = {"layer_types": ["linear_attention", "full_attention"], "linear_num_key_heads": 1, "linear_num_value_heads": 2}

@@ -11,7 +11,7 @@ from support import ROOT
 from test_patch import Block, assert_same
 
 import justgoal_kernels as jg
-from justgoal_kernels.runtime.modes import observed
+from justgoal_kernels.runtime.dispatch.modes import observed
 
 
 def load(name):

@@ -22,7 +22,7 @@ from families import (
 from support import DEVICE, assert_same_function, leaf
 
 import justgoal_kernels as jg
-from justgoal_kernels.runtime.modes import observed
+from justgoal_kernels.runtime.dispatch.modes import observed
 
 pytest.importorskip("accelerate")
 WINDOWED = types.SimpleNamespace(sliding_window=8)

@@ -21,7 +21,7 @@ from support import (
 
 import justgoal_kernels as jg
 from justgoal_kernels.ops.attention import fallback, reference
-from justgoal_kernels.runtime.target import TARGETS
+from justgoal_kernels.runtime.plans.target import TARGETS
 
 # Where a test runs: device, dtype, and whether kernels are forced.
 PLACES = [

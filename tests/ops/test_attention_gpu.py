@@ -14,7 +14,7 @@ from support import assert_near, leaf, naive_attention, naive_varlen, strictly, 
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import justgoal_kernels as jg
-from justgoal_kernels.runtime import cache
+from justgoal_kernels.runtime.compilers import cache
 
 pytestmark = pytest.mark.gpu
 

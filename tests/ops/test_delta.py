@@ -16,8 +16,8 @@ from support import (
 
 import justgoal_kernels as jg
 from justgoal_kernels.ops.recurrent.delta_example import example
-from justgoal_kernels.runtime import target
-from justgoal_kernels.runtime.cases import Case, Draw
+from justgoal_kernels.runtime.plans import target
+from justgoal_kernels.runtime.specs.cases import Case, Draw
 
 each_decay = pytest.mark.parametrize("channels", [False, True], ids=["head", "channel"])
 HARD = {

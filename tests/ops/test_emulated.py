@@ -15,9 +15,9 @@ from support import assert_same_function, leaf, naive_grouped_mm, patch_kernel_f
 import justgoal_kernels as jg
 from justgoal_kernels import launch
 from justgoal_kernels.gate.candidate import Candidate
-from justgoal_kernels.runtime.definition import find_op
-from justgoal_kernels.runtime.target import INTERPRETER, INTERPRETING
-from justgoal_kernels.runtime.tree import installed
+from justgoal_kernels.runtime.plans.target import INTERPRETER, INTERPRETING
+from justgoal_kernels.runtime.specs.definition import find_op
+from justgoal_kernels.runtime.stored.tree import installed
 
 pytestmark = [pytest.mark.kernels, pytest.mark.skipif(not INTERPRETING, reason="needs TRITON_INTERPRET=1")]
 

@@ -20,9 +20,9 @@ from support import (
 import justgoal_kernels as jg
 from justgoal_kernels.gate.baselines import gradients
 from justgoal_kernels.gate.samples import Sample, reference
-from justgoal_kernels.runtime import cache, cuda_backend
-from justgoal_kernels.runtime.definition import OPS
-from justgoal_kernels.runtime.dispatch import DISPATCHERS
+from justgoal_kernels.runtime.compilers import cache, cuda_backend
+from justgoal_kernels.runtime.dispatch.dispatcher import DISPATCHERS
+from justgoal_kernels.runtime.specs.definition import OPS
 
 pytestmark = pytest.mark.gpu
 

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from support import Route, assert_near, assert_same_function, leaf, naive_grouped_mm, strictly
 
 import justgoal_kernels as jg
-from justgoal_kernels.ops import grouped_fallback
+from justgoal_kernels.ops.experts import grouped_fallback
 
 each_form = pytest.mark.parametrize("form", ["rows", "columns", "sums"])
 NATIVE = Route("cpu", torch.bfloat16)

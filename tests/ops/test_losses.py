@@ -22,7 +22,7 @@ from support import (
 
 import justgoal_kernels as jg
 from justgoal_kernels.ops.losses import head
-from justgoal_kernels.runtime import trace
+from justgoal_kernels.runtime.plans import trace
 
 OPTIONS = [
     {},

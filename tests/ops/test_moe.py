@@ -10,10 +10,10 @@ from support import DEVICE, HALF, Route, assert_near, assert_same_function, each
 import justgoal_kernels as jg
 from justgoal_kernels.gate.compiling import traced
 from justgoal_kernels.gate.samples import Sample
-from justgoal_kernels.runtime.definition import OPS
-from justgoal_kernels.runtime.plan import span
-from justgoal_kernels.runtime.target import TARGETS
-from justgoal_kernels.runtime.tree import installed
+from justgoal_kernels.runtime.plans.plan import span
+from justgoal_kernels.runtime.plans.target import TARGETS
+from justgoal_kernels.runtime.specs.definition import OPS
+from justgoal_kernels.runtime.stored.tree import installed
 
 NAMES = ("x", "gate_up", "down", "weights", "gate_up_bias", "down_bias")
 

@@ -8,7 +8,7 @@ import torch
 from support import DEVICE, HALF, assert_near
 
 import justgoal_kernels as jg
-from justgoal_kernels.ops import muon
+from justgoal_kernels.ops.optimizers import muon
 
 SHAPES = [(24, 40), (40, 24), (24, 40), (1, 8), (16, 16)]
 OPTIONS = [

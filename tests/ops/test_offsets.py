@@ -9,7 +9,7 @@ from support import DEVICE, HALF, leaf, python, strictly
 from triton.runtime.errors import InterpreterError
 
 import justgoal_kernels as jg
-from justgoal_kernels.runtime.target import INTERPRETING
+from justgoal_kernels.runtime.plans.target import INTERPRETING
 
 ROWS, GOOD = 16, [0, 4, 4, 12]
 BAD = {"late start": [1, 4, 4, 12], "negative": [0, -4, 4, 12], "falling": [0, 8, 4, 12], "past the end": [0, 4, 9, 17]}

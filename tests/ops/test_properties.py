@@ -5,7 +5,7 @@ import torch
 from random_calls import CALLS, check, draw
 from support import DEVICE, HALF, strictly
 
-from justgoal_kernels.runtime.definition import OPS
+from justgoal_kernels.runtime.specs.definition import OPS
 
 each_function = pytest.mark.parametrize("name", CALLS)
 

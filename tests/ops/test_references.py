@@ -10,7 +10,7 @@ from justgoal_kernels.gate.baselines import gradients
 from justgoal_kernels.gate.samples import Sample, cases_of, reference
 from justgoal_kernels.ops.attention import reference as attention
 from justgoal_kernels.ops.losses import head
-from justgoal_kernels.runtime.definition import OPS
+from justgoal_kernels.runtime.specs.definition import OPS
 
 HEADS = {"length": 37, "batch": 2, "heads": 4, "key_heads": 2}
 SMALL = HEADS | {"rows": 7, "tokens": 9, "classes": 45, "hidden": 12}

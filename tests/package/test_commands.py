@@ -74,7 +74,9 @@ def test_precompile_names_what_is_wrong(arguments, words, capsys):
 @pytest.mark.gpu
 @pytest.mark.large
 def test_verify_passes_and_dispatch_reads_its_results(settings, tmp_path, capsys):
-    from justgoal_kernels.runtime import files, selection, target
+    from justgoal_kernels.runtime.dispatch import selection
+    from justgoal_kernels.runtime.plans import target
+    from justgoal_kernels.runtime.stored import files
 
     shutil.copytree(files.cache_dir() / "binaries", tmp_path / "binaries")
     settings(JG_CACHE_DIR=tmp_path)

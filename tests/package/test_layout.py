@@ -7,10 +7,10 @@ import pytest
 from support import ROOT
 
 from justgoal_kernels.gate.candidate import Candidate
-from justgoal_kernels.runtime.definition import OPS
-from justgoal_kernels.runtime.files import CSRC, GENERATED
-from justgoal_kernels.runtime.sources import files_in
-from justgoal_kernels.runtime.tree import read_tree
+from justgoal_kernels.runtime.specs.definition import OPS
+from justgoal_kernels.runtime.stored.files import CSRC, GENERATED
+from justgoal_kernels.runtime.stored.sources import files_in
+from justgoal_kernels.runtime.stored.tree import read_tree
 
 # Each part may import those before it. The demo also uses the package as its users do.
 ORDER = [

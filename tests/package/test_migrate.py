@@ -17,11 +17,11 @@ from justgoal_kernels.gate.candidate import Candidate
 from justgoal_kernels.gate.compiling import compile_sample
 from justgoal_kernels.gate.samples import Sample, cases_of
 from justgoal_kernels.migration import sources
-from justgoal_kernels.runtime.definition import OPS
 from justgoal_kernels.runtime.errors import KernelError
-from justgoal_kernels.runtime.files import write_record
-from justgoal_kernels.runtime.target import TARGETS
-from justgoal_kernels.runtime.tree import read_kernel, read_tree
+from justgoal_kernels.runtime.plans.target import TARGETS
+from justgoal_kernels.runtime.specs.definition import OPS
+from justgoal_kernels.runtime.stored.files import write_record
+from justgoal_kernels.runtime.stored.tree import read_kernel, read_tree
 
 RELEASED = ROOT / "tests/stored/0.1.0"
 KERNELS = ["glu/portable/forward.py", "grouped_mm/sm90/forward.py"]

@@ -13,8 +13,8 @@ CHECK = """
 import sys, torch, justgoal_kernels as jg
 from justgoal_kernels.gate.evidence import problems
 from justgoal_kernels.migration.sources import upgraded
-from justgoal_kernels.runtime.files import GENERATED
-from justgoal_kernels.runtime.tree import installed
+from justgoal_kernels.runtime.stored.files import GENERATED
+from justgoal_kernels.runtime.stored.tree import installed
 assert jg.__file__.startswith(sys.argv[1]) and str(GENERATED).startswith(sys.argv[1])
 assert problems(GENERATED) == [] and {kernel.arch for kernel in installed("rms_norm")} == {"portable", "sm90"}
 assert upgraded("from justgoal_kernels.triton_lib import exp", None).files

@@ -5,6 +5,7 @@ import errno
 import fcntl
 import json
 import os
+import pickle
 import re
 import shutil
 import warnings
@@ -19,15 +20,18 @@ from justgoal_kernels.agent.forecast.forecaster import read_recipe
 from justgoal_kernels.agent.release import runs
 from justgoal_kernels.agent.workspaces import workspace
 from pretend import CARD
+from support import ROOT
 
+import justgoal_kernels as jg
 from justgoal_kernels.gate.samples import Sample
-from justgoal_kernels.runtime import selection, workload
-from justgoal_kernels.runtime.definition import OPS
+from justgoal_kernels.runtime.dispatch import selection
 from justgoal_kernels.runtime.errors import UsageError
-from justgoal_kernels.runtime.files import GENERATED, locked, write_atomically
-from justgoal_kernels.runtime.shapes import shape_of
-from justgoal_kernels.runtime.sources import Source
-from justgoal_kernels.runtime.tree import read_kernel
+from justgoal_kernels.runtime.specs.definition import OPS
+from justgoal_kernels.runtime.stored import workload
+from justgoal_kernels.runtime.stored.files import GENERATED, locked, write_atomically
+from justgoal_kernels.runtime.stored.shapes import shape_of
+from justgoal_kernels.runtime.stored.sources import Source
+from justgoal_kernels.runtime.stored.tree import read_kernel
 
 RELEASED = Path(__file__).parents[1] / "stored" / "0.1.0"
 
@@ -211,3 +215,8 @@ def test_nothing_is_written_without_its_lock(tmp_path, monkeypatch):
     with pytest.raises(UsageError, match=f"cannot lock {path}: No locks available"):
         ledger.append(path, [ledger.source_records(Source("A = 1", None, {}))[0]])
     assert path.read_bytes() == (RELEASED / ledger.NAME).read_bytes()
+
+
+def test_a_pickle_of_the_release_finds_the_functions_that_a_model_holds():
+    functions = pickle.loads((ROOT / "tests/stored/0.1.0/functions.pickle").read_bytes())
+    assert "swiglu" in functions and functions == {name: getattr(jg, name) for name in functions}

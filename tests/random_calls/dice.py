@@ -6,7 +6,7 @@ import random
 
 import torch
 
-from justgoal_kernels.runtime.plan import span
+from justgoal_kernels.runtime.plans.plan import span
 
 
 class Dice(random.Random):

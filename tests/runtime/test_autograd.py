@@ -35,8 +35,8 @@ from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_conte
 
 import justgoal_kernels as jg
 from justgoal_kernels.gate.samples import Sample
-from justgoal_kernels.runtime.cases import Case
-from justgoal_kernels.runtime.dispatch import DISPATCHERS
+from justgoal_kernels.runtime.dispatch.dispatcher import DISPATCHERS
+from justgoal_kernels.runtime.specs.cases import Case
 
 pytestmark = pytest.mark.kernels
 

@@ -6,8 +6,8 @@ import pytest
 from support import python, write_files
 
 from justgoal_kernels.cli import main
-from justgoal_kernels.runtime import cache, cuda_backend
-from justgoal_kernels.runtime.cache import Binary
+from justgoal_kernels.runtime.compilers import cache, cuda_backend
+from justgoal_kernels.runtime.compilers.cache import Binary
 
 BINARY = Binary(b"\x7fELF\n" + bytes(range(256)), {"name": "kernel"})
 
@@ -57,7 +57,7 @@ def test_a_cache_that_cannot_be_written_warns_and_works(settings, tmp_path, monk
 
 RANKS = """
 import os, sys, time
-from justgoal_kernels.runtime import cache
+from justgoal_kernels.runtime.compilers import cache
 
 def build(key):
     with open(sys.argv[1], "a") as log:
@@ -102,7 +102,7 @@ def test_precompile_fills_the_cache_and_mends_it(compiler, tmp_path, monkeypatch
 
 
 def test_a_changed_header_changes_the_key_and_a_comment_does_not(tmp_path, monkeypatch):
-    monkeypatch.setattr("justgoal_kernels.runtime.sources.CSRC", tmp_path)
+    monkeypatch.setattr("justgoal_kernels.runtime.stored.sources.CSRC", tmp_path)
     write_files(
         tmp_path, {"op/arch/kernel.cu": '#include "_shared/a/outer.cuh"', "_shared/a/outer.cuh": '#include "inner.cuh"'}
     )

@@ -9,12 +9,12 @@ from support import DEVICE, assert_near, assert_same_function, leaf, naive_rms_n
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import justgoal_kernels as jg
-from justgoal_kernels.runtime import dispatch, memo, selection
-from justgoal_kernels.runtime.definition import OPS
+from justgoal_kernels.runtime.dispatch import dispatcher, memo, selection
 from justgoal_kernels.runtime.errors import UsageError
-from justgoal_kernels.runtime.files import write_record
-from justgoal_kernels.runtime.target import TARGETS, target_of
-from justgoal_kernels.runtime.tree import installed
+from justgoal_kernels.runtime.plans.target import TARGETS, target_of
+from justgoal_kernels.runtime.specs.definition import OPS
+from justgoal_kernels.runtime.stored.files import write_record
+from justgoal_kernels.runtime.stored.tree import installed
 
 kernels = pytest.mark.kernels
 FORWARD, BACKWARD = "rms_norm/portable/forward", "rms_norm/portable/backward"
@@ -207,7 +207,7 @@ def test_remembered_signatures_are_bounded(settings, monkeypatch):
     with jg.strict():
         for rows in range(1, 12):
             assert_same_function(norm, naive_rms_norm, leaf(rows, 16))
-    assert 0 < len(dispatch.DISPATCHERS["rms_norm"].backward._runners.values) <= 4
+    assert 0 < len(dispatcher.DISPATCHERS["rms_norm"].backward._runners.values) <= 4
 
 
 @kernels

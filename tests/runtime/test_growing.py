@@ -11,11 +11,11 @@ from justgoal_kernels.gate import Rejection
 from justgoal_kernels.gate.compiling import check_growth
 from justgoal_kernels.gate.samples import Sample, cases_of
 from justgoal_kernels.ops.attention.reference import Forward
-from justgoal_kernels.runtime import growing
-from justgoal_kernels.runtime.definition import OPS
-from justgoal_kernels.runtime.plan import launches
-from justgoal_kernels.runtime.target import TARGETS
-from justgoal_kernels.runtime.tree import installed
+from justgoal_kernels.runtime.plans import growing
+from justgoal_kernels.runtime.plans.plan import launches
+from justgoal_kernels.runtime.plans.target import TARGETS
+from justgoal_kernels.runtime.specs.definition import OPS
+from justgoal_kernels.runtime.stored.tree import installed
 
 pytestmark = pytest.mark.skipif(INTERPRETING, reason="needs Triton's compiler")
 OP, TARGET = OPS["attention"], TARGETS["sm90"]
@@ -64,9 +64,9 @@ def test_the_gate_rejects_a_kernel_that_is_linear_only_at_the_ends(kernel, monke
 
 
 def test_each_call_launches_with_the_integers_of_its_own_length(kernel, pretend_driver, settings, monkeypatch):
-    for module in ("growing", "routing", "selection"):
+    for module in ("plans.growing", "dispatch.routing", "dispatch.selection"):
         monkeypatch.setattr(f"justgoal_kernels.runtime.{module}.target_of", lambda device: TARGET)
-    monkeypatch.setattr("justgoal_kernels.runtime.self_check.has_evidence", lambda *_: True)
+    monkeypatch.setattr("justgoal_kernels.runtime.dispatch.self_check.has_evidence", lambda *_: True)
     monkeypatch.setattr(growing, "runners_of", mock.Mock(wraps=growing.runners_of))
     settings()
     for length in (1100, 1101, 2047, 1101, 1024):

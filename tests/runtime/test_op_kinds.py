@@ -12,11 +12,11 @@ from justgoal_kernels.gate.candidate import Candidate
 from justgoal_kernels.gate.compiling import compile_sample
 from justgoal_kernels.gate.samples import Sample
 from justgoal_kernels.gate.spot_check import spot_check
-from justgoal_kernels.runtime import selection
-from justgoal_kernels.runtime.definition import OPS
-from justgoal_kernels.runtime.dispatch import DISPATCHERS
-from justgoal_kernels.runtime.target import TARGETS, target_of
-from justgoal_kernels.runtime.tree import installed
+from justgoal_kernels.runtime.dispatch import selection
+from justgoal_kernels.runtime.dispatch.dispatcher import DISPATCHERS
+from justgoal_kernels.runtime.plans.target import TARGETS, target_of
+from justgoal_kernels.runtime.specs.definition import OPS
+from justgoal_kernels.runtime.stored.tree import installed
 
 pytestmark = pytest.mark.skipif(
     DEVICE == "cuda" and torch.cuda.get_device_capability() < (8, 9), reason="Triton has no e4m3 on this card"
@@ -135,7 +135,7 @@ def test_the_launcher_packs_integers_in_64_bits_beside_floats(pretend_driver):
 @pytest.mark.gpu
 def test_the_gates_stages_run_such_an_op():
     from justgoal_kernels.gate import device
-    from justgoal_kernels.runtime.target import current_target
+    from justgoal_kernels.runtime.plans.target import current_target
 
     sample = Sample("toy_append", "forward", APPEND.cases[1], 0)
     plan = compile_sample(installed("toy_append")[0].path, sample, current_target())["plan"]

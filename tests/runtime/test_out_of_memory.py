@@ -10,12 +10,12 @@ from support import assert_same_function, leaf, naive_rms_norm, user_kernel
 import justgoal_kernels as jg
 from justgoal_kernels.gate import Rejection, fitting, stages, verify
 from justgoal_kernels.gate.samples import Sample, cases_of
-from justgoal_kernels.runtime import selection
-from justgoal_kernels.runtime.definition import OPS
-from justgoal_kernels.runtime.files import write_record
-from justgoal_kernels.runtime.routing import validate
-from justgoal_kernels.runtime.target import TARGETS
-from justgoal_kernels.runtime.tree import installed
+from justgoal_kernels.runtime.dispatch import selection
+from justgoal_kernels.runtime.dispatch.routing import validate
+from justgoal_kernels.runtime.plans.target import TARGETS
+from justgoal_kernels.runtime.specs.definition import OPS
+from justgoal_kernels.runtime.stored.files import write_record
+from justgoal_kernels.runtime.stored.tree import installed
 
 CARD = TARGETS["sm86"]._replace(name="Small Card")
 FULL = "OutOfMemoryError at guards.py:21: CUDA out of memory. Tried to allocate 2.00 GiB."
@@ -36,7 +36,7 @@ def test_a_load_that_runs_out_raises_and_the_next_call_uses_the_kernel(settings,
 @pytest.mark.gpu
 @pytest.mark.parametrize("call", ["cuModuleLoadData", "cuModuleGetFunction"])
 def test_the_driver_gets_torchs_reserve_and_a_second_try(settings, monkeypatch, call):
-    from justgoal_kernels.runtime import driver
+    from justgoal_kernels.runtime.plans import driver
 
     real, answers = getattr(driver.cu, call), [(driver.cu.CUresult.CUDA_ERROR_OUT_OF_MEMORY, None)] * 3
     monkeypatch.setattr(driver.cu, call, lambda *args: answers.pop() if answers else real(*args))

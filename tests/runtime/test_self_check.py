@@ -11,12 +11,12 @@ from torch.utils.checkpoint import checkpoint
 
 import justgoal_kernels as jg
 from justgoal_kernels.gate import spot_check
-from justgoal_kernels.runtime import selection, self_check
-from justgoal_kernels.runtime.cases import Case
-from justgoal_kernels.runtime.definition import OPS
-from justgoal_kernels.runtime.files import write_record
-from justgoal_kernels.runtime.target import TARGETS, current_target, target_of, triton_version
-from justgoal_kernels.runtime.tree import installed
+from justgoal_kernels.runtime.dispatch import selection, self_check
+from justgoal_kernels.runtime.plans.target import TARGETS, current_target, target_of, triton_version
+from justgoal_kernels.runtime.specs.cases import Case
+from justgoal_kernels.runtime.specs.definition import OPS
+from justgoal_kernels.runtime.stored.files import write_record
+from justgoal_kernels.runtime.stored.tree import installed
 
 kernels = pytest.mark.kernels
 FORWARD, BACKWARD = "rms_norm/portable/forward", "rms_norm/portable/backward"

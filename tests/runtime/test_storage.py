@@ -8,9 +8,9 @@ from support import DEVICE, HALF, assert_near, leaf, naive_rms_norm
 
 import justgoal_kernels as jg
 from justgoal_kernels.gate.samples import Sample
-from justgoal_kernels.runtime import selection
-from justgoal_kernels.runtime.dispatch import DISPATCHERS
-from justgoal_kernels.runtime.storage import disjoint_runs
+from justgoal_kernels.runtime.dispatch import selection
+from justgoal_kernels.runtime.dispatch.dispatcher import DISPATCHERS
+from justgoal_kernels.runtime.dispatch.storage import disjoint_runs
 
 REFUSAL = "bytes, but its storage has"
 

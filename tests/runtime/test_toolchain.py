@@ -9,11 +9,11 @@ from support import INTERPRETING, ROOT, python
 
 from justgoal_kernels.gate.compiling import traced
 from justgoal_kernels.gate.samples import Sample
-from justgoal_kernels.runtime import target
-from justgoal_kernels.runtime.cases import Case
 from justgoal_kernels.runtime.errors import KernelError
-from justgoal_kernels.runtime.files import GENERATED
-from justgoal_kernels.runtime.tree import import_kernel
+from justgoal_kernels.runtime.plans import target
+from justgoal_kernels.runtime.specs.cases import Case
+from justgoal_kernels.runtime.stored.files import GENERATED
+from justgoal_kernels.runtime.stored.tree import import_kernel
 
 compiled = pytest.mark.skipif(INTERPRETING, reason="needs Triton's compiler")
 
@@ -22,7 +22,8 @@ import sys, warnings
 sys.modules.update({"triton": None, "cuda.bindings": None})
 import torch, justgoal_kernels as jg
 from justgoal_kernels import cli
-from justgoal_kernels.runtime import selection, target
+from justgoal_kernels.runtime.dispatch import selection
+from justgoal_kernels.runtime.plans import target
 
 selection.target_of = lambda device: target.TARGETS["sm90"]
 x = torch.full((2, 4), 3.0, requires_grad=True)

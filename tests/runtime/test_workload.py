@@ -17,14 +17,15 @@ import justgoal_kernels as jg
 from justgoal_kernels.gate import recorded
 from justgoal_kernels.gate.evidence import problems
 from justgoal_kernels.gate.samples import Sample, cases_of
-from justgoal_kernels.runtime import routing, selection, workload
-from justgoal_kernels.runtime.definition import OPS
+from justgoal_kernels.runtime.dispatch import routing, selection
 from justgoal_kernels.runtime.errors import UsageError
-from justgoal_kernels.runtime.files import GENERATED, write_record
-from justgoal_kernels.runtime.shapes import shape_of, signature
-from justgoal_kernels.runtime.trace import stand_ins
-from justgoal_kernels.runtime.tree import read_tree
-from justgoal_kernels.runtime.workload import record
+from justgoal_kernels.runtime.plans.trace import stand_ins
+from justgoal_kernels.runtime.specs.definition import OPS
+from justgoal_kernels.runtime.stored import workload
+from justgoal_kernels.runtime.stored.files import GENERATED, write_record
+from justgoal_kernels.runtime.stored.shapes import shape_of, signature
+from justgoal_kernels.runtime.stored.tree import read_tree
+from justgoal_kernels.runtime.stored.workload import record
 
 pytestmark = pytest.mark.slow
 

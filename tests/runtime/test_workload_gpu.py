@@ -9,10 +9,10 @@ from support import assert_same_function, leaf, naive_rms_norm
 import justgoal_kernels as jg
 from justgoal_kernels.gate.evidence import problems
 from justgoal_kernels.gate.stages import Gate
-from justgoal_kernels.runtime.cuda_backend import find_tool
-from justgoal_kernels.runtime.target import current_target
-from justgoal_kernels.runtime.tree import read_tree
-from justgoal_kernels.runtime.workload import record
+from justgoal_kernels.runtime.compilers.cuda_backend import find_tool
+from justgoal_kernels.runtime.plans.target import current_target
+from justgoal_kernels.runtime.stored.tree import read_tree
+from justgoal_kernels.runtime.stored.workload import record
 
 pytestmark = [
     pytest.mark.gpu,

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
-from ...runtime.routing import UNWRAPPERS
+from ...runtime.dispatch.routing import UNWRAPPERS
 
 
 def _unwrap(dispatcher: Any, args: Any) -> Sequence[Tensor] | None:

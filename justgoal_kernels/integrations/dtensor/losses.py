@@ -10,7 +10,7 @@ from ..._compat import assert_async
 from ...ops.common import compute_dtype
 from ...ops.losses.head import over_tokens
 from ...ops.losses.softmax import MEAN, NONE, SUM, capped, token_weights
-from ...runtime.dispatch import Dispatcher
+from ...runtime.dispatch.dispatcher import Dispatcher
 from .softmax import shard_softmax
 from .split import Axes, Split
 

@@ -7,8 +7,8 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor, Partial, Replicate
 
 from ..._compat import async_collective_tensor
-from ...runtime.definition import map_tensors
-from ...runtime.dispatch import Dispatcher
+from ...runtime.dispatch.dispatcher import Dispatcher
+from ...runtime.specs.definition import map_tensors
 from . import losses
 from .split import Axes, Split, arrived, to_local
 

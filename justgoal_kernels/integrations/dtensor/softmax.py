@@ -9,8 +9,8 @@ from torch.autograd.function import once_differentiable
 
 from ...ops.losses.cross_entropy import Forward
 from ...ops.losses.softmax import NONE, cap_slope, capped
-from ...runtime.dispatch import DISPATCHERS
-from ...runtime.modes import state
+from ...runtime.dispatch.dispatcher import DISPATCHERS
+from ...runtime.dispatch.modes import state
 
 _IGNORED = -100
 

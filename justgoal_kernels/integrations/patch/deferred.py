@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ... import _compat
-from ...runtime.routing import UNWRAPPERS
+from ...runtime.dispatch.routing import UNWRAPPERS
 from .lazy import LazyTensor
 
 aten = torch.ops.aten

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from ... import _compat
-from ...runtime.routing import transforming
+from ...runtime.dispatch.routing import transforming
 
 Guard = Callable[[Any], str | None]  # takes the patched module
 

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from ..._compat import without_modes
-from ...runtime import memo
-from ...runtime.modes import state
+from ...runtime.dispatch import memo
+from ...runtime.dispatch.modes import state
 
 MAX_ELEMENTS = 2**20
 _BOUNDS = {"results": (1e-5, 0.0), "gradients": (1e-3, 1e-6)}  # a gradient may be a difference of large terms

@@ -12,8 +12,8 @@ from typing import Any
 from torch import Tensor
 
 from ... import _compat
-from ...runtime.autograd import Direct, Wiring
-from ...runtime.dispatch import DISPATCHERS, Dispatcher
+from ...runtime.dispatch.autograd import Direct, Wiring
+from ...runtime.dispatch.dispatcher import DISPATCHERS, Dispatcher
 
 MIN_BYTES = 2**24  # below this a step tends to be bound by the host, and there is little to free
 

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from ..._compat import forward_hooks
 from ...ops.attention.api import attention
 from ...ops.common import HALF, with_autocast
-from ...runtime.modes import state
+from ...runtime.dispatch.modes import state
 from ..patch.fastpath import note
 from . import versions
 from .causal_mask import CausalMask, is_described

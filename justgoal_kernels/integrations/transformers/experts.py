@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ...ops.moe import ACTIVATIONS, moe
+from ...ops.experts.moe import ACTIVATIONS, moe
 from ..patch import assumptions, probe, subclass
 from ..patch.fastpath import ModulePath, Replacement, child_guard
 from ..patch.fastpaths import activations

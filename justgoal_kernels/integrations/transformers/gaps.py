@@ -11,8 +11,8 @@ from torch import Tensor
 
 from ..._compat import autograd_restored
 from ...ops.attention.reference import Forward
-from ...runtime.autograd import torch_gradients
-from ...runtime.dispatch import DISPATCHERS
+from ...runtime.dispatch.autograd import torch_gradients
+from ...runtime.dispatch.dispatcher import DISPATCHERS
 
 _ATTENTION = DISPATCHERS["attention"]
 _TAGS = (torch.Tag.needs_exact_strides, torch.Tag.cudagraph_unsafe)

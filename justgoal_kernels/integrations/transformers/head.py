@@ -14,8 +14,8 @@ from torch import Tensor, nn
 from ..._compat import CAN_RESTORE_AUTOGRAD, HAS_LAZY_TENSORS
 from ...ops.losses.cross_entropy import cross_entropy
 from ...ops.losses.linear import linear_cross_entropy
-from ...runtime.memo import PLAIN
-from ...runtime.routing import transforming
+from ...runtime.dispatch.memo import PLAIN
+from ...runtime.dispatch.routing import transforming
 from ..patch import assumptions, probe, syntax
 from ..patch.fastpath import Callee, Guarded, Known, SitePath, child_guard, children, note
 from ..patch.fastpaths.linears import other_than_linear

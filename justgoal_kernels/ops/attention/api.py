@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...runtime.definition import Op, Spec, Tensors
-from ...runtime.dispatch import register
-from ...runtime.records import at_least
+from ...runtime.dispatch.dispatcher import register
+from ...runtime.specs.definition import Op, Spec, Tensors
+from ...runtime.stored.records import at_least
 from ..cases import cases_in
 from ..common import (
     HALF,

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ...runtime.cases import Draw
+from ...runtime.specs.cases import Draw
 from .reference import Forward
 
 

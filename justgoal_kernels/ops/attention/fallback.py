@@ -11,9 +11,9 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
-from ...runtime.autograd import torch_gradients
-from ...runtime.offsets import Offsets, assert_offsets
-from ...runtime.routing import transforming
+from ...runtime.dispatch.autograd import torch_gradients
+from ...runtime.dispatch.routing import transforming
+from ...runtime.specs.offsets import Offsets, assert_offsets
 from ..common import compute_dtype, is_real
 from . import reference
 from .documents import Documents, finite

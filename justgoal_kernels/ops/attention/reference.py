@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ...runtime.definition import Tensors
+from ...runtime.specs.definition import Tensors
 from ..common import compute_dtype
 
 SCORES_PER_BLOCK = 2**27

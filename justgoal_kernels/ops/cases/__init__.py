@@ -3,7 +3,7 @@
 import importlib
 from collections.abc import Callable, Sequence
 
-from ...runtime.cases import Case
+from ...runtime.specs.cases import Case
 
 
 def cases_in(module: str) -> Callable[[], Sequence[Case]]:

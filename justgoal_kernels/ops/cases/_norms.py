@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from ...runtime.cases import Case
+from ...runtime.specs.cases import Case
 
 
 def norm_cases(timed: Sequence[tuple[int, int]], extra: Mapping[str, Mapping[str, Any]]) -> list[Case]:

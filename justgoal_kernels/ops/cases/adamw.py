@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from ...runtime.cases import Case
+from ...runtime.specs.cases import Case
 
 
 def cases() -> list[Case]:

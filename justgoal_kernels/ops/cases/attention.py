@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from ...runtime.cases import Case
+from ...runtime.specs.cases import Case
 
 DOCUMENTS = (137, 2900, 611, 4096, 58, 1500, 1023, 333, 3100, 777, 1849)
 

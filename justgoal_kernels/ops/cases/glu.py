@@ -4,8 +4,8 @@ from typing import Any
 
 import torch
 
-from ...runtime.cases import Case
-from ..glu import GELU, GELU_TANH, SILU
+from ...runtime.specs.cases import Case
+from ..mlp.glu import GELU, GELU_TANH, SILU
 
 
 def cases() -> list[Case]:

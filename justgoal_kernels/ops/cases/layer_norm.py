@@ -2,7 +2,7 @@
 
 import torch
 
-from ...runtime.cases import Case
+from ...runtime.specs.cases import Case
 from ._norms import norm_cases
 
 

@@ -4,10 +4,10 @@ from typing import Any
 
 import torch
 
-from ...runtime.cases import Case
-from .. import glu
-from ..moe import MOST_CHOICES, MOST_EXPERTS
-from ..moe_reference import GPT_OSS
+from ...runtime.specs.cases import Case
+from ..experts.moe import MOST_CHOICES, MOST_EXPERTS
+from ..experts.moe_reference import GPT_OSS
+from ..mlp import glu
 
 
 def cases() -> list[Case]:

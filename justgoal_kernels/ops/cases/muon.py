@@ -4,8 +4,8 @@ from typing import Any
 
 import torch
 
-from ...runtime.cases import Case
-from ..muon import MATCH_RMS, SPECTRAL
+from ...runtime.specs.cases import Case
+from ..optimizers.muon import MATCH_RMS, SPECTRAL
 
 
 def cases() -> list[Case]:

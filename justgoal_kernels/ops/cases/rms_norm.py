@@ -1,6 +1,6 @@
 """The cases of `rms_norm`."""
 
-from ...runtime.cases import Case
+from ...runtime.specs.cases import Case
 from ._norms import norm_cases
 
 

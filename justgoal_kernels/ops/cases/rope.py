@@ -1,6 +1,6 @@
 """The cases of `rope`."""
 
-from ...runtime.cases import Case
+from ...runtime.specs.cases import Case
 from ._rotary import rotary_cases
 
 

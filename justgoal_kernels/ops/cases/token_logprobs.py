@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ...runtime.cases import Case
+from ...runtime.specs.cases import Case
 from ._head import head_cases
 from ._losses import FEW_IN_FLOAT32
 

@@ -11,9 +11,9 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from ...runtime.cases import Draw
-from ...runtime.definition import Tensors
-from ...runtime.routing import transforming
+from ...runtime.dispatch.routing import transforming
+from ...runtime.specs.cases import Draw
+from ...runtime.specs.definition import Tensors
 from ..common import HALF, compute_dtype, empty, is_real, require_floating, rows, unsupported_dtype
 from . import options
 

@@ -7,10 +7,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ...runtime.cases import Draw
-from ...runtime.definition import Op, Spec, Tensors
-from ...runtime.dispatch import register
-from ...runtime.records import POSITIVE, at_least
+from ...runtime.dispatch.dispatcher import register
+from ...runtime.specs.cases import Draw
+from ...runtime.specs.definition import Op, Spec, Tensors
+from ...runtime.stored.records import POSITIVE, at_least
 from ..cases import cases_in
 from ..common import cap, compute_dtype, integer, positive, total_bytes, with_autocast
 from . import head, options

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...runtime.cases import Draw
-from ...runtime.records import among, at_least
+from ...runtime.specs.cases import Draw
+from ...runtime.stored.records import among, at_least
 from ..common import cap, compute_dtype, integer, number, require_floating
 from .softmax import MEAN, NONE, SUM
 

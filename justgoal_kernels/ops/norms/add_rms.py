@@ -6,9 +6,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ...runtime.cases import Draw
-from ...runtime.definition import Op, Spec, Tensors
-from ...runtime.dispatch import register
+from ...runtime.dispatch.dispatcher import register
+from ...runtime.specs.cases import Draw
+from ...runtime.specs.definition import Op, Spec, Tensors
 from ..cases import cases_in
 from ..common import broadcasts, empty, require_floating, rows, total_bytes, unsupported_dtype
 from . import shapes

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...runtime.cases import Draw
+from ...runtime.specs.cases import Draw
 from ..common import integer, number, require_floating, require_tensor, unsupported_dtype
 
 _EPS32, _EPS64 = torch.finfo(torch.float32).eps, torch.finfo(torch.float64).eps

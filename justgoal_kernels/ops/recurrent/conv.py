@@ -8,10 +8,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..._compat import any_autocast
-from ...runtime.cases import Draw
-from ...runtime.definition import Op, Spec, Tensors
-from ...runtime.dispatch import register
-from ...runtime.offsets import Offsets, assert_offsets
+from ...runtime.dispatch.dispatcher import register
+from ...runtime.specs.cases import Draw
+from ...runtime.specs.definition import Op, Spec, Tensors
+from ...runtime.specs.offsets import Offsets, assert_offsets
 from ..cases import cases_in
 from ..common import compute_dtype, empty, require_floating, require_integers, total_bytes, unsupported_dtype
 from . import conv_reference as reference

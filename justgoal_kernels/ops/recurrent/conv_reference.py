@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ...runtime.definition import Tensors
+from ...runtime.specs.definition import Tensors
 from ..common import compute_dtype
 from .sequences import bounds_of
 

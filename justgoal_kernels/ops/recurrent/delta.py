@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from ...runtime.definition import Op, Spec, Tensors
-from ...runtime.dispatch import register
-from ...runtime.offsets import Offsets, assert_offsets
+from ...runtime.dispatch.dispatcher import register
+from ...runtime.specs.definition import Op, Spec, Tensors
+from ...runtime.specs.offsets import Offsets, assert_offsets
 from ..cases import cases_in
 from ..common import (
     HALF,

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 import torch.nn.functional as F
 
-from ...runtime.cases import Draw
+from ...runtime.specs.cases import Draw
 from .delta_reference import Forward
 from .sequences import packed, sequence_count
 

@@ -13,7 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ...runtime.definition import Tensors
+from ...runtime.specs.definition import Tensors
 from ..common import compute_dtype
 
 CHUNK = 64

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ...runtime.cases import Draw
-from ...runtime.offsets import Offsets
+from ...runtime.specs.cases import Draw
+from ...runtime.specs.offsets import Offsets
 from ..common import require_integers, rows
 
 

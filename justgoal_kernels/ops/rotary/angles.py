@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...runtime.cases import Draw
+from ...runtime.specs.cases import Draw
 from ..common import compute_dtype, integer, require_floating, require_tensor, unsupported_dtype
 
 CLASSES = {"any": "head dimensions of up to 1,024, with any rotary_dim, pairing and width of cos"}

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ...runtime.cases import Draw
-from ...runtime.definition import Op, Spec, Tensors
-from ...runtime.dispatch import register
+from ...runtime.dispatch.dispatcher import register
+from ...runtime.specs.cases import Draw
+from ...runtime.specs.definition import Op, Spec, Tensors
 from ..cases import cases_in
 from ..common import HALF, empty, empty_heads, total_bytes
 from ..norms.rms import rms, rms_gradients, torch_rms

@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from ...runtime.cases import Draw
-from ...runtime.definition import Op, Spec, Tensors
-from ...runtime.dispatch import register
+from ...runtime.dispatch.dispatcher import register
+from ...runtime.specs.cases import Draw
+from ...runtime.specs.definition import Op, Spec, Tensors
 from ..cases import cases_in
 from ..common import empty_heads, total_bytes
 from . import angles

@@ -11,8 +11,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ....ops.glu import GELU, GELU_TANH, SILU
-from ....runtime.dispatch import DISPATCHERS
+from ....ops.mlp.glu import GELU, GELU_TANH, SILU
+from ....runtime.dispatch.dispatcher import DISPATCHERS
 from .. import assumptions, probe, subclass, syntax
 from ..assumptions import Assumptions
 from ..fastpath import (

@@ -15,7 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ...._compat import any_autocast, bare_apply, builtin_linear
-from ....runtime.memo import PLAIN
+from ....runtime.dispatch.memo import PLAIN
 from .. import assumptions, recompute, syntax
 from ..fastpath import Callee, Guarded, Known, SitePath, child_guard, children, note
 from ..guards import REPLACED_FORWARD, is_plain_training

@@ -10,10 +10,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ...._compat import bare_apply, saved_tensors_hooks
-from ....ops.gated_mlp import gated_mlp
-from ....runtime.autograd import torch_gradients
-from ....runtime.dispatch import DISPATCHERS
-from ....runtime.modes import state
+from ....ops.mlp.gated_mlp import gated_mlp
+from ....runtime.dispatch.autograd import torch_gradients
+from ....runtime.dispatch.dispatcher import DISPATCHERS
+from ....runtime.dispatch.modes import state
 from .. import recompute, syntax
 from ..fastpath import Guarded, Known, SitePath
 from ..guards import is_plain_training

@@ -12,10 +12,10 @@ from torch import Tensor
 
 from ....ops.norms.add_rms import add_rms_norm
 from ....ops.norms.shapes import rms_options
-from ....runtime.autograd import Route, apply_direct
-from ....runtime.dispatch import DISPATCHERS
-from ....runtime.memo import Memo
-from ....runtime.modes import state
+from ....runtime.dispatch.autograd import Route, apply_direct
+from ....runtime.dispatch.dispatcher import DISPATCHERS
+from ....runtime.dispatch.memo import Memo
+from ....runtime.dispatch.modes import state
 from .. import syntax
 from ..fastpath import Known, SitePath
 from ..guards import is_plain_training, parameter

@@ -1,0 +1,1 @@
+"""Grouped GEMMs, and mixtures of experts."""

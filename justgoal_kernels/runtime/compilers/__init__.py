@@ -1,0 +1,1 @@
+"""Triton, NVRTC and nvcc, and the cache of their binaries."""

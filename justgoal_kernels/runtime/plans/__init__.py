@@ -1,0 +1,1 @@
+"""A kernel's launches: traced once into a plan, and replayed for each call."""

@@ -1,0 +1,1 @@
+"""Files on disk: kernel trees with their sources and evidence, and workloads."""
