@@ -10,6 +10,7 @@ from .migration.pickles import register_old_modules as _register_old_modules
 from .ops.attention.api import attention, varlen_attention
 from .ops.experts.grouped_mm import grouped_mm
 from .ops.experts.moe import moe
+from .ops.lora.linear import lora_linear
 from .ops.losses.cross_entropy import cross_entropy
 from .ops.losses.linear import linear_cross_entropy
 from .ops.losses.logprobs import token_logprobs
@@ -47,6 +48,7 @@ __all__ = [
     "grouped_mm",
     "layer_norm",
     "linear_cross_entropy",
+    "lora_linear",
     "moe",
     "nn",
     "optim",

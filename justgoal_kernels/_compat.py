@@ -113,6 +113,11 @@ def _each_norm(tensors: Sequence[Tensor], order: int, dtype: torch.dtype) -> lis
     return [torch.linalg.vector_norm(tensor, order, dtype=dtype) for tensor in tensors]
 
 
+def _copy_each(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
+    for target, source in zip(targets, sources, strict=True):
+        target.copy_(source)
+
+
 def _map_only(kind: type, function: Callable[[Any], Any], tree: Any) -> Any:
     if isinstance(tree, dict):
         return {key: _map_only(kind, function, item) for key, item in tree.items()}
@@ -139,6 +144,7 @@ disable_dynamo = _find("torch:_disable_dynamo", torch.compiler.disable)  # the p
 legacy_reduction = _find("torch.nn._reduction:legacy_get_string", _reduction)
 assert_async = _find("torch:_assert_async", _assert_now)
 foreach_norm = _find("torch:_foreach_norm", _each_norm)
+foreach_copy = _find("torch:_foreach_copy_", _copy_each)
 tree_map_only = _find("torch.utils._pytree:tree_map_only", _map_only)
 
 

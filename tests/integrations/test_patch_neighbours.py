@@ -224,12 +224,12 @@ def test_shifted_labels_may_score_the_padding_too():
     assert_same_step(step(patched, inputs), step(model, inputs))
 
 
-def test_the_report_drops_the_linears_that_peft_has_adapted():
+def test_the_report_drops_the_linears_that_have_a_variant_of_lora():
     peft = pytest.importorskip("peft")
     report = jg.patch(model := build("llama"))
-    adapted = peft.get_peft_model(model, peft.LoraConfig(target_modules="all-linear"))
+    adapted = peft.get_peft_model(model, peft.LoraConfig(target_modules="all-linear", use_dora=True))
     assert "linears" not in report.swapped and {"rope", "glu", "attention"} <= set(report.swapped)
-    assert "Bypassed since:\n  linears" in str(report) and "q_proj: it is no plain nn.Linear" in str(report)
+    assert "Bypassed since:\n  linears" in str(report) and "q_proj: its adapter is a variant" in str(report)
     adapted.merge_and_unload()
     assert len(report.swapped["linears"]) == 4
 

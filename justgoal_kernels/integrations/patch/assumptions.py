@@ -12,8 +12,10 @@ from types import CodeType, FunctionType
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
+from ..._compat import builtin_linear
 from .guards import REPLACED_FORWARD, base_class
 from .probe import Refused
 
@@ -71,6 +73,18 @@ def _package(value: Any) -> str:
 
 def is_library_code(value: Any) -> bool:
     return _package(value) in _LIBRARIES
+
+
+_TORCHS_FORWARD = nn.Linear.forward if is_library_code(nn.Linear.forward) else None
+
+
+def other_than_linear(layer: Any) -> str | None:
+    """Why the layer's forward is not torch's plain product with its weight and bias."""
+    if type(layer) is not nn.Linear:
+        return f"it is no plain nn.Linear, but a {type(layer).__module__}.{type(layer).__name__}"
+    if nn.Linear.forward is not _TORCHS_FORWARD:
+        return REPLACED_FORWARD
+    return None if F.linear is builtin_linear else "another library has replaced linear"
 
 
 def has_foreign_decorator(function: Any) -> bool:

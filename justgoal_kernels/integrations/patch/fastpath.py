@@ -81,6 +81,9 @@ class SitePath(NamedTuple):
     unmatched: Callable[[Any, Known, set[str]], str | None] = lambda module, known, running: None
     also: tuple[str, ...] = ()  # other parts that it is skipped with
     finish: Callable[[Any], Any] | None = None  # for the forward's result, outside any compiled graph
+    # For a path that waits for something, such as adapters: the ops that it has to report now, each with any reason.
+    status: Callable[[Any], Iterable[tuple[str, str | None]]] = lambda module: ()
+    incidental: bool = False  # while it has no status, it is no reason to patch a module
 
 
 def children(module: nn.Module, forward: FunctionType) -> dict[str, nn.Module]:

@@ -9,6 +9,7 @@ from typing import Any
 
 from torch import nn
 
+from .. import peft
 from . import fastpaths, subclass
 from .fastpath import Callee, Known, ModulePath, SitePath
 from .guards import Guard
@@ -40,6 +41,7 @@ def paths(skip: tuple[str, ...]) -> list[Any]:
 
         with contextlib.suppress(ImportError):  # an old version, whose attention and loss the report then lists
             found += transformers.paths()
+    found += peft.paths()
     return [path for path in found if not {path.part, *getattr(path, "also", ())} & set(skip)]
 
 
@@ -87,7 +89,8 @@ def _site_plan(module: nn.Module, chosen: list[SitePath], skip: tuple[str, ...],
             reason = None if running.issuperset(path.ops) else reasons.get(path)
             if reason := reason or path.unmatched(module, known, running):
                 left.append((path.part, reason))
-    return SitePlan(skip, rewritten, list(guards.values()), needs) if best.fused else None
+    wanted = any(not path.incidental or any(path.status(module)) for path in best.fused)
+    return SitePlan(skip, rewritten, list(guards.values()), needs) if wanted else None
 
 
 def _expected(module: nn.Module) -> Iterator[tuple[str, str]]:
@@ -104,7 +107,10 @@ def install(module: nn.Module, skip: tuple[str, ...]) -> Left:
         return [(part, "it is scripted") for part, _ in _expected(module) if part not in skip]
     left, chosen = Left(), paths(skip)
     plan = _module_plan(module, [path for path in chosen if isinstance(path, ModulePath)], skip, left)
-    plan = plan or _site_plan(module, [path for path in chosen if isinstance(path, SitePath)], skip, left)
+    site_paths = [path for path in chosen if isinstance(path, SitePath)]
+    plan = plan or _site_plan(module, site_paths, skip, left)
+    if plan is None:
+        left += [(path.part, reason) for path in site_paths for _, reason in path.status(module) if reason]
     parts = [] if plan is None else [status.part for status in plan.status(module)]
     if plan is not None and (reason := subclass.obstacle(module)):
         left += [(part, reason) for part in parts]

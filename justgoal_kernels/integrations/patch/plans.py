@@ -16,6 +16,7 @@ class Status(NamedTuple):
 
 class Plan:
     finish: Any = None
+    tree: Any = None  # of the original forward, if the plan edits it
 
     def __init__(self, original: Any, skip: tuple[str, ...]) -> None:
         self.original, self.skip = original, skip
@@ -70,7 +71,7 @@ class SitePlan(Plan):
     ) -> None:
         super().__init__(rewriter.original, skip)
         self._rewriter, self._guards, self._needs = rewriter, guards, needs
-        self.paths = rewriter.best.fused
+        self.paths, self.tree = rewriter.best.fused, rewriter.tree
         self.finish = next((path.finish for path in self.paths if path.finish), None)
 
     def choose(self, module: Any) -> Any:
@@ -83,4 +84,5 @@ class SitePlan(Plan):
             reason = all_of(*self._needs[path], *self._guards)(module)
             for op in (op for op in path.ops if op not in found):
                 found[op] = Status(op if op in path.also else path.part, op, reason)
-        return list(found.values())
+        waiting = [Status(path.part, *each) for path in self._needs for each in path.status(module)]
+        return [*found.values(), *dict.fromkeys(waiting)]

@@ -25,8 +25,8 @@ class Variant(NamedTuple):
 class Rewriter:
     def __init__(self, original: Any, paths: tuple[SitePath, ...], callees: tuple[Callee, ...]) -> None:
         self.original, self.paths, self.callees = original, paths, callees
-        self._tree = source.read(original)
-        if syntax.parameters(self._tree)[:1] != ["self"]:
+        self.tree = source.read(original)
+        if syntax.parameters(self.tree)[:1] != ["self"]:
             raise Refused("the first argument of its forward is not called self")
         self._variants: dict[tuple[bool, ...], Variant] = {}
         self.best = self.variant((True,) * len(callees))
@@ -53,8 +53,8 @@ class Rewriter:
             pure={callee.spelling for callee in known.callees if callee.pure},
             linear={callee.spelling for callee in self.callees if callee.kind == "linear"},
         )
-        expected = functools.cache(lambda: behaviour(self._tree))
-        tree, fused, rejected = self._tree, [], []
+        expected = functools.cache(lambda: behaviour(self.tree))
+        tree, fused, rejected = self.tree, [], []
         for path in self.paths:
             before, reasons = tree, list[str]()
             while edit := next(itertools.islice(path.sites(tree, known), len(reasons), None), None):

@@ -17,8 +17,8 @@ from ...ops.losses.linear import linear_cross_entropy
 from ...runtime.dispatch.memo import PLAIN
 from ...runtime.dispatch.routing import transforming
 from ..patch import assumptions, probe, syntax
+from ..patch.assumptions import other_than_linear
 from ..patch.fastpath import Callee, Guarded, Known, SitePath, child_guard, children, note
-from ..patch.fastpaths.linears import other_than_linear
 from ..patch.logits import Projection, logits_of, loss_through_logits
 from ..patch.probe import Refused, noise
 from . import versions

@@ -14,14 +14,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ...._compat import any_autocast, bare_apply, builtin_linear
+from ...._compat import any_autocast, bare_apply
 from ....runtime.dispatch.memo import PLAIN
-from .. import assumptions, recompute, syntax
+from ...peft import layers as adapted
+from .. import recompute, syntax
 from ..fastpath import Callee, Guarded, Known, SitePath, child_guard, children, note
-from ..guards import REPLACED_FORWARD, is_plain_training
+from ..guards import is_plain_training
 
 _PLAIN_OR_NONE = {*PLAIN, type(None)}
-_TORCHS_FORWARD = nn.Linear.forward if assumptions.is_library_code(nn.Linear.forward) else None
 
 
 def accumulated(total: Tensor, a: Tensor, b: Tensor) -> Tensor:
@@ -65,20 +65,11 @@ class _Linears(torch.autograd.Function):
 _apply = bare_apply(_Linears)
 
 
-def other_than_linear(layer: Any) -> str | None:
-    """Why the layer's forward is not torch's plain product with its weight and bias."""
-    if type(layer) is not nn.Linear:
-        return f"it is no plain nn.Linear, but a {type(layer).__module__}.{type(layer).__name__}"
-    if nn.Linear.forward is not _TORCHS_FORWARD:
-        return REPLACED_FORWARD
-    return None if F.linear is builtin_linear else "another library has replaced linear"
-
-
 def linear_layers(module: nn.Module, forward: FunctionType) -> Guarded:
-    """Adapted and quantised layers too, whose guards pass once they are merged into plain ones."""
+    """Of any class, since a layer may be adapted or merged later. The guards pass those that `linears` takes."""
     for name, child in children(module, forward).items():
         if hasattr(child, "in_features") and hasattr(child, "out_features"):
-            yield Callee(f"self.{name}", "linear"), child_guard(name, other_than_linear)
+            yield Callee(f"self.{name}", "linear"), child_guard(name, adapted.obstacle)
 
 
 def _casts(x: Tensor, parameters: Sequence[Any]) -> bool:
@@ -104,16 +95,29 @@ def plain_parameters(owner: Any, x: Tensor, layers: Sequence[Any]) -> list[Any] 
     return parameters if reason is None and x.is_floating_point() and x.numel() > 0 else None
 
 
+def are_plain(layers: Sequence[Any]) -> bool:
+    """Whether none is adapted or quantised."""
+    return all([type(layer) is nn.Linear for layer in layers])
+
+
 def linears(owner: Any, x: Any, *layers: Any, heads: Any = None, untouched: Any = False) -> Sequence[Any]:
     """`layer(x)` for each layer, or with a shape in `heads`, `layer(x).view(heads).transpose(1, 2)`.
 
     If no other code has had x since it was made, it is `untouched`, and may be recomputed.
     """
-    if is_plain_training(x):
+    if not are_plain(layers):
+        if (results := adapted.projected(owner, x, layers, heads)) is not None:
+            return results
+    elif is_plain_training(x):
         source = recompute.source(x) if untouched else None
         if (source or len(layers) > 1) and (parameters := plain_parameters(owner, x, layers)):
             return _apply(source, heads, x, *parameters)
     return [layer(x) if heads is None else layer(x).view(heads).transpose(1, 2) for layer in layers]
+
+
+def lone(owner: Any, x: Any, layer: Any) -> Any:
+    """`layer(x)`."""
+    return layer(x) if type(layer) is nn.Linear else linears(owner, x, layer)[0]
 
 
 def _heads_shape(places: list[tuple[Any, Any]]) -> str | None:

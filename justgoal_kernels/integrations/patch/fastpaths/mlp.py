@@ -18,7 +18,7 @@ from .. import recompute, syntax
 from ..fastpath import Guarded, Known, SitePath
 from ..guards import is_plain_training
 from .activations import activations, gated
-from .linears import accumulated, linear_layers, linears, plain_parameters
+from .linears import accumulated, are_plain, linear_layers, linears, plain_parameters
 
 _GLU, _WHOLE = DISPATCHERS["glu"], DISPATCHERS[gated_mlp.__name__]
 
@@ -94,6 +94,7 @@ def mlp(owner: Any, x: Any, gate: Any, up: Any, down: Any, kind: int, activation
     if (
         is_plain_training(x)
         and not saved_tensors_hooks(True)
+        and are_plain((gate, up, down))
         and (weights := _trained_weights(owner, x, (gate, up, down)))
     ):
         if _GLU.has_kernel((x, x), (kind,), state.strict):  # for this dtype and device

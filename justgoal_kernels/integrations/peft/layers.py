@@ -1,0 +1,180 @@
+"""Runs linear layers that have PEFT's LoRA adapters, or bitsandbytes' 4-bit weights, in one node of ops/lora."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from ..._compat import any_autocast
+from ...ops.common import KERNEL_DTYPES
+from ...ops.lora.node import is_eager, project
+from ...ops.lora.operands import Adapter, Projection, reference, with_dropout, would_underflow
+from ...runtime.dispatch.memo import PLAIN
+from ..patch import probe
+from ..patch.assumptions import is_library_code, other_than_linear
+from ..patch.fastpath import note
+from ..patch.guards import REPLACED_FORWARD, call_obstacle, parameter
+from ..patch.probe import Refused, noise
+from . import versions
+from .recognise import code_obstacle
+from .versions import Parts
+
+OP = "lora_linear"
+
+
+def _adapter(layer: Any, parts: Parts, x: Tensor) -> Adapter:
+    adapter = Adapter(parameter(parts.a, "weight"), parameter(parts.b, "weight"), parts.scale)
+    if type(parts.dropout) is nn.Identity or not parts.dropout.training:
+        return adapter
+    return with_dropout(adapter, x, parts.dropout.p, versions.dropout_dtype(layer, x, adapter.a))
+
+
+def _confirm(cls: type) -> None:
+    """With two of three adapters active, dropout on one of them, and then disabled and merged."""
+
+    def linear(inputs: int, outputs: int, bias: bool = False) -> nn.Linear:
+        return nn.Linear(inputs, outputs, bias, dtype=torch.float64)
+
+    def seeded(function: Any, x: Tensor) -> Tensor:
+        torch.default_generator.manual_seed(1)
+        return function(x)
+
+    def ours(layer: Any, x: Tensor) -> Tensor:
+        adapters = [_adapter(layer, parts, x) for parts in versions.active_adapters(layer)]
+        return reference(x, Projection(base.weight, base.bias, adapters))
+
+    base, settings = linear(6, 5, True), {"first": (nn.Identity(), 0.7), "second": (nn.Dropout(0.4), 3.0)}
+    adapters = [Parts(name, linear(6, 2), linear(2, 5), *each) for name, each in settings.items()]
+    adapters.append(Parts("idle", linear(6, 2), linear(2, 5), nn.Identity(), 1.0))
+    for state in versions.PROBED_STATES:
+        layer = versions.assemble(cls, base, adapters, ["first", "absent", "second"], **state)
+        mine, theirs = (functools.partial(seeded, each) for each in (functools.partial(ours, layer), layer.forward))
+        if found := probe.difference(mine, theirs, [noise(2, 3, 6)], layer.parameters()):
+            raise Refused(f"a probe found other {found} than those of LoRA")
+
+
+def _dropout_obstacle(dropout: Any) -> str | None:
+    cls = type(dropout)
+    if cls is not nn.Identity and (cls is not nn.Dropout or dropout.inplace):
+        return "it is no plain nn.Dropout"
+    if not is_library_code(cls.forward):
+        return REPLACED_FORWARD
+    return None if cls is nn.Identity or is_library_code(F.dropout) else "another library has replaced dropout"
+
+
+def adapter_obstacle(layer: Any, parts: Parts) -> str | None:
+    """Why the adapter is more than `scale * B(A(dropout(x)))`."""
+    if variant := versions.variant(layer, parts.name):
+        return f"its adapter is a variant of LoRA, {variant}"
+    for role, factor in (("lora_A", parts.a), ("lora_B", parts.b)):
+        if reason := call_obstacle(factor) or other_than_linear(factor):
+            return f"{role}: {reason}"
+        if parameter(factor, "bias") is not None:
+            return f"{role}: it has a bias"
+    if reason := call_obstacle(parts.dropout) or _dropout_obstacle(parts.dropout):
+        return f"lora_dropout: {reason}"
+    return None if type(parts.scale) in (float, int) else "its scaling is no plain number"
+
+
+def _base_obstacle(layer: Any) -> str | None:
+    if type(layer) is nn.Linear or versions.key(layer) not in versions.FOUR_BIT_LINEARS:
+        return other_than_linear(layer)
+    return code_obstacle(layer) or versions.four_bit_obstacle(layer)
+
+
+def obstacle(layer: Any) -> str | None:
+    """Why the layer's forward is not a plain or 4-bit product, perhaps with plain LoRA adapters.
+
+    A compiler is given the other libraries' own code, whose elementwise steps it fuses.
+    """
+    if type(layer) is nn.Linear or torch.compiler.is_compiling():
+        return other_than_linear(layer)
+    if versions.key(layer) not in versions.LORA_LINEARS:
+        return _base_obstacle(layer)
+    base = versions.base_layer(layer)
+    if reason := call_obstacle(base) or _base_obstacle(base):
+        return f"base_layer: {reason}"
+    if reason := code_obstacle(layer, _confirm):
+        return reason
+    for parts in versions.active_adapters(layer):
+        if reason := adapter_obstacle(layer, parts):
+            return reason
+    return None
+
+
+def _dtypes(x: Tensor, base: Any, autocast: torch.dtype | None) -> tuple[torch.dtype, torch.dtype]:
+    """Those in which the layer multiplies, and returns its result. Raises `Refused`."""
+    weight, bias = parameter(base, "weight"), parameter(base, "bias")
+    plain = type(base) is nn.Linear
+    if not (type(weight) in PLAIN if plain else versions.is_packed(weight)) or type(bias) not in (*PLAIN, type(None)):
+        raise Refused("a weight is a tensor subclass")
+    if not plain:
+        own = versions.compute_dtype(base, x)
+        if x.dtype not in (autocast or x.dtype, torch.float32) or own not in KERNEL_DTYPES:
+            raise Refused(f"its input is {x.dtype}, and it computes in {autocast or own}")
+        return autocast or own, x.dtype
+    given = {x.dtype, weight.dtype, x.dtype if bias is None else bias.dtype}
+    if not (given.issubset(KERNEL_DTYPES) if autocast else len(given) == 1 and x.is_floating_point()):
+        raise Refused("its input and its weight differ in dtype")
+    if not weight.numel() or weight.shape[1:] != x.shape[-1:]:
+        raise Refused("its weight is empty, or does not fit its input")
+    return autocast or x.dtype, autocast or x.dtype
+
+
+def _require_factors(parts: Parts, x: Tensor, dtype: torch.dtype, autocast: torch.dtype | None) -> None:
+    a, b = parameter(parts.a, "weight"), parameter(parts.b, "weight")
+    if type(a) not in PLAIN or type(b) not in PLAIN:
+        raise Refused("an adapter's weight is a tensor subclass")
+    if a.dtype != b.dtype or (a.dtype != dtype and a.dtype not in KERNEL_DTYPES) or a.device != x.device:
+        raise Refused("an adapter's weights differ in dtype or device")
+    if not autocast and would_underflow(dtype, a.dtype):
+        raise Refused("without autocast, its adapters would underflow in float16")
+
+
+def _cast(tensor: Any, dtype: torch.dtype) -> Any:
+    return tensor if tensor is None or tensor.dtype == dtype else tensor.to(dtype)
+
+
+def _projected(x: Tensor, layers: Sequence[Any], heads: Any) -> Sequence[Tensor] | None:
+    """Nothing is computed or drawn before the last `Refused`."""
+    casts = any_autocast() and torch.is_autocast_enabled(x.device.type)
+    autocast, found, dtypes = torch.get_autocast_dtype(x.device.type) if casts else None, [], set()
+    for layer in layers:
+        if versions.is_adapted(layer):
+            versions.settle(layer)
+            base, active = versions.base_layer(layer), versions.active_adapters(layer)
+        else:
+            base, active = layer, []
+        if type(base) is not nn.Linear and x.numel() <= versions.FEW_ROWS * x.shape[-1]:
+            return None
+        dtypes.add(pair := _dtypes(x, base, autocast))
+        for parts in active:
+            _require_factors(parts, x, pair[0], autocast)
+        found.append((layer, base, active))
+    if len(dtypes) > 1:
+        raise Refused("its layers differ in dtype")
+    (dtype, result_dtype), projections = dtypes.pop(), []
+    for layer, base, active in found:
+        plain = type(base) is nn.Linear
+        weight = _cast(parameter(base, "weight"), dtype) if plain else versions.quantised_weight(base, dtype)
+        adapters = [_adapter(layer, parts, x) for parts in active]
+        projections.append(Projection(weight, _cast(parameter(base, "bias"), dtype), adapters))
+    return [_cast(result, result_dtype) for result in project(_cast(x, dtype), projections, heads)]
+
+
+def projected(owner: Any, x: Any, layers: Sequence[Any], heads: Any) -> Sequence[Tensor] | None:
+    """As `linears`, for layers that have no `obstacle`. None if the layers must run themselves."""
+    if not is_eager() or type(x) is not Tensor or x.layout is not torch.strided:
+        return None
+    if x.is_nested or x.is_meta or not x.ndim or not x.numel():
+        return None
+    try:
+        results = _projected(x, layers, heads)
+    except Refused as refusal:
+        note(owner, OP, str(refusal))
+        return None
+    note(owner, OP, None)
+    return results

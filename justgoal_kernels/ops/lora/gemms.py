@@ -1,0 +1,146 @@
+"""The arithmetic of adapted projections of one input, on matrices. Kernels could stand for these three functions.
+
+No pass over a wide tensor is elementwise, but for dropout's. Scales are the GEMMs' alpha. The low-rank GEMM writes a
+result, and the base GEMM accumulates onto it.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..._compat import foreach_copy
+from .operands import Quantised, dense
+
+
+class Stack(NamedTuple):
+    """Adapters with one scale and one dropout mask. Their A matrices are concatenated, so that x is read once."""
+
+    owners: Sequence[int]  # the projection of each
+    a: Sequence[Tensor]
+    b: Sequence[Tensor]
+    scale: float
+    keep: Tensor | None
+
+    def split(self, tensor: Tensor, axis: int) -> Sequence[Tensor]:
+        """Each adapter's part of an axis of ranks."""
+        return [tensor] if len(self.a) == 1 else tensor.split_with_sizes([a.shape[0] for a in self.a], axis)
+
+    def kept(self, x: Tensor) -> Tensor:
+        return x if self.keep is None else x * self.keep
+
+    def factors(self, dtype: torch.dtype) -> tuple[Tensor, Sequence[Tensor]]:
+        """The concatenated A, and each B. Outside a second derivative, one launch casts them all."""
+        if self.a[0].dtype == dtype or torch.is_grad_enabled():
+            stacked = self.a[0] if len(self.a) == 1 else torch.cat(list(self.a))
+            return stacked.to(dtype), [b.to(dtype) for b in self.b]
+        stacked = self.a[0].new_empty((sum([a.shape[0] for a in self.a]), self.a[0].shape[1]), dtype=dtype)
+        casts = [torch.empty_like(b, dtype=dtype) for b in self.b]
+        foreach_copy([*self.split(stacked, 0), *casts], [*self.a, *self.b])
+        return stacked, casts
+
+
+class _Sum:
+    """A sum of GEMMs, in a tensor that the first of them overwrites."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self.tensor, self.started = tensor, False
+
+    def add(self, left: Tensor, right: Tensor, bias: Tensor | None = None) -> None:
+        if self.started or bias is None:
+            self.tensor.addmm_(left, right, beta=int(self.started))
+        else:
+            torch.addmm(bias, left, right, out=self.tensor)
+        self.started = True
+
+    def add_masked(self, left: Tensor, right: Tensor, keep: Tensor) -> None:
+        if self.started:
+            self.tensor.addcmul_(left.mm(right), keep)
+        else:
+            self.add(left, right)
+            self.tensor.mul_(keep)
+
+
+def down(x: Tensor, stack: Stack) -> tuple[Tensor, Sequence[Tensor]]:
+    """The scaled hidden values [tokens, ranks], and each B in their dtype."""
+    a, b = stack.factors(x.dtype)
+    return x.new_empty((x.shape[0], a.shape[0])).addmm_(stack.kept(x), a.t(), beta=0, alpha=stack.scale), b
+
+
+def up(
+    outputs: Sequence[Tensor],
+    x: Tensor,
+    weights: Sequence[Tensor | Quantised],
+    biases: Sequence[Tensor | None],
+    stacks: Sequence[Stack],
+    downs: Sequence[tuple[Tensor, Sequence[Tensor]]],
+) -> None:
+    """Fills the outputs."""
+    sums = [_Sum(output) for output in outputs]
+    for stack, (hidden, factors) in zip(stacks, downs, strict=True):
+        for owner, part, b in zip(stack.owners, stack.split(hidden, 1), factors, strict=True):
+            sums[owner].add(part, b.t(), biases[owner])
+    for total, weight, bias in zip(sums, weights, biases, strict=True):
+        total.add(x, dense(weight).t(), bias)
+
+
+def _factor_gradient(left: Tensor, right: Tensor, dtype: torch.dtype) -> Tensor:
+    """`left.T @ right`. cuBLAS can write its float32 accumulator out as it is."""
+    if dtype == torch.float32 and left.itemsize == 2 and left.is_cuda and not torch.is_grad_enabled():
+        return torch.mm(left.t(), right, out_dtype=dtype)
+    return left.t().mm(right).to(dtype)
+
+
+def _adapter_gradients(
+    stack: Stack, x: Any, hidden: Any, grads: Sequence[Any], grad_hidden: Tensor | None, for_x: _Sum | None
+) -> list[Tensor | None]:
+    """Of each A and then each B. `grads` has one for each adapter, and None where its projection went unused."""
+    given, count = [grad for grad in (*grads, grad_hidden) if grad is not None], len(grads)
+    found: list[Tensor | None] = [None] * (2 * count)
+    if given and hidden is not None:
+        for index, (grad, part, b) in enumerate(zip(grads, stack.split(hidden, 1), stack.b, strict=True)):
+            if grad is not None and b.requires_grad:
+                found[count + index] = _factor_gradient(grad, part, b.dtype)
+    trains_a = any([a.requires_grad for a in stack.a])
+    if not given or (for_x is None and not trains_a):
+        return found
+    stacked, factors = stack.factors(given[0].dtype)
+    allocate = stacked.new_zeros if any([grad is None for grad in grads]) else stacked.new_empty
+    for_hidden, start = allocate((given[0].shape[0], stacked.shape[0])), 0
+    for grad, b in zip(grads, factors, strict=True):
+        if grad is not None:
+            for_hidden.narrow(1, start, b.shape[1]).addmm_(grad, b, beta=0, alpha=stack.scale)
+        start += b.shape[1]
+    if grad_hidden is not None:
+        for_hidden = for_hidden + stack.scale * grad_hidden
+    if trains_a:
+        parts = stack.split(_factor_gradient(for_hidden, stack.kept(x), stack.a[0].dtype), 0)
+        found[:count] = [None if g is None and grad_hidden is None else p for g, p in zip(grads, parts, strict=True)]
+    if for_x is not None and stack.keep is None:
+        for_x.add(for_hidden, stacked)
+    elif for_x is not None and stack.keep is not None:
+        for_x.add_masked(for_hidden, stacked, stack.keep)
+    return found
+
+
+def backward(
+    grad_x: Tensor | None,
+    x: Tensor | None,
+    weights: Sequence[Any],
+    stacks: Sequence[Stack],
+    hiddens: Sequence[Tensor | None],
+    grads: Sequence[Tensor | None],
+    grad_hiddens: Sequence[Tensor | None],
+) -> list[Tensor | None]:
+    """Fills `grad_x`, and returns the adapters' gradients, stack by stack. It is itself differentiable.
+
+    Only a second derivative gives gradients to the hidden values.
+    """
+    for_x, found = None if grad_x is None else _Sum(grad_x), []
+    for stack, hidden, grad_hidden in zip(stacks, hiddens, grad_hiddens, strict=True):
+        found += _adapter_gradients(stack, x, hidden, [grads[owner] for owner in stack.owners], grad_hidden, for_x)
+    for grad, weight in zip(grads, weights, strict=True):
+        if for_x is not None and grad is not None:
+            for_x.add(grad, dense(weight))
+    return found

@@ -1,0 +1,197 @@
+"""`lora_linear`: its values, what it launches and what it keeps."""
+
+import functools
+import itertools
+
+import pytest
+import torch
+import torch.nn.functional as F
+from counting import Launches, kept_bytes
+from support import DEVICE, HALF, assert_near, assert_same_function, leaf, weight
+from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
+
+import justgoal_kernels as jg
+from justgoal_kernels.ops.lora.node import project
+from justgoal_kernels.ops.lora.operands import Adapter, Projection
+
+WHERE = DEVICE or "cpu"
+
+
+def operands(rank=8, dtype=torch.bfloat16, adapters=torch.float32, leading=(3, 11), depth=40, width=56):
+    """x, a frozen weight, A and B."""
+    x, frozen = leaf(*leading, depth, dtype=dtype, device=WHERE), weight(width, depth, dtype=dtype, device=WHERE)
+    factors = (weight(*shape, dtype=adapters, device=WHERE) for shape in ((rank, depth), (width, rank)))
+    return x, frozen.detach(), *factors
+
+
+def small():
+    return operands(2, torch.float64, torch.float64, (2, 2), 3, 4)
+
+
+def ours(x, w, a, b, bias=None):
+    return jg.lora_linear(x, w, a, b, scale=0.7, bias=bias)
+
+
+def naive(x, w, a, b, bias=None):
+    return F.linear(x, w + 0.7 * b @ a, bias)
+
+
+@pytest.mark.parametrize("rank", [1, 4, 13, 16, 256])
+@pytest.mark.parametrize(("dtype", "adapters"), [(torch.bfloat16, torch.float32), (HALF, HALF), (torch.float32,) * 2])
+def test_values_and_gradients(rank, dtype, adapters):
+    assert_same_function(ours, naive, *operands(rank, dtype, adapters), leaf(56, dtype=dtype, device=WHERE), ulps=2)
+
+
+@pytest.mark.parametrize("needs", list(itertools.product([False, True], repeat=5))[1:])
+def test_any_operands_may_be_frozen_and_have_second_derivatives(needs):
+    inputs = [*small(), leaf(4, dtype=torch.float64, device=WHERE)]
+    inputs = [tensor.detach().requires_grad_(need) for tensor, need in zip(inputs, needs, strict=True)]
+    assert torch.autograd.gradcheck(ours, inputs, fast_mode=True, check_forward_ad=True)
+    assert torch.autograd.gradgradcheck(ours, inputs, fast_mode=True)
+
+
+def test_several_projections_with_stacked_masked_and_missing_adapters():
+    x, w, a, b = small()
+    keep = torch.rand_like(x) < 0.6
+    factors = [torch.randn_like(each).requires_grad_() for each in (a, b) * 4]
+
+    def run(x, *f):
+        first = [Adapter(*f[:2], 0.5), Adapter(*f[2:4], 2.0, keep)]
+        adapters = (first, [], [Adapter(*f[4:6], 0.5)], [Adapter(*f[6:], 3.0, ~keep)])
+        return project(x, [Projection(w, None, each) for each in adapters], (2, 2, 2, 2))
+
+    masked = F.linear(x, w + 0.5 * factors[1] @ factors[0]) + 2 * F.linear(x * keep, factors[3] @ factors[2])
+    torch.testing.assert_close(run(x, *factors)[0], masked.view(2, 2, 2, 2).transpose(1, 2))
+    assert torch.autograd.gradcheck(run, [x, *factors])
+    assert torch.autograd.gradgradcheck(run, [x, *factors], fast_mode=True)
+    unused = torch.autograd.grad(run(x, *factors)[2].sum(), factors, allow_unused=True)
+    assert [grad is not None for grad in unused] == [False] * 4 + [True] * 2 + [False] * 2
+
+
+@pytest.mark.parametrize("leading", [(), (0,), (2, 0), (1,)])
+def test_any_leading_axes(leading):
+    assert_same_function(ours, naive, *operands(leading=leading), ulps=2)
+
+
+def test_strided_operands_an_expanded_gradient_and_a_result_changed_in_place():
+    def strided(function, x, w, a, b):
+        result = function(x.transpose(0, 1)[..., 1:], w[:, 1:], a.T.contiguous().T[:, 1:], b.T.contiguous().T)
+        return result.mul_(2).sum().expand(3)
+
+    inputs = operands(dtype=torch.float32)
+    assert_same_function(functools.partial(strided, ours), functools.partial(strided, naive), *inputs, ulps=50)
+
+
+def test_nothing_is_read_from_unwritten_memory():
+    torch.use_deterministic_algorithms(True, warn_only=True)  # which fills it with NaN
+    try:
+        assert_same_function(ours, naive, *operands(), ulps=2)
+    finally:
+        torch.use_deterministic_algorithms(False)
+
+
+def test_autocast_decides_the_dtype_in_the_forward_alone():
+    inputs = operands(dtype=torch.float32)
+    with torch.autocast(WHERE, torch.bfloat16):
+        result = ours(*inputs)
+    assert result.dtype == torch.bfloat16
+    assert_near(result, naive(*inputs), 2)
+    loss, truth = ours(*inputs).sum(), torch.autograd.grad(naive(*inputs).sum(), inputs[2])
+    with torch.autocast(WHERE, torch.bfloat16):
+        torch.testing.assert_close(torch.autograd.grad(loss, inputs[2]), truth, rtol=1e-4, atol=1e-4)
+
+
+def test_small_float32_adapters_do_not_underflow_beside_float16():
+    x, w, a, b = operands(dtype=torch.float16)
+    (found,) = torch.autograd.grad(ours(x, w, a, 1e-9 * b).sum(), a)
+    assert_near(found, torch.autograd.grad(naive(x.float(), w.float(), a, 1e-9 * b).sum(), a)[0], dtype=torch.float16)
+
+
+def _saving_gemms(context, op, *args, **kwargs):
+    saved = op in (torch.ops.aten.mm.default, torch.ops.aten.addmm.default)
+    return CheckpointPolicy.MUST_SAVE if saved else CheckpointPolicy.PREFER_RECOMPUTE
+
+
+_SELECTIVE = functools.partial(create_selective_checkpoint_contexts, _saving_gemms)
+
+
+@pytest.mark.parametrize("p", [0.3, 1.0])
+@pytest.mark.parametrize("options", [None, {"use_reentrant": True}, {}, {"context_fn": _SELECTIVE}])
+def test_dropout_is_torchs_and_repeats_under_checkpointing(p, options):
+    x, w, a, b = operands(dtype=torch.float32)
+
+    def step(function):
+        torch.manual_seed(1)
+        x.grad = a.grad = b.grad = None
+        result = function(x) if options is None else checkpoint(function, x, **{"use_reentrant": False} | options)
+        result.sin().sum().backward()
+        return result, x.grad, a.grad, b.grad
+
+    expected = step(lambda x: F.linear(x, w) + 2 * F.dropout(x, p) @ a.T @ b.T)
+    found = step(lambda x: jg.lora_linear(x, w, a, b, scale=2, dropout_p=p))
+    torch.testing.assert_close(found, expected, rtol=1e-3, atol=1e-3)
+
+
+def test_only_gemms_touch_wide_tensors_and_only_x_and_the_hidden_values_are_kept():
+    x, w, a, b = operands(leading=(100,))
+    grad = torch.ones(100, 56, dtype=x.dtype, device=WHERE)
+    with Launches() as launches:
+        torch.autograd.grad(ours(x, w, a, b), (x, a, b), grad)
+    assert [each.is_gemm for each in launches.seen if max(each.sizes) >= w.numel()] == [True] * 8
+    assert len(launches.seen) == (10 if WHERE == "cuda" else 12)
+    assert kept_bytes(lambda: ours(x, w, a, b), (w, a, b)) == x.nbytes + 100 * 8 * 2
+    assert kept_bytes(lambda: ours(x, w, a.detach(), b), (w, a, b)) == 100 * 8 * 2
+
+
+def test_a_recomputation_stops_before_the_wide_gemms():
+    x, w, a, b = operands()
+    loss = checkpoint(ours, x, w, a, b, use_reentrant=False).sum()
+    with Launches() as launches:
+        loss.backward()
+    assert sum(each.is_gemm for each in launches.seen) == 1 + 5
+
+
+@pytest.mark.slow
+def test_it_compiles_to_one_graph_and_runs_under_vmap_and_inference_mode():
+    inputs = operands()
+    assert_same_function(torch.compile(ours, fullgraph=True, backend="aot_eager"), naive, *inputs, ulps=2)
+    assert_near(torch.vmap(ours, (0, None, None, None))(*inputs), ours(*inputs).double(), 2)
+    with torch.inference_mode():
+        found = ours(*inputs)
+    assert torch.equal(found, ours(*inputs))
+
+
+def _freed(tensor):
+    (copy := tensor.clone()).untyped_storage().resize_(0)
+    return copy
+
+
+@pytest.mark.parametrize(
+    ("name", "spoil", "error", "words"),
+    [
+        ("input", lambda x: x.long(), TypeError, "input must be a floating-point"),
+        ("input", lambda x: x.sum(), ValueError, "at least one axis"),
+        ("weight", lambda w: w.T, ValueError, r"weight must be \[N, K\] with K = 40"),
+        ("weight", _freed, RuntimeError, "weight.*has been freed"),
+        ("lora_a", lambda a: None, TypeError, "lora_a must be a tensor"),
+        ("lora_a", lambda a: a.to("meta"), ValueError, "lora_a is on meta"),
+        ("lora_b", lambda b: b.T, ValueError, r"lora_b must be \[N, R\]"),
+        ("lora_b", lambda b: b.double(), TypeError, "lora_a's dtype"),
+        ("bias", lambda _: torch.ones(3, device=WHERE), ValueError, r"bias must be \[N\]"),
+        ("scale", lambda _: "2", TypeError, "scale must be a number"),
+        ("scale", lambda _: torch.ones((), requires_grad=True), TypeError, "scale gets no gradient"),
+        ("dropout_p", lambda _: 1.5, ValueError, "dropout_p must be between"),
+    ],
+)
+def test_bad_input_is_named(name, spoil, error, words):
+    arguments = dict(zip(("input", "weight", "lora_a", "lora_b"), operands(), strict=True))
+    with pytest.raises(error, match=words):
+        jg.lora_linear(**arguments | {name: spoil(arguments.get(name))})
+
+
+def test_a_weight_that_is_freed_before_the_backward_is_not_read():
+    x, w, a, b = operands()
+    loss = ours(x, w := w.clone(), a, b).sum()
+    w.untyped_storage().resize_(0)
+    with pytest.raises(RuntimeError, match="has been freed"):
+        loss.backward()
