@@ -195,10 +195,29 @@ def test_they_are_those_of_the_forward_whatever_changes_afterwards(pair, change)
     torch.testing.assert_close(output.logits, model(**batch()).logits, rtol=1e-4, atol=1e-4)
 
 
-def test_they_are_made_at_once_in_evaluation_and_when_the_head_is_skipped(pair):
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad, torch.inference_mode])
+def test_an_evaluation_makes_them_only_if_they_are_read(pair, mode):
+    with mode():
+        found, expected = (model.eval()(**batch("right")) for model in pair)
+        torch.testing.assert_close(found.loss, expected.loss)
+        found_again = pair[0](**batch())
+        assert is_lazy(found.logits) and is_lazy(found_again.logits)
+        expected_again = pair[1](**batch()).logits
+        torch.testing.assert_close(found_again.logits, expected_again, rtol=1e-4, atol=1e-4)
+    pair[0].lm_head.weight.data.mul_(2)
+    torch.testing.assert_close(found.logits[:, :16], expected.logits[:, :16], rtol=1e-4, atol=1e-4)
+
+
+def test_they_are_made_at_once_where_a_copy_of_the_weight_would_take_more_memory(pair, monkeypatch):
+    monkeypatch.setattr("justgoal_kernels.integrations.transformers.head._LARGE_HEAD_BYTES", 0)
+    assert [is_lazy(pair[0](**batch(length=length)).logits) for length in (7, 8)] == [False, True]
+    assert_same_step(*(step(model, batch(length=7)) for model in pair))
+
+
+def test_they_are_made_at_once_without_labels_and_when_the_head_is_skipped(pair):
     patched = pair[0]
-    assert type(patched.eval()(**batch()).logits) is torch.Tensor
-    jg.patch(patched.train(), skip=["head"])
+    assert type(patched(batch()["input_ids"]).logits) is torch.Tensor
+    jg.patch(patched, skip=["head"])
     assert type(patched(**batch()).logits) is torch.Tensor and "cross_entropy" in ops_of(patched, batch())
 
 

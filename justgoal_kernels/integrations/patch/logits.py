@@ -1,4 +1,4 @@
-"""The logits of a training step, which the fused loss does not need.
+"""The logits of a call with labels, which the fused loss does not need.
 
 To autograd they lie between the head and the loss, as they do in an unpatched model. But neither they nor the loss's
 gradient for them is made unless something reads it. If that gradient reaches the head unread, the fused loss's own
@@ -30,6 +30,7 @@ class Projection:
     bias: Tensor | None
     dtype: torch.dtype
     softcap: float | None = None
+    counted: Any = None  # what the forward knows of the tokens that its loss scores
     logits: Tensor | None = None  # once a loss has been computed from them
 
     @property

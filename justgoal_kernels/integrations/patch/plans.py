@@ -24,6 +24,7 @@ class Plan:
         self._code = self._function.__code__
         self.notes: dict[str, str | None] = {}  # by op: why its latest call ran the model's own code
         self.reached_through: int | None = None  # the id of another library's forward that has called ours
+        self.adopted: Any = None  # what stands for a trainer's forward: it has a `status`, and can `release` a module
 
     def was_made_for(self, forward: Any) -> bool:
         """Reloading a file may give the same function other code."""

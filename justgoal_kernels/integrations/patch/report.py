@@ -32,7 +32,8 @@ class _Patched:
         reason = subclass.detour(module)
         if "forward" in module.__dict__ and id(module.__dict__["forward"]) != plan.reached_through:
             reason = reason or f"{REPLACED_FORWARD}, and has not called ours"
-        return [status._replace(reason=reason or status.reason) for status in plan.status(module)]
+        found = [*plan.status(module), *(plan.adopted.status() if plan.adopted else ())]
+        return [status._replace(reason=reason or status.reason) for status in found]
 
     def entries(self) -> Iterator[Entry]:
         """Those of a module that is gone are the last that were seen."""

@@ -4,6 +4,7 @@ A `forward` set on the instance would stay bound to it in the copies that DataPa
 """
 
 import functools
+import sys
 from types import MethodType
 from typing import Any
 
@@ -36,6 +37,20 @@ def _uncompiled(function: Any, *args: Any) -> Any:
 hide_from_dynamo(_uncompiled.__code__)
 
 
+def _trl(module: nn.Module) -> Any:
+    """Our integration, for a module whose forward TRL may have replaced, or else None."""
+    if "trl" not in sys.modules or "forward" not in module.__dict__:
+        return None
+    from .. import trl
+
+    return trl
+
+
+def _adopt_forward(module: nn.Module) -> None:
+    if PLAN in module.__dict__ and (trl := _trl(module)):
+        trl.adopt(module)
+
+
 @functools.cache
 def _subclass(base: type, original: Any, finish: Any) -> type:
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
@@ -51,6 +66,11 @@ def _subclass(base: type, original: Any, finish: Any) -> type:
 
         return reduced(self, base)
 
+    def set_attribute(self: Any, name: str, value: Any) -> None:
+        base.__setattr__(self, name, value)  # type: ignore[call-arg]
+        if name == "forward":
+            _adopt_forward(self)
+
     ours: Any = finishing_forward if finish else forward
     ours.__code__ = ours.__code__.replace()  # Dynamo keeps only a few graphs for each code object
     if finish:
@@ -58,6 +78,8 @@ def _subclass(base: type, original: Any, finish: Any) -> type:
     ours = functools.wraps(original)(ours)
     # transformers finds a model's settings by these names.
     names = {name: getattr(base, name) for name in ("__module__", "__qualname__", "__doc__")}
+    if hasattr(base, "get_output_embeddings"):  # a whole model, which a trainer may give another forward
+        names["__setattr__"] = set_attribute
     patched = type(base.__name__, (base,), names | {"forward": ours, "__reduce_ex__": reduce, BASE: base, _OURS: ours})
     return patched
 
@@ -77,7 +99,8 @@ def _move(module: Any, cls: Any) -> None:
 def obstacle(module: nn.Module) -> str | None:
     """Why a module cannot be swapped."""
     if "forward" in module.__dict__ and not _bound_forwards(module, type(module).forward):
-        return REPLACED_FORWARD
+        if not ((trl := _trl(module)) and trl.fused_forward(module)):
+            return REPLACED_FORWARD
     return "it has parametrizations" if is_parametrized(module) else None
 
 
@@ -87,11 +110,13 @@ def swap(module: nn.Module, plan: Plan) -> None:
         _move(module, _subclass(cls, plan.original, plan.finish))
     module.__dict__[PLAN] = plan
     plan.reached_through = id(module.__dict__.get("forward"))
+    _adopt_forward(module)
 
 
 def restore(module: nn.Module) -> None:
     """Where FSDP has put a class of its own on top, ours stays under it, and with no plan runs the original."""
-    module.__dict__.pop(PLAN, None)
+    if (plan := module.__dict__.pop(PLAN, None)) is not None and plan.adopted is not None:
+        plan.adopted.release(module)
     if base := vars(type(module)).get(BASE):
         _move(module, base)
 

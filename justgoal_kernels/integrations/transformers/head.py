@@ -8,12 +8,12 @@ from types import FunctionType
 from typing import Any, TypeGuard
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..._compat import CAN_RESTORE_AUTOGRAD, HAS_LAZY_TENSORS
+from ..._compat import CAN_RESTORE_AUTOGRAD, HAS_LAZY_TENSORS, jit_tracing
 from ...ops.losses.cross_entropy import cross_entropy
 from ...ops.losses.linear import linear_cross_entropy
+from ...ops.losses.scored import is_capturing
 from ...runtime.dispatch.memo import PLAIN
 from ...runtime.dispatch.routing import transforming
 from ..patch import assumptions, probe, syntax
@@ -22,13 +22,11 @@ from ..patch.fastpath import Callee, Guarded, Known, SitePath, child_guard, chil
 from ..patch.logits import Projection, logits_of, loss_through_logits
 from ..patch.probe import Refused, noise
 from . import versions
+from .labels import Counted, counting, targets_of
 from .rows import with_rows
 
 _LOSS = "self.loss_function"
-
-
-def _targets(labels: Tensor, shift_labels: Tensor | None, ignore_index: int) -> Tensor:
-    return F.pad(labels[..., 1:], (0, 1), value=ignore_index) if shift_labels is None else shift_labels
+_LARGE_HEAD_BYTES = 2**26
 
 
 def _causal_loss(
@@ -40,7 +38,7 @@ def _causal_loss(
     shift_labels: Tensor | None = None,
     **_: Any,
 ) -> Tensor:
-    target = _targets(labels, shift_labels, ignore_index).reshape(-1)
+    target = targets_of(labels, shift_labels, ignore_index).reshape(-1)
     options: dict[str, Any] = {
         "ignore_index": ignore_index,
         "reduction": "mean" if num_items_in_batch is None else "sum",
@@ -55,8 +53,12 @@ def _causal_loss(
         logits.logits = logits.compute() if logits.logits is None else logits.logits
         loss = loss_of(logits.logits)
     else:
-        operands = logits.hidden.flatten(0, -2), logits.weight, target.to(logits.hidden.device)
-        loss = linear_cross_entropy(*operands, linear_bias=logits.bias, softcap=logits.softcap, **options)
+        hidden, scored, counted = logits.hidden.flatten(0, -2), target.to(logits.hidden.device), logits.counted
+        if counted and counted.is_of(labels if shift_labels is None else shift_labels, ignore_index):
+            if len(hidden) == len(scored):  # or else the op raises
+                hidden, scored = counted.rows.gather(hidden), counted.rows.gather(scored, ignore_index)
+        head: dict[str, Any] = {"linear_bias": logits.bias, "softcap": logits.softcap}
+        loss = linear_cross_entropy(hidden, logits.weight, scored, skip_ignored=False, **head, **options)
         if not torch.compiler.is_compiling():  # a compiled graph is one node, patched or not
             loss = loss_through_logits(logits, loss, loss_of)
     if num_items_in_batch is None:
@@ -112,23 +114,36 @@ def _losses(tree: ast.FunctionDef, known: Known) -> Iterator[syntax.Edit]:
 LOSS = SitePath("loss", ("cross_entropy",), _loss_callee, _losses)
 
 
-def project(owner: Any, head: Any, hidden: Any, labels: Any) -> Any:
-    """`head(hidden)`, put off in a training step."""
-    if not (isinstance(hidden, Tensor) and labels is not None and owner.training and torch.is_grad_enabled()):
+def _projection_obstacle(owner: nn.Module, weight: Tensor, hidden: Tensor) -> str | None:
+    if type(hidden) is not Tensor or type(weight) not in PLAIN or hidden.is_meta or transforming():
+        return "its head's weight or its input is no plain tensor"
+    if torch.compiler.is_compiling():
+        return None
+    if not (owner.training and torch.is_grad_enabled()) and (jit_tracing() or is_capturing(hidden)):
+        return "an evaluation that is traced or captured must hold its logits"
+    # The model's own loss takes about ten bytes for each logit, and logits that are put off keep a copy of the weight.
+    few_tokens = 4 * hidden.shape[:-1].numel() < hidden.shape[-1]
+    if few_tokens and weight.nbytes >= _LARGE_HEAD_BYTES:
+        return "the logits of so few tokens take less memory than a copy of its head's weight"
+    return None
+
+
+def project(owner: Any, head: Any, hidden: Any, labels: Any, counted: Counted | None) -> Any:
+    """`head(hidden)`, put off in a call with labels."""
+    if not isinstance(hidden, Tensor) or labels is None:
         return head(hidden)
-    plain = type(hidden) is Tensor and type(head.weight) in PLAIN and not (hidden.is_meta or transforming())
-    note(owner, "linear_cross_entropy", None if plain else "its head's weight or its input is no plain tensor")
-    if plain and hidden.dtype != torch.float64 and torch.is_autocast_enabled(hidden.device.type):
-        return Projection(hidden, head.weight, head.bias, torch.get_autocast_dtype(hidden.device.type))
-    if plain and head.weight.dtype == hidden.dtype:
-        return Projection(hidden, head.weight, head.bias, hidden.dtype)
-    return head(hidden)
+    note(owner, "linear_cross_entropy", obstacle := _projection_obstacle(owner, head.weight, hidden))
+    autocast = hidden.dtype != torch.float64 and not obstacle and torch.is_autocast_enabled(hidden.device.type)
+    if obstacle or not (autocast or head.weight.dtype == hidden.dtype):
+        return head(hidden)
+    dtype = torch.get_autocast_dtype(hidden.device.type) if autocast else hidden.dtype
+    return Projection(hidden, head.weight, head.bias, dtype, counted=counted)
 
 
 def softcap(logits: Any, cap: Any, tanh: Any) -> Any:
     if isinstance(logits, Projection):
         if logits.softcap is None and isinstance(cap, (int, float)) and cap > 0:
-            return Projection(logits.hidden, logits.weight, logits.bias, logits.dtype, cap)
+            return Projection(logits.hidden, logits.weight, logits.bias, logits.dtype, cap, logits.counted)
         logits = logits.compute()
     return tanh(logits / cap) * cap
 
@@ -196,8 +211,11 @@ def _projections(tree: ast.FunctionDef, known: Known) -> Iterator[syntax.Edit]:
             hidden = call.args[0].value if isinstance(call.args[0], ast.Subscript) else call.args[0]
             untouched = not any(syntax.mentions(each, syntax.spelling(hidden)) for each in later)
             if untouched and _only_scored_and_returned(tree, known, logits, caps := _softcaps(tree, logits)):
-                put_off = syntax.call(project, syntax.name("self"), call.func, call.args[0], syntax.name("labels"))
-                yield caps | {call: put_off} | {node: syntax.routed(node, loss) for node in losses}
+                counted, options = syntax.temporary("scored", call), [tree.args.kwarg.arg] if tree.args.kwarg else []
+                count = syntax.assign(counted, syntax.call(counting, *map(syntax.name, ["labels", *options])))
+                operands = syntax.name("self"), call.func, call.args[0], syntax.name("labels"), syntax.name(counted)
+                edit = {tree.body[0]: [count, tree.body[0]], call: syntax.call(project, *operands)}
+                yield caps | edit | {node: syntax.routed(node, loss) for node in losses}
 
 
 def _unmatched(module: Any, known: Known, running: set[str]) -> str | None:
@@ -214,7 +232,7 @@ def with_scored(mask: Any, labels: Any, options: Any, *images: Any) -> Any:
     if not (type(mask) is Tensor and isinstance(labels, Tensor)):
         return mask
     ignore_index = options.get("ignore_index", -100)
-    targets = _targets(labels, options.get("shift_labels"), ignore_index)
+    targets = targets_of(labels, options.get("shift_labels"), ignore_index)
     images += tuple(value for name, value in options.items() if name.startswith(versions.IMAGES))
     return with_rows(mask, targets != ignore_index, any(each is not None for each in images))
 

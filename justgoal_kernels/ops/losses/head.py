@@ -32,13 +32,13 @@ def _blocks(a: Any) -> list[slice]:
     return [slice(start, start + size) for start in range(0, max(a.target.numel(), 1), size)]
 
 
-def _tokens(a: Any) -> tuple[Tensor, Tensor]:
+def flat_tokens(a: Any) -> tuple[Tensor, Tensor]:
     return a.input.reshape(a.target.numel(), a.input.shape[-1]), a.target.flatten()
 
 
 def over_tokens(function: Callable[[Tensor, Tensor], Sequence[Tensor]], a: Any) -> list[Tensor]:
     """Joins the results of `function(logits, target)`. Autograd makes a block's logits again rather than keep them."""
-    (x, target), blocks = _tokens(a), _blocks(a)
+    (x, target), blocks = flat_tokens(a), _blocks(a)
     if len(blocks) == 1:
         return list(function(_logits(x, a.linear_weight, a.linear_bias), target))
     # Widened once, so that the blocks' gradients add up in float32.
@@ -65,7 +65,7 @@ def head_gradients(function: Callable[[Tensor, Tensor, slice], Tensor], a: Any, 
 
     `function(logits, target, which tokens)` gives those of a block's logits.
     """
-    (x, target), dtype = _tokens(a), compute_dtype(a.input)
+    (x, target), dtype = flat_tokens(a), compute_dtype(a.input)
     for_input, for_weight, for_bias = [], x.new_zeros((), dtype=dtype), x.new_zeros((), dtype=dtype)
     for block in _blocks(a):
         grad = function(_logits(x[block], a.linear_weight, a.linear_bias), target[block], block).to(x.dtype)

@@ -8,13 +8,15 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ...runtime.dispatch.dispatcher import register
+from ...runtime.dispatch.routing import validate
 from ...runtime.specs.cases import Draw
-from ...runtime.specs.definition import Op, Spec, Tensors
+from ...runtime.specs.definition import OPS, Op, Spec, Tensors
 from ..cases import cases_in
 from ..common import HALF, compute_dtype, total_bytes, with_autocast
 from . import head, options
 from .cross_entropy import torch_loss
 from .head import head_gradients, over_tokens, rounded_gradients
+from .scored import ScoredRows, is_worth_counting
 from .softmax import NONE, logit_gradients, per_token, reduced, token_losses, token_statistics
 
 LIFT = 4096.0
@@ -33,21 +35,40 @@ def linear_cross_entropy(
     options: Any = None,
     softcap: float | None = None,
     z_loss: float = 0.0,
+    skip_ignored: bool = True,
 ) -> Tensor:
     """`cross_entropy(F.linear(input, linear_weight, linear_bias), target)` for input [..., H] and target [...].
 
     An `ignore_index` of None means -100. `options` holds torch's chunking options, and is not used.
+    With `skip_ignored`, ignored tokens get no logits. On a GPU that takes one wait, so only large eager calls do it.
     """
     scalars = _scalars(-100 if ignore_index is None else ignore_index, reduction, label_smoothing, softcap, z_loss)
-    return with_autocast(_call, (input, linear_weight, linear_bias, target, weight), scalars, 2)
+    call = _call_on_scored if skip_ignored and is_worth_counting(input, linear_weight) else _call
+    return with_autocast(call, (input, linear_weight, linear_bias, target, weight), scalars, 2)
 
 
 _scalars = options.scalars
 
 
-def _call(tensors: tuple[Any, ...], scalars: tuple[Any, ...]) -> Tensor:
+def _converted(tensors: tuple[Any, ...]) -> tuple[Any, ...]:
     input, linear_weight, linear_bias, target, weight = tensors
-    tensors = (input, head.narrowed(input, linear_weight), linear_bias, options.labels(target), weight)
+    return input, head.narrowed(input, linear_weight), linear_bias, options.labels(target), weight
+
+
+def _call_on_scored(tensors: tuple[Any, ...], scalars: tuple[Any, ...]) -> Tensor:
+    tensors = _converted(tensors)
+    validate(OPS["linear_cross_entropy"], a := Forward(*tensors, *scalars))
+    rows = ScoredRows(a.target != a.ignore_index)
+    if not rows.leaves_rows_out:
+        return _call(tensors, scalars)
+    input, target = head.flat_tokens(a)
+    input, target = rows.gather(input), rows.gather(target, a.ignore_index)
+    loss = _call((input, a.linear_weight, a.linear_bias, target, a.weight), scalars)
+    return rows.scatter(loss).view(a.target.shape) if a.reduction == NONE else loss
+
+
+def _call(tensors: tuple[Any, ...], scalars: tuple[Any, ...]) -> Tensor:
+    tensors = _converted(tensors)
     needs = [torch.is_grad_enabled() and getattr(tensor, "requires_grad", False) for tensor in tensors[:3]]
     return _run(tensors, (*scalars, *_early(Forward(*tensors, *scalars), needs)))[0]
 

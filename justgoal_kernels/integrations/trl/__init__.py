@@ -1,0 +1,147 @@
+"""A patched model under TRL's trainers, which give it a forward of their own.
+
+That forward still runs, for this model with our head in it, and with the labels made known to the layers. Nothing in
+TRL itself changes.
+"""
+
+import functools
+import weakref
+from collections.abc import Iterator
+from types import FunctionType, MethodType
+from typing import Any
+
+import torch
+from torch import nn
+
+from ..patch import patch, unpatch
+from ..patch.guards import PLAN, base_class, intercepted
+from ..patch.plans import Status
+from ..patch.probe import Refused, probing, refusing
+from . import head, versions
+
+_TRLS_FORWARD = "_jg_trls_forward"  # on our wrapper: itself, and the function that it wraps
+
+
+def _decorators(module: nn.Module) -> Iterator[Any]:
+    """The function that is set as the module's forward, and then each one that it wraps."""
+    function = module.__dict__.get("forward")
+    while function is not None:
+        yield (function := getattr(function, "__func__", function))
+        function = getattr(function, "__wrapped__", None)
+
+
+def _wrapped_by_us(function: Any) -> FunctionType | None:
+    """`functools.wraps` copies attributes, so one alone does not show whose function this is."""
+    wrapper, wrapped = getattr(function, _TRLS_FORWARD, (None, None))
+    return wrapped if wrapper is function else None
+
+
+def fused_forward(module: nn.Module) -> FunctionType | None:
+    """TRL's function, if it is the module's forward, or lies under decorators that are."""
+    return next(filter(versions.is_fused_forward, _decorators(module)), None)
+
+
+class FusedForward:
+    """The part of a module's plan that stands for TRL's forward."""
+
+    def __init__(self, function: FunctionType, skip: tuple[str, ...]) -> None:
+        self.function, self._skip = function, skip
+        self._skips_head = "head" in skip or "loss" in skip
+        self._refusal: str | None = None
+        try:
+            with probing(), refusing():
+                head.confirm(function)
+        except Refused as refusal:
+            self._refusal = str(refusal)
+        self._reason = self._refusal  # why our head did not serve the latest call
+        self._reference: weakref.ref[nn.Module] | None = None  # if it was patched here
+        self._has_run = False
+
+    def __call__(self, module: nn.Module, *args: Any, **options: Any) -> Any:
+        function = self.function
+        if self._refusal or intercepted():
+            self._tell(self._refusal or "a torch function mode is active")
+            return function(module, *args, **options)
+        if torch.compiler.is_compiling():
+            self._tell("the model is compiled whole, with TRL's head in it")
+        else:
+            if not self._has_run:  # a model that is patched after its trainer was made meets it only now
+                self._has_run = True
+                self.patch_reference(module)
+            if not self._skips_head:
+                function = head.with_our_head(function, options, self._tell)
+        return function(module, *args, **_with_scored_mask(options))
+
+    def _tell(self, reason: str | None) -> None:
+        self._reason = reason
+
+    def patch_reference(self, module: nn.Module) -> None:
+        """Its log-probabilities are subtracted from the model's, so it must also round as the model does."""
+        for trainer in versions.running_trainers():
+            if (reference := versions.reference_of(trainer)) is not None and module in trainer.model.modules():
+                if not any(PLAN in each.__dict__ for each in reference.modules()):
+                    patch(reference, skip=self._skip)
+                    self._reference = weakref.ref(reference)
+                return
+
+    def status(self) -> list[Status]:
+        return [] if self._skips_head else [Status("head", head.OP, self._reason)]
+
+    def release(self, module: nn.Module) -> None:
+        """Under another library's decorator our wrapper stays, and with no plan only calls TRL's function."""
+        if _wrapped_by_us(next(_decorators(module), None)) is self.function:
+            module.__dict__["forward"] = MethodType(self.function, module)
+        if self._reference is not None and (reference := self._reference()) is not None:
+            unpatch(reference)
+
+
+def _with_scored_mask(options: dict[str, Any]) -> dict[str, Any]:
+    """TRL gives the layers no labels. With the mask saying what is scored, they skip the padding as in any step."""
+    from ..transformers.head import with_scored
+
+    if options.get("attention_mask") is None:
+        return options
+    labels = options.get("labels") if options.get("shift_labels") is None else options["shift_labels"]
+    mask = with_scored(options["attention_mask"], labels, options | {"ignore_index": versions.IGNORE_INDEX})
+    return options | {"attention_mask": mask}
+
+
+def _wrapper(function: FunctionType) -> Any:
+    """It keeps no state, since a deep copy of the module shares it."""
+
+    @functools.wraps(function)
+    def forward(self: Any, *args: Any, **options: Any) -> Any:
+        plan = self.__dict__.get(PLAN)
+        if plan is None or plan.adopted is None or plan.adopted.function is not function:
+            return function(self, *args, **options)
+        if not torch.compiler.is_compiling():
+            plan.reached_through = id(self.__dict__.get("forward"))
+        return (plan.adopted if options.get(versions.FUSED) else function)(self, *args, **options)
+
+    setattr(forward, _TRLS_FORWARD, (forward, function))
+    return forward
+
+
+def _wrap(module: nn.Module, function: FunctionType) -> None:
+    """Under mixed precision, accelerate may have put decorators around the function already."""
+    decorators = list(_decorators(module))
+    around = decorators[: decorators.index(function)]
+    if not around:
+        module.__dict__["forward"] = MethodType(_wrapper(function), module)
+    elif _wrapped_by_us(innermost := around[-1]) is None:
+        for cell in getattr(innermost, "__closure__", None) or ():
+            if cell.cell_contents is function:
+                cell.cell_contents = innermost.__wrapped__ = _wrapper(function)
+
+
+def adopt(module: nn.Module) -> None:
+    """For a patched module, whenever it may have been given TRL's forward."""
+    plan, function = module.__dict__[PLAN], fused_forward(module)
+    if function is None or (plan.adopted is not None and plan.adopted.function is function):
+        return
+    fallback = versions.fallback_cell(function)
+    if fallback is not None and fallback.cell_contents == MethodType(base_class(module).forward, module):
+        fallback.cell_contents = MethodType(type(module).forward, module)
+    _wrap(module, function)
+    plan.adopted, plan.reached_through = FusedForward(function, plan.skip), id(module.__dict__["forward"])
+    plan.adopted.patch_reference(module)

@@ -1,0 +1,105 @@
+"""`token_logprobs` in the place of TRL's chunked head, and the probe that compares the two."""
+
+import functools
+from collections.abc import Callable
+from types import FunctionType, SimpleNamespace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ...ops.losses.logprobs import token_logprobs
+from ...ops.losses.scored import ScoredRows
+from ...runtime.dispatch.memo import PLAIN
+from ...runtime.dispatch.modes import disabled_ops
+from ...runtime.plans.target import target_of
+from ..patch import probe
+from ..patch.probe import Refused, noise
+from . import versions
+from .versions import HeadInputs, HeadResults
+
+OP = "token_logprobs"
+Tell = Callable[[str | None], None]  # takes the reason why TRL's own head ran, or None
+
+
+def _obstacle(a: HeadInputs) -> str | None:
+    """Ours would need another pass over the vocabulary, or could not compute it at all."""
+    served = {"log_probs", "entropy", "is_top1", *(["mean_logits"] if a.softcap is None else [])}
+    given = [name for name in ("support_ids", "score_ids") if getattr(a, name) is not None]
+    if others := [*given, *(name for name in a.outputs if name not in served)]:
+        return f"TRL's own head is the one for {others[0]}"
+    if not (a.logit_scale > 0 and (a.softcap is None or a.softcap > 0)):
+        return "the scale or the cap of its logits is not positive"
+    operands = [each for each in (a.hidden, a.weight, a.bias) if each is not None]
+    if any(type(each) not in PLAIN or versions.is_partitioned(each) for each in operands):
+        return "its head's weight or its input is no plain tensor"
+    if not a.hidden.is_cpu and (target_of(a.hidden.device) is None or OP in disabled_ops()):
+        return "our kernels do not run here, and TRL's are faster than torch"
+    return None
+
+
+@torch.no_grad()
+def _mean_logits(a: HeadInputs) -> Tensor:
+    """The mean over the vocabulary is the logit of the weight's mean row."""
+    mean = (a.hidden.float() * a.weight.mean(0, dtype=torch.float32)).sum(-1)
+    mean = mean if a.bias is None else mean + a.bias.mean(dtype=torch.float32)
+    return mean * (a.logit_scale / a.temperature)
+
+
+def _ours(a: HeadInputs) -> HeadResults:
+    # cap * tanh(scale * z / cap) is scale times z under a cap of cap / scale, and the temperature takes that factor.
+    softcap = None if a.softcap is None else a.softcap / a.logit_scale
+    weight = a.weight if torch.is_autocast_enabled(a.hidden.device.type) else a.weight.to(a.hidden.dtype)
+    log_probs, entropy, argmax = token_logprobs(
+        a.hidden, weight, a.targets, linear_bias=a.bias, temperature=a.temperature / a.logit_scale, softcap=softcap
+    )
+    return HeadResults(
+        log_probs.float(),
+        entropy=entropy.float() if "entropy" in a.outputs else None,
+        mean_logits=_mean_logits(a) if "mean_logits" in a.outputs else None,
+        is_top1=argmax == a.targets if "is_top1" in a.outputs else None,
+    )
+
+
+def _head(theirs: Any, rows: ScoredRows, tell: Tell, *inputs: Any) -> list[Tensor | None]:
+    """Takes and gives the rows of all tokens, and computes the scored ones."""
+    a = HeadInputs(*inputs)
+    if len(a.hidden) != rows.mask.numel():
+        raise ValueError(f"the labels score {rows.mask.numel()} positions, but the model gave {len(a.hidden)}")
+    by_token = {name: getattr(a, name) for name in ("hidden", "targets", "support_ids", "score_ids")}
+    gathered: dict[str, Any] = {name: rows.gather(each) for name, each in by_token.items() if each is not None}
+    a = a._replace(**gathered)
+    tell(obstacle := _obstacle(a))
+    results = theirs.apply(*a) if obstacle else _ours(a)
+    return [None if each is None else rows.scatter(each) for each in results]
+
+
+def with_our_head(forward: FunctionType, options: dict[str, Any], tell: Tell) -> FunctionType:
+    """TRL's forward, for one call with these keyword arguments. It starts to count the scored tokens."""
+    if (theirs := versions.own_head(forward)) is None:
+        tell("another library has replaced TRL's head")
+        return forward
+    if (scored := versions.scored_positions(options)) is None:  # for which TRL raises
+        return forward
+    return versions.with_head(forward, functools.partial(_head, theirs, ScoredRows(scored), tell))
+
+
+def confirm(forward: FunctionType) -> None:
+    """Raises `Refused` unless TRL's forward gives the same with our head, and reads only the scored positions."""
+    if unknown := versions.unknown_options(forward):
+        raise Refused(f"TRL's forward takes {min(unknown)}, which we do not know")
+    head = nn.Linear(8, 11, dtype=torch.float64)
+    hidden = noise(2, 6, 8)
+    best = head(hidden).argmax(-1)  # so that some predictions are right
+    labels = torch.tensor([[3, 1, -100, best[0, 2], 0, -100], [-100, -100, 5, 1, best[1, 3], 10]])
+
+    def run(replace_head: bool, options: dict[str, Any], states: Tensor) -> tuple[Tensor, ...]:
+        model = versions.stand_in_model(lambda **_: SimpleNamespace(last_hidden_state=states), head)
+        function = with_our_head(forward, options, lambda reason: None) if replace_head else forward
+        output = function(model, **{versions.FUSED: True}, output_router_logits=False, **options)
+        return tuple(torch.atleast_1d(each).double() for each in output.values())
+
+    for options in ({"labels": labels}, {"labels": labels.flip(1), "shift_labels": labels, "num_items_in_batch": 5}):
+        ours, theirs = (functools.partial(run, replace_head, options) for replace_head in (True, False))
+        if found := probe.difference(ours, theirs, [hidden], head.parameters()):
+            raise Refused(f"a probe found other {found} in TRL's head than in ours")
