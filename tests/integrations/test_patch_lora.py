@@ -102,7 +102,7 @@ def test_a_model_with_no_adapters_has_none_in_its_report_and_lone_linears_are_le
     assert "lora" not in str(jg.patch(build("llama"))) + str(jg.patch(model)) and type(model) is Lone
     expected = peft.inject_adapter_in_model(lora(target_modules=["first", "0"]), model)(x)
     report = jg.patch(model)
-    assert report.swapped["lora_linear"] == [""] and "0: it is not called on one argument" in reasons(report)
+    assert report.swapped["lora_linear"] == [""] and "0: no plain call of it" in reasons(report)
     torch.testing.assert_close(model(x), expected)
 
 

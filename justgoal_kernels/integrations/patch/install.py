@@ -94,7 +94,7 @@ def _site_plan(module: nn.Module, chosen: list[SitePath], skip: tuple[str, ...],
 
 
 def _expected(module: nn.Module) -> Iterator[tuple[str, str]]:
-    has_experts = any(type(child).__name__.endswith("Experts") for child in module.children())
+    has_experts = any(type(child).__name__.endswith("Experts") for child in module.modules())
     for part, (pattern, reason) in _EXPECTED.items():
         # Some models call the block around their experts an MLP.
         if re.search(f"({pattern})$", type(module).__name__) and not (part == "mlp" and has_experts):

@@ -5,6 +5,6 @@ from typing import Any
 
 def paths() -> list[Any]:
     """They are tried after all others."""
-    from . import linears
+    from . import experts, linears
 
-    return [linears.PATH]
+    return [experts.PATH, linears.PATH]

@@ -7,8 +7,9 @@ from typing import Any
 from ..patch import syntax
 from ..patch.fastpath import Known, SitePath
 from ..patch.fastpaths.linears import linear_layers, lone
-from ..patch.guards import PLAN, call_obstacle
+from ..patch.guards import call_obstacle
 from . import layers, versions
+from .recognise import reason_for
 
 
 def _sites(tree: ast.FunctionDef, known: Known) -> Iterator[syntax.Edit]:
@@ -18,19 +19,10 @@ def _sites(tree: ast.FunctionDef, known: Known) -> Iterator[syntax.Edit]:
         yield {call: syntax.call(lone, syntax.name("self"), call.args[0], call.func) for call in calls}
 
 
-def _reason(plan: Any, name: str, layer: Any) -> str | None:
-    if reason := call_obstacle(layer) or layers.obstacle(layer):
-        return f"{name}: {reason}"
-    nodes = () if plan is None or plan.tree is None else syntax.nodes(plan.tree)
-    if not any(syntax.is_call(node, [f"self.{name}"]) for node in nodes):
-        return f"{name}: it is not called on one argument, outside a loop, in a forward that can be edited"
-    return plan.notes.get(layers.OP)
-
-
 def _status(module: Any) -> Iterator[tuple[str, str | None]]:
     for name, child in () if versions.is_adapted(module) else module.named_children():
         if versions.is_adapted_linear(child) or versions.key(child) in versions.FOUR_BIT_LINEARS:
-            yield layers.OP, _reason(module.__dict__.get(PLAN), name, child)
+            yield layers.OP, reason_for(module, name, call_obstacle(child) or layers.obstacle(child), layers.OP, 1)
 
 
 PATH = SitePath("linears", (), linear_layers, _sites, status=_status, incidental=True)

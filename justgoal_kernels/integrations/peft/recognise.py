@@ -1,17 +1,22 @@
 """Whether a class of PEFT's or bitsandbytes' is one that versions.py describes, and still runs its own code."""
 
+import contextlib
 import inspect
 import sys
 from collections.abc import Callable
 from types import FunctionType
 from typing import Any
 
+import torch
 from torch import nn
 
-from ..patch import probe
+from ..patch import probe, syntax
 from ..patch.assumptions import Assumptions
+from ..patch.guards import PLAN
 from ..patch.probe import Refused
 from . import versions
+
+Confirm = Callable[[type], None]  # probes a class, and raises `Refused`
 
 _recognised: dict[type, Assumptions] = {}
 
@@ -22,7 +27,9 @@ def _own_code(cls: Any, known: versions.Known) -> Assumptions:
     methods = [name for name in ("forward", *known.methods) if hasattr(cls, name)]
     for owner, name in [*((cls, name) for name in methods), *((sys.modules[m], n) for m, n in known.functions)]:
         value = getattr(owner, name)
-        function = value.fget if isinstance(value, property) else value
+        function: Any = value.fget if isinstance(value, property) else value
+        if getattr(function, "__globals__", None) is vars(contextlib):
+            function = function.__wrapped__
         if not isinstance(function, FunctionType) or function.__globals__["__name__"].partition(".")[0] != package:
             raise Refused(f"another library has replaced its {name}")
         bindings.append((owner, name, value))
@@ -30,21 +37,42 @@ def _own_code(cls: Any, known: versions.Known) -> Assumptions:
         raise Refused(f"in this version of {package} its forward uses {unknown[0]}, which is not known")
     if cls.__call__ is not nn.Module.__call__:
         raise Refused("its class has a __call__ of its own")
-    unshadowed = [(name, None) for name in methods if not isinstance(getattr(cls, name), property)]
-    return Assumptions((*bindings, (cls, "__call__", cls.__call__)), tuple(unshadowed))
+    return Assumptions((*bindings, (cls, "__call__", cls.__call__)), ())
 
 
-def code_obstacle(layer: Any, confirm: Callable[[type], None] | None = None) -> str | None:
-    """For a layer of a class in `versions.KNOWN`. `confirm` probes that class, and raises `Refused`."""
-    cls = type(layer)
-    if cls in _recognised and _recognised[cls].broken(layer) is None:
+def class_obstacle(cls: type, confirm: Confirm | None) -> str | None:
+    if cls in _recognised and _recognised[cls].broken(None) is None:
         return None
     try:
-        assumed = _own_code(cls, versions.KNOWN[versions.key(layer)])
+        assumed = _own_code(cls, versions.KNOWN[cls.__module__, cls.__qualname__])
         if confirm is not None:
             with probe.probing():
-                probe.remembered(("peft", assumed), lambda: confirm(cls))
+                probe.remembered(("peft", cls, assumed), lambda: confirm(cls))
     except Refused as refusal:
         return str(refusal)
     _recognised[cls] = assumed
-    return assumed.broken(layer)
+    return None
+
+
+def code_obstacle(layer: Any, confirm: Confirm | None = None) -> str | None:
+    """For a layer of a class in `versions.KNOWN`."""
+    cls, methods = type(layer), versions.KNOWN[versions.key(layer)].methods
+    for name in methods:
+        if name in layer.__dict__:
+            return f"another library has replaced its {name}"
+    if torch.compiler.is_dynamo_compiling():
+        from .traced import constant_obstacle  # which imports Dynamo
+
+        return constant_obstacle(cls, confirm, cls.forward)
+    return class_obstacle(cls, confirm)
+
+
+def reason_for(module: Any, name: str, obstacle: str | None, op: str, arguments: int) -> str | None:
+    """For the report: why the module's forward does not run the op in the place of this child."""
+    if obstacle:
+        return f"{name}: {obstacle}"
+    plan: Any = module.__dict__.get(PLAN)
+    nodes = () if plan is None or plan.tree is None else syntax.nodes(plan.tree)
+    if not any(syntax.is_call(node, [f"self.{name}"], arguments) for node in nodes):
+        return f"{name}: no plain call of it was found outside a loop, in a forward that can be edited"
+    return plan.notes.get(op)

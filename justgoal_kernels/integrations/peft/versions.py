@@ -41,7 +41,13 @@ _FOUR_BIT = Known(
 )
 LORA_LINEARS = {("peft.tuners.lora.layer", "Linear"): _LORA, ("peft.tuners.lora.bnb", "Linear4bit"): _LORA}
 FOUR_BIT_LINEARS = {("bitsandbytes.nn.modules", name): _FOUR_BIT for name in ("Linear4bit", "LinearNF4", "LinearFP4")}
-KNOWN = LORA_LINEARS | FOUR_BIT_LINEARS
+PARAMETER_WRAPPERS = {
+    ("peft.tuners.lora.layer", "ParamWrapper"): Known(
+        _DISPATCH | {"ValueError", "__class__", "__name__", "_activate_lora"},
+        (*_SWITCHES, "_activate_lora", "get_param", "get_delta_weight", "get_delta_factors"),
+    )
+}
+KNOWN = LORA_LINEARS | FOUR_BIT_LINEARS | PARAMETER_WRAPPERS
 
 
 def key(module: Any) -> tuple[str, str]:
@@ -96,6 +102,20 @@ def dropout_dtype(layer: Any, x: Tensor, a: Tensor) -> torch.dtype:
     """That of the tensor which the layer gives to its dropout."""
     left_to_autocast = type(layer).__name__ == "Linear4bit" and torch.is_autocast_enabled()
     return a.dtype if layer.cast_input_dtype_enabled and not left_to_autocast else x.dtype
+
+
+def by_expert(wrapper: Any, a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
+    """A as [E, R, K], and B as [E, N, R]."""
+    return a.unflatten(0, (wrapper.num_experts, -1)), b.unflatten(1, (-1, wrapper.num_experts)).permute(2, 0, 1)
+
+
+def reads_inputs_with_a(wrapper: Any, is_transposed: bool) -> bool:
+    """Older versions take all stacked weights for [E, K, N], and so exchange the roles of A and B."""
+    return wrapper.num_experts > 1 and getattr(wrapper, "_did_swap_in_out_features", False) != is_transposed
+
+
+def wrapper_settings(name: str, experts: int, is_transposed: bool) -> dict[str, Any]:
+    return {"parameter_name": name, "num_experts": experts, "_did_swap_in_out_features": not is_transposed}
 
 
 def assemble(cls: Any, base: nn.Module, adapters: Sequence[Parts], active: list[str], **state: Any) -> Any:

@@ -3,7 +3,7 @@
 import functools
 import inspect
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -29,10 +29,12 @@ class Gate(NamedTuple):
 
     def run(self, module: Any, x: Tensor, chosen: Tensor, weights: Tensor) -> Tensor | None:
         """`chosen` has each token's experts."""
-        if chosen.shape != weights.shape:
-            return None
+        return self.run_with(moe, module, x, chosen, weights) if chosen.shape == weights.shape else None
+
+    def run_with(self, op: Callable[..., Tensor], module: Any, x: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
+        """`op` takes the arguments of `moe`."""
         gate_up, down = (each.mT if module.is_transposed else each for each in (module.gate_up_proj, module.down_proj))
-        return moe(
+        return op(
             x,
             gate_up,
             down,
@@ -108,7 +110,7 @@ def _recognise(module: Any) -> Replacement | None:
         guards.append(child_guard(name, guard))
     key = ("experts", subclass.original_forward(module), assumed, *kinds, probe.parameter_shapes(module))
     gate = probe.remembered(key, lambda: _confirm(module))
-    return Replacement("moe", gate.run, all_of(*guards))
+    return Replacement("moe", gate.run, all_of(*guards), gate)
 
 
 PATH = ModulePath("experts", _recognise)
