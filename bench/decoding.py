@@ -14,11 +14,11 @@ from justgoal_kernels.console import log, table
 from justgoal_kernels.gate.timing import rotated
 
 from . import training_steps
-from .training import machine_of
-from .training_steps import Row
+from .models import MODELS, Row, model_of, tiny
+from .step_table import machine_of
 
 BATCH, PROMPT = 2, 80
-ROWS = {name: row for name, row in training_steps.ROWS.items() if row.batch > 1} | {
+ROWS = {name: row for name, row in MODELS.items() if row.batch > 1} | {
     "gemma2": Row("Gemma 2 2B", "gemma2", (26, 2304, 9216, 8, 4, 256, 256000), window=4096, period=2),
     "gpt2": Row("GPT-2", "gpt2", (12, 768, 3072, 12, 12, 64, 50257), length=1024),
 }
@@ -26,7 +26,7 @@ ROWS = {name: row for name, row in training_steps.ROWS.items() if row.batch > 1}
 
 def _measure(row: Row, device: str, tokens: int, rounds: int) -> tuple[float, float]:
     """Milliseconds per token, unpatched and patched, in each one's fastest round."""
-    model = training_steps.model_of(row._replace(length=PROMPT + tokens), "jg", device).eval()
+    model = model_of(row._replace(length=PROMPT + tokens), "jg", device).eval()
     jg.patch(patched := copy.deepcopy(model))
     models, prompt = {"eager": model, "jg": patched}, torch.randint(3, row.sizes[-1], (BATCH, PROMPT), device=device)
     options = {"max_new_tokens": tokens, "do_sample": False, "use_cache": True, "eos_token_id": None, "pad_token_id": 0}
@@ -43,7 +43,7 @@ def _run(options: argparse.Namespace) -> None:
     machine, body = machine_of(options.tiny), []
     print(f"{machine['gpu'] or 'CPU'}, torch {machine['torch']}, transformers {machine['transformers']}", flush=True)
     for name in options.rows:
-        row = training_steps.tiny(ROWS[name]) if options.tiny else ROWS[name]
+        row = tiny(ROWS[name]) if options.tiny else ROWS[name]
         eager, ours = _measure(row, "cuda" if machine["gpu"] else "cpu", options.tokens, options.rounds)
         training_steps.release()
         body.append([row.title, f"{eager:.1f}", f"{ours:.1f}", f"{eager / ours:.2f}x"])

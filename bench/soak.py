@@ -25,9 +25,8 @@ from justgoal_kernels.runtime.compilers import cache
 from justgoal_kernels.runtime.errors import UsageError
 from justgoal_kernels.runtime.stored.files import write_record
 
-from . import training_steps
-from .training import machine_of
-from .training_steps import ROWS, Row
+from .models import MODELS, Row, model_of, tiny
+from .step_table import machine_of
 
 FORMAT = 1
 WINDOWS = 20  # the first is the warm-up
@@ -62,7 +61,7 @@ def _memory(device: str) -> dict[str, float]:
 
 def train(row: Row, contender: str, device: str, steps: int) -> list[dict[str, Any]]:
     """For each window: its mean loss, the binaries that have run so far, and the memory at its end."""
-    model, binaries, fetch = training_steps.model_of(row, contender, device), set(), cache.fetch
+    model, binaries, fetch = model_of(row, contender, device), set(), cache.fetch
     if contender == "jg":
         jg.patch(model)
     optimizer = (jg.optim if contender == "jg" else torch.optim).AdamW(model.parameters(), 3e-4, fused=True)
@@ -103,9 +102,9 @@ def faults(run: Mapping[str, Any]) -> list[str]:
 def _main(options: argparse.Namespace) -> int:
     if options.steps % WINDOWS:
         raise UsageError(f"--steps must be a multiple of {WINDOWS}, not {options.steps}")
-    machine, row = machine_of(options.tiny), ROWS[options.row]
+    machine, row = machine_of(options.tiny), MODELS[options.row]
     row = row._replace(sizes=(options.layers, *row.sizes[1:]), length=row.length // 2)
-    row, device = training_steps.tiny(row) if options.tiny else row, "cuda" if machine["gpu"] else "cpu"
+    row, device = tiny(row) if options.tiny else row, "cuda" if machine["gpu"] else "cpu"
     run: dict[str, Any] = {"format": FORMAT, "machine": machine, "row": row._asdict(), "steps": options.steps}
     run["jg"] = train(row, "jg", device, options.steps)
     # cuDNN would plan each new length.
@@ -123,7 +122,7 @@ def _main(options: argparse.Namespace) -> int:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(prog="python -m bench.soak", description=__doc__)
-    parser.add_argument("--row", choices=ROWS, default="qwen3", help="a model of bench.training, at half its length")
+    parser.add_argument("--row", choices=MODELS, default="qwen3", help="a model of bench.training, at half its length")
     parser.add_argument("--layers", type=positive, default=4)
     parser.add_argument("--steps", type=positive, default=2000)
     parser.add_argument("--out", type=Path, default=Path("build/soak.json"))

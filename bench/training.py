@@ -1,200 +1,43 @@
-"""Times training steps of transformers models, patched and not, and writes JSON and a table."""
+"""Times training steps of transformers models in a plain loop, patched and not, and writes JSON and a table."""
 
-import argparse
-import contextlib
-import os
-import statistics
 import sys
-from collections.abc import Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from importlib import metadata, util
-from pathlib import Path
-from typing import Any, TypedDict
 
-import torch
-
-from justgoal_kernels.cli import positive, run_command
-from justgoal_kernels.console import log, table
-from justgoal_kernels.gate import Rejection
-from justgoal_kernels.gate.processes import Child, cpu_count
-from justgoal_kernels.gate.stages import require_gpu
-from justgoal_kernels.runtime.errors import UsageError
-from justgoal_kernels.runtime.stored import records
-from justgoal_kernels.runtime.stored.files import write_atomically, write_record
+from justgoal_kernels.cli import run_command
 
 from . import training_steps
-from .sharing import in_turn
-from .training_steps import CONTENDERS, GIB, ROWS
+from .models import MODELS, Job, Row
+from .step_table import Table, parser_for
 
-FORMAT = 1
-TIMEOUT = 480
-GIB_PER_JOB = 6
-RATIOS = (("jg", "eager"), ("jg", "liger"), ("jg", "compile"), ("jg-compiled", "compile"))
-
-
-def machine_of(tiny: bool) -> dict[str, Any]:
-    if util.find_spec("transformers") is None:
-        raise UsageError('this benchmark needs transformers: pip install ".[hf]"')
-    versions = {name: metadata.version(name) for name in ("torch", "transformers")}
-    if tiny and not torch.cuda.is_available():
-        return {"gpu": None, **versions}
-    require_gpu()
-    from justgoal_kernels.gate.device import machine
-
-    return machine() | versions
+CONTENDERS = ("eager", "liger", "compile", "compile-graphs", "jg", "jg-compiled")
+SHORT = 1024  # tokens in a step, up to which the host is the limit
+ROWS = MODELS | {
+    "llama-8b-lora": MODELS["llama-8b"].doing("LoRA", Job(adapters="linear")),
+    "llama-8b-lora-padded": MODELS["llama-8b"].doing(
+        "LoRA, padded, checkpointed", Job(adapters="linear", padded=True, checkpointing=True)
+    ),
+    "qwen3-lora": MODELS["qwen3"].doing("LoRA", Job(adapters="linear")),
+    "qwen3-moe-lora": MODELS["qwen3-moe"].doing("LoRA on the experts", Job(adapters="experts")),
+    "qwen3-float32": MODELS["qwen3"].doing("float32 weights", Job(float32=True)),
+    "llama-1b-padded": MODELS["llama-1b"].doing("padded", Job(padded=True)),
+}
 
 
-class _Results(TypedDict):
-    machine: dict[str, Any]
-    rows: Any
+def _takes_part(row: Row, contender: str) -> bool:
+    return contender != "compile-graphs" or row.batch * row.length <= SHORT
 
 
-def _read(path: Path) -> dict[str, Any]:
-    return dict(records.read(path, _Results, FORMAT))
-
-
-@contextlib.contextmanager
-def _children(names: Sequence[Any]) -> Iterator[dict[Any, Child]]:
-    children = {name: Child(gpu=True) for name in names}
-    try:
-        yield children
-    finally:
-        with ThreadPoolExecutor(len(children)) as pool:
-            list(pool.map(Child.close, children.values()))
-
-
-def _call(child: Child, function: Any, *args: Any) -> Any:
-    """The value, or the `Rejection`. Either way the child gives back its GPU memory."""
-    try:
-        value = child.call(function, *args, timeout=TIMEOUT)
-        child.call(training_steps.release, timeout=TIMEOUT)
-    except Rejection as rejection:
-        return rejection
-    return value
-
-
-def _earlier(path: Path, machine: Mapping[str, Any], rows: Mapping[str, training_steps.Row]) -> dict[str, Any]:
-    run = _read(path)
-    differing = [name for name in ("gpu", "torch", "transformers") if run["machine"].get(name) != machine[name]]
-    differing += ["model" for name, row in run["rows"].items() if name in rows and row["title"] != rows[name].title]
-    if differing:
-        raise UsageError(f"{path} was measured with another {differing[0]}, so --update would mix the two")
-    return run
-
-
-def _run(options: argparse.Namespace, path: Path) -> None:
-    rows = {name: ROWS[name] for name in options.rows}
-    rows = {name: training_steps.tiny(row) for name, row in rows.items()} if options.tiny else rows
-    # Liger changes transformers for the whole process. Compiling is slow, so there each row has a process.
-    homes = {(name, c): (c, name if "compile" in c else "") for name in rows for c in options.contenders}
-    distinct = sorted(set(homes.values()), key=lambda home: (home[0] != "compile", CONTENDERS.index(home[0]), home))
-    os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", str(max(1, cpu_count() // len(distinct))))
-
-    with _children(distinct) as children:
-        machine = machine_of(options.tiny)
-        fresh: dict[str, Any] = {"format": FORMAT, "machine": machine, "rows": {}}
-        run = _earlier(path, machine, rows) if options.update else fresh
-        device = "cuda" if machine["gpu"] else "cpu"
-        room = torch.cuda.get_device_properties(0).total_memory // (GIB_PER_JOB * GIB) if machine["gpu"] else 1
-
-        def prepare(home: tuple[str, str]) -> None:
-            for name, contender in (cell for cell in homes if homes[cell] == home):
-                failure = _call(children[home], in_turn, training_steps.prepare, rows[name], contender, device)
-                log.info("%s %s: %s", name, contender, failure or "compiled")
-
-        with ThreadPoolExecutor(options.jobs or max(1, min(cpu_count(), room))) as pool:
-            list(pool.map(prepare, distinct))
-        if options.compile_only:
-            return
-        # The slowest cells come last, so that an interrupted run has the most.
-        for name, contender in sorted(homes, key=lambda cell: cell[1] == "eager" and rows[cell[0]].batch > 1):
-            row = run["rows"].setdefault(name, rows[name]._asdict() | {"results": {}, "failed": {}})
-            profile = options.profile is not None and contender in (options.profile or CONTENDERS)
-            arguments = (rows[name], contender, device, options.steps, profile)
-            result = _call(children[homes[name, contender]], training_steps.measure, *arguments)
-            for part in ("results", "failed"):
-                row[part].pop(contender, None)
-            if isinstance(result, Rejection):
-                row["failed"][contender] = str(result)
-            else:
-                row["results"][contender] = result
-            write_record(path, run)
-            log.info("%s %s: %s", name, contender, _cell(row, contender))
-    for name, contender in homes if options.cold else ():
-        if result := run["rows"][name]["results"].get(contender):
-            with _children([name]) as alone:
-                seconds = _call(alone[name], training_steps.first_step, rows[name], contender, device)
-            log.info("%s %s, first step: %s", name, contender, seconds)
-            if not isinstance(seconds, Rejection):
-                result["first_step_s"] = seconds
-                write_record(path, run)
-
-
-def _cell(row: Mapping[str, Any], contender: str) -> str:
-    if (result := row["results"].get(contender)) is None:
-        return "failed" if contender in row["failed"] else ""
-    memory = f" ({result['peak_gib']:.1f}, {result['working_gib']:.1f})" if "peak_gib" in result else ""
-    return f"**{result['ms']:.1f}**{memory}"
-
-
-def _speedup(rows: Sequence[Mapping[str, Any]], ours: str, theirs: str) -> str:
-    """The geometric mean, unless a row lacks a time."""
-    if not all({ours, theirs} <= row["results"].keys() for row in rows):
-        return ""
-    return f"{statistics.geometric_mean(r['results'][theirs]['ms'] / r['results'][ours]['ms'] for r in rows):.2f}x"
-
-
-def _is_dense(row: Mapping[str, Any]) -> bool:
-    return row["batch"] > 1 and not row.get("experts") and not row.get("recurrent")
-
-
-def markdown(run: Mapping[str, Any]) -> str:
-    machine, rows = run["machine"], list(run["rows"].values())
-    names = [name for name in CONTENDERS if any(_cell(row, name) for row in rows)]
-    ratios = [pair for pair in RATIOS if set(pair) <= set(names)]
-    body = [[r["title"], *(_cell(r, name) for name in names), *(_speedup([r], *pair) for pair in ratios)] for r in rows]
-    if ratios and len(dense := [row for row in rows if _is_dense(row)]) > 1:
-        title = f"geometric mean of the {len(dense)} dense rows of 2 x {dense[0]['length']} tokens"
-        body.append([title, *[""] * len(names), *(_speedup(dense, *pair) for pair in ratios)])
-    parts = [
-        f"{machine['gpu'] or 'CPU'}, torch {machine['torch']}, transformers {machine['transformers']}; bfloat16, "
-        "random weights, AdamW, no checkpointing.\nEach cell is **ms per step**, then on a GPU the peak GiB and the "
-        "part of it above the weights, gradients and optimizer state.",
-        table(["model", *names, *(f"{ours} against {theirs}" for ours, theirs in ratios)], body),
-    ]
-    cold = [[r["title"], *(r["results"].get(name, {}).get("first_step_s") for name in names)] for r in rows]
-    if body := [[title, *(f"{s:.1f}" if s else "" for s in times)] for title, *times in cold if any(times)]:
-        parts += ["Seconds to the end of the first step, with empty compile caches.", table(["model", *names], body)]
-    if failures := [f"- {name} failed on {row['title']}: {why}" for row in rows for name, why in row["failed"].items()]:
-        parts.append("\n".join(failures))
-    return "\n\n".join(parts) + "\n"
-
-
-def _main(options: argparse.Namespace) -> int:
-    path = options.out.with_suffix(".json")
-    if not options.report_only:
-        _run(options, path)
-        if options.compile_only:
-            return 0
-    run = _read(path)
-    print(text := markdown(run))
-    write_atomically(path.with_suffix(".md"), text.encode())
-    return int(any(name.startswith("jg") for row in run["rows"].values() for name in row["failed"]))
-
+TABLE = Table(
+    "training",
+    "random weights and AdamW; bfloat16 and no checkpointing, unless the row says so",
+    ROWS,
+    CONTENDERS,
+    (("jg", "eager"), ("jg", "liger"), ("jg", "compile"), ("jg", "compile-graphs"), ("jg-compiled", "compile")),
+    4,
+    training_steps.prepare,
+    training_steps.measure,
+    training_steps.first_step,
+    _takes_part,
+)
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(prog="python -m bench.training", description=__doc__)
-    parser.add_argument("--rows", nargs="+", choices=ROWS, default=list(ROWS), help="default: all")
-    parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=CONTENDERS, help="default: all")
-    parser.add_argument("--out", type=Path, default=Path("build/training"), help="the files' path, without a suffix")
-    parser.add_argument("--steps", type=positive, default=4, help="steps in each of the three timed rounds")
-    parser.add_argument("--jobs", type=positive, help="processes that compile at once; default: what fits")
-    parser.add_argument("--profile", nargs="*", choices=CONTENDERS, help="add each kernel's time to the JSON")
-    parser.add_argument("--cold", action="store_true", help="also time each first step, with empty compile caches")
-    parser.add_argument("--update", action="store_true", help="keep the other cells that the JSON has")
-    parser.add_argument("--tiny", action="store_true", help="tiny models, to try the benchmark; needs no GPU")
-    only = parser.add_mutually_exclusive_group()
-    only.add_argument("--compile-only", action="store_true", help="fill the compilers' caches, and time nothing")
-    only.add_argument("--report-only", action="store_true", help="print the table from the JSON; needs no GPU")
-    parser.set_defaults(run=_main)
-    sys.exit(run_command(parser, None))
+    sys.exit(run_command(parser_for(TABLE, __doc__), None))

@@ -9,7 +9,7 @@ import torch
 from families import build, transformers
 from support import ROOT
 
-from bench import decoding, soak, training, training_steps
+from bench import decoding, models, sft, sft_steps, soak, step_table, training, training_steps
 
 
 def test_the_finetune_example_lowers_the_loss_and_saves_a_model(tmp_path, monkeypatch, capsys):
@@ -23,9 +23,29 @@ def test_the_finetune_example_lowers_the_loss_and_saves_a_model(tmp_path, monkey
     assert type(transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out")) is transformers.LlamaForCausalLM
 
 
-@pytest.mark.parametrize("name", ["gemma3", "qwen3.5", "qwen3-moe", "gpt-oss"])
+def test_the_trl_example_lowers_the_held_out_loss_and_saves_adapters(tmp_path, monkeypatch, capsys):
+    pytest.importorskip("trl")
+    build("llama", vocab_size=384, max_position_embeddings=512).save_pretrained(tmp_path / "base")
+    tokenizer = transformers.ByT5Tokenizer()
+    tokenizer.chat_template = "{% for each in messages %}{{ each.content }}{% endfor %}"
+    tokenizer.save_pretrained(tmp_path / "base")
+    monkeypatch.setattr(sys, "argv", ["trl_lora.py", f"--model={tmp_path}/base", f"--out={tmp_path}/out", "--steps=3"])
+    runpy.run_path(str(ROOT / "examples/training/trl_lora.py"))
+    before, after = re.search(r"loss: (\S+) before, (\S+) after", output := capsys.readouterr().out).groups()
+    assert float(after) < float(before) and "lora" in output
+    assert (tmp_path / "out/adapter_model.safetensors").exists()
+
+
+def test_contenders_under_trl_train_on_the_same_rows():
+    pytest.importorskip("trl")
+    row = models.tiny(sft.ROWS["llama-8b-qlora"])
+    eager, ours = (sft_steps.measure(row, contender, "cpu", 1) for contender in ("eager", "jg"))
+    assert ours["mean_loss"] == pytest.approx(eager["mean_loss"], rel=1e-3) and len(ours["rounds_ms"]) == 3
+
+
+@pytest.mark.parametrize("name", ["gemma3", "qwen3.5", "qwen3-moe", "gpt-oss", "llama-1b-padded"])
 def test_contenders_train_the_same_model(name):
-    row = training_steps.tiny(training_steps.ROWS[name])
+    row = models.tiny(training.ROWS[name])
     eager, ours = (training_steps.measure(row, contender, "cpu", 1) for contender in ("eager", "jg"))
     assert ours["first_loss"] == pytest.approx(eager["first_loss"], rel=1e-3)
     assert ours["last_loss"] < ours["first_loss"]
@@ -41,7 +61,7 @@ def test_the_compiled_hybrid_leaves_the_delta_rule_to_its_library(monkeypatch):
         return value, None
 
     monkeypatch.setattr(family, "torch_chunk_gated_delta_rule", rule)
-    model = training_steps.model_of(training_steps.tiny(training_steps.ROWS["qwen3.5"]), "compile", "cpu")
+    model = models.model_of(models.tiny(training.ROWS["qwen3.5"]), "compile", "cpu")
     torch.compile(model.model.layers[0].linear_attn, backend="eager")(torch.randn(1, 8, 64, dtype=torch.bfloat16))
     assert traced == [False]
 
@@ -50,13 +70,13 @@ def test_the_compiled_hybrid_leaves_the_delta_rule_to_its_library(monkeypatch):
     ("name", "millions"), [("qwen3", 596), ("llama-1b", 1236), ("gemma3", 1000), ("llama-8b", 2796), ("qwen3.5", 752)]
 )
 def test_the_rows_have_the_real_models_sizes(name, millions):
-    assert round(training_steps.model_of(training_steps.ROWS[name], "eager", "meta").num_parameters() / 1e6) == millions
+    assert round(models.model_of(training.ROWS[name], "eager", "meta").num_parameters() / 1e6) == millions
 
 
 @pytest.mark.parametrize(("name", "layers", "billions"), [("qwen3-moe", 48, 30.5), ("gpt-oss", 24, 20.9)])
 def test_the_rows_with_experts_are_parts_of_the_real_models(name, layers, billions):
-    row = training_steps.ROWS[name]
-    model = training_steps.model_of(row._replace(sizes=(layers, *row.sizes[1:])), "eager", "meta")
+    row = training.ROWS[name]
+    model = models.model_of(row._replace(sizes=(layers, *row.sizes[1:])), "eager", "meta")
     assert round(model.num_parameters() / 1e9, 1) == billions
 
 
@@ -67,7 +87,9 @@ def test_the_table_has_ratios_their_mean_and_failures():
 
     rows = {"a": row("A", 10.0), "b": row("B", 40.0), "short": row("Short", 90.0, batch=1)}
     rows["b"]["results"]["jg"]["first_step_s"] = 8.0
-    table = training.markdown({"machine": {"gpu": "H100", "torch": "2", "transformers": "5"}, "rows": rows})
+    table = step_table.markdown(
+        training.TABLE, {"machine": {"gpu": "H100", "torch": "2", "transformers": "5"}, "rows": rows}
+    )
     table = re.sub(" +", " ", table)
     assert "| B | failed | **40.0** | **10.0** (3.0, 1.0) | | 4.00x |" in table
     assert "| --- |\n| B | | | 8.0 |\n\n" in table
@@ -76,17 +98,17 @@ def test_the_table_has_ratios_their_mean_and_failures():
 
 def test_an_update_takes_only_a_run_of_the_same_machine_and_models():
     path = ROOT / "bench/results/h100-training.json"
-    run, row = training._read(path), training_steps.ROWS["qwen3"]
-    assert training._earlier(path, run["machine"], {"qwen3": row}) == run
+    run, row = step_table._read(path), training.ROWS["qwen3"]
+    assert step_table._earlier(path, run["machine"], {"qwen3": row}) == run
     with pytest.raises(ValueError, match="another gpu"):
-        training._earlier(path, run["machine"] | {"gpu": "A100"}, {})
+        step_table._earlier(path, run["machine"] | {"gpu": "A100"}, {})
     with pytest.raises(ValueError, match="another model"):
-        training._earlier(path, run["machine"], {"qwen3": training_steps.tiny(row)})
+        step_table._earlier(path, run["machine"], {"qwen3": models.tiny(row)})
 
 
 def test_a_soak_follows_the_unpatched_run_and_names_each_drift(monkeypatch):
     monkeypatch.setattr(soak, "WINDOWS", 2)
-    row = training_steps.tiny(training_steps.ROWS["qwen3"])
+    row = models.tiny(training.ROWS["qwen3"])
     assert len({each["input_ids"].shape for each in soak.batches(row, 6, "cpu")}) > 3
     run = {name: soak.train(row, name, "cpu", 6) for name in ("jg", "eager")}
     assert run["jg"][1]["loss"] < run["jg"][0]["loss"] and soak.faults(run) == []
