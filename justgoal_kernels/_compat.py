@@ -247,6 +247,19 @@ def has_hooks(module: Any) -> bool:
     return bool(own or _after_forward or _before_forward or _after_backward or _before_backward)
 
 
+def all_hooks(module: Any) -> list[Any]:
+    """All that `has_hooks` looks for."""
+    kinds = ("forward", "forward_pre", "backward", "backward_pre")
+    tables = [getattr(module, f"_{kind}_hooks", _UNKNOWN) for kind in kinds]
+    tables += [_after_forward, _before_forward, _after_backward, _before_backward]
+    return [hook for table in tables for hook in table.values()]
+
+
+def is_compiled(module: Any) -> bool:
+    """By its own `compile()`, or as the wrapper that `torch.compile` returns."""
+    return module.__dict__.get("_compiled_call_impl") is not None or "_orig_mod" in module._modules
+
+
 def forward_hooks(module: Any) -> Any:
     """All that may read the module's result."""
     return [*getattr(module, "_forward_hooks", _UNKNOWN).values(), *_after_forward.values()]

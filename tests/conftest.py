@@ -29,6 +29,15 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize("example", range(metafunc.config.option.examples or (40 if DEVICE == "cuda" else 2)))
 
 
+def pytest_terminal_summary(terminalreporter):
+    """Of the sweep over transformers' models."""
+    properties = (dict(report.user_properties) for report in terminalreporter.stats.get("passed", ()))
+    if found := [each["unpadded"] for each in properties if "unpadded" in each]:
+        terminalreporter.write_line(
+            f"{sum(found)} of the {len(found)} model types that agree ran without their padding"
+        )
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and DEVICE != "cuda":
         pytest.skip("needs a GPU")

@@ -1,5 +1,7 @@
 """Small models of the families that `jg.patch` is tested on, and the batches that they are given."""
 
+import contextlib
+
 import pytest
 import torch
 
@@ -29,6 +31,21 @@ FAMILIES = {
     # Every token takes all experts, so that rounding cannot change its route.
     "gpt_oss": (_WINDOWED | {"num_local_experts": 4, "num_experts_per_tok": 4}, _DENSE - {"glu"} | {"rope", "moe"}),
 }
+_LINEAR = {
+    "layer_types": ["linear_attention", "full_attention"],
+    "linear_num_key_heads": 1,
+    "linear_num_value_heads": 2,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 8,
+}
+# Every token takes all experts, so that rounding cannot change its route.
+_EXPERTS = {
+    "num_experts": 2,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 16,
+    "shared_expert_intermediate_size": 16,
+}
+HYBRIDS = {"qwen3_5_text": _LINEAR, "qwen3_5_moe_text": _LINEAR | _EXPERTS, "qwen3_next": _LINEAR | _EXPERTS}
 
 
 def config(family, width=64, **changes):
@@ -87,6 +104,14 @@ def ops_of(model, inputs):
     with observed(lambda op, args: seen.append(op.name)):
         model(**inputs)
     return seen
+
+
+@contextlib.contextmanager
+def attended_rows():
+    """Gives a list, which gets the batch size and the length of each call of our attention, but for probes."""
+    rows = []
+    with observed(lambda op, args: op.name == "attention" and rows.append(tuple(args.query.shape[::2]))):
+        yield rows
 
 
 def is_lazy(logits):

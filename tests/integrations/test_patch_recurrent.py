@@ -8,7 +8,7 @@ import auto_models
 import pytest
 import torch
 import torch.nn.functional as F
-from families import assert_same_step, batch, batches, build, errors, step, steps, transformers
+from families import HYBRIDS, assert_same_step, batch, batches, build, errors, step, steps, transformers
 from support import DEVICE, HALF
 
 import justgoal_kernels as jg
@@ -16,16 +16,6 @@ from justgoal_kernels.integrations.transformers import documents
 from justgoal_kernels.runtime.dispatch.modes import observed
 
 OPS = {"causal_conv1d", "gated_delta_rule", "gated_rms_norm"}
-LAYERS = {"layer_types": ["linear_attention", "full_attention"], "linear_num_key_heads": 1, "linear_num_value_heads": 2}
-LAYERS |= {"linear_key_head_dim": 16, "linear_value_head_dim": 8}
-# Every token takes all experts, so that rounding cannot change its route.
-EXPERTS = {
-    "num_experts": 2,
-    "num_experts_per_tok": 2,
-    "moe_intermediate_size": 16,
-    "shared_expert_intermediate_size": 16,
-}
-HYBRIDS = {"qwen3_5_text": LAYERS, "qwen3_5_moe_text": LAYERS | EXPERTS, "qwen3_next": LAYERS | EXPERTS}
 each_family = pytest.mark.parametrize("family", HYBRIDS)
 
 
@@ -188,7 +178,7 @@ def test_skip_and_unpatch_leave_the_layers_as_they_were():
 
 
 def test_a_rule_that_computes_something_else_is_left_alone(monkeypatch):
-    model = build("qwen3_5_text", **LAYERS)
+    model = build("qwen3_5_text", **HYBRIDS["qwen3_5_text"])
     names = vars(pytest.importorskip(type(model).__module__))
     for name in ("torch_chunk_gated_delta_rule", "torch_recurrent_gated_delta_rule"):
         monkeypatch.setitem(names, name, lambda q, k, v, f=names[name], **options: f(q, k, 2 * v, **options))

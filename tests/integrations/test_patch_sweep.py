@@ -8,11 +8,12 @@ import copy
 import pytest
 import torch
 from auto_models import CAUSAL, VISION, batch_for, build
-from families import assert_same_step
+from families import assert_same_step, attended_rows
 
 import justgoal_kernels as jg
 
 SAMPLE = [("bloom", False), ("deepseek_v2", False), ("falcon_h1", False), ("gemma3", True), ("minimax_m3_vl", True)]
+PADDED = ["left", "right"]
 # Their real tokens depend on the padding before them, which is meant to get the values of sdpa.
 READ_THEIR_PADDING = ["recurrent_gemma"]
 
@@ -61,7 +62,7 @@ def test_the_loss_the_logits_and_every_gradient_match(model_type, vision, reques
     except Exception as error:
         unfit(f"no tiny config: {error!r}"[:200])
     patched = copy.deepcopy(model)
-    if not (eager := truths(model, ["plain", "left", "right", "packed"])):
+    if not (eager := truths(model, ["plain", "packed", *PADDED])):
         unfit("the unpatched model does not run")
     report = jg.patch(patched)
     request.node.user_properties.append(("report", str(report)))
@@ -73,7 +74,13 @@ def test_the_loss_the_logits_and_every_gradient_match(model_type, vision, reques
         sdpa = truths(model, eager)
     if model_type in READ_THEIR_PADDING:
         eager["left"] = sdpa["left"]
+    dropped = []
     for name, expected in (("eager", eager), ("sdpa", sdpa)):
         for layout, truth in expected.items():
             patched.set_attn_implementation(name)
-            assert_same_outcome(outcome(patched, batch_for(model, layout)), truth)
+            with attended_rows() as rows:
+                assert_same_outcome(outcome(patched, batch_for(model, layout)), truth)
+            if layout in PADDED:
+                dropped.append(bool(rows) and all(batch == 1 for batch, _ in rows))
+    reasons = [entry.reason for entry in report.left if entry.what == "padding"]
+    request.node.user_properties += [("unpadded", any(dropped)), ("padded because", reasons)]

@@ -13,7 +13,10 @@ from .report import Report
 
 __all__ = ["Report", "patch", "register_attention", "unpatch"]
 
-PARTS = ("norms", "rotary", "mlp", "linears", "recompute", "experts", "attention", "recurrent", "head", "loss")
+PARTS = (
+    *("norms", "rotary", "mlp", "linears", "recompute", "experts"),
+    *("attention", "recurrent", "padding", "head", "loss"),
+)
 
 
 def _require_module(model: object) -> None:
@@ -26,8 +29,8 @@ def patch(model: nn.Module, *, skip: Collection[str] = ()) -> Report:
 
     Its parameters, its state_dict and other models stay as they are. `skip` names parts to leave alone, out of
     "norms", "rotary", "mlp", "linears", "recompute" (keep the inputs of linear layers), "experts", "attention",
-    "recurrent" (linear attention), "head" (make the logits as before) and "loss" (which includes the head). The report
-    says what was swapped, what was not and why, and what has been bypassed since.
+    "recurrent" (linear attention), "padding" (run the layers on it), "head" (make the logits as before) and "loss"
+    (which includes the head). The report says what was swapped, what was not and why, and what has been bypassed since.
     """
     _require_module(model)
     skip = (skip,) if isinstance(skip, str) else tuple(skip)

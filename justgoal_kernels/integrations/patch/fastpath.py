@@ -84,6 +84,8 @@ class SitePath(NamedTuple):
     # For a path that waits for something, such as adapters: the ops that it has to report now, each with any reason.
     status: Callable[[Any], Iterable[tuple[str, str | None]]] = lambda module: ()
     incidental: bool = False  # while it has no status, it is no reason to patch a module
+    # For a path that has no sites: a function that calls the edited forward, or None where it does not apply.
+    around: Callable[[Any, Known], Any] | None = None
 
 
 def children(module: nn.Module, forward: FunctionType) -> dict[str, nn.Module]:

@@ -82,6 +82,8 @@ class SitePlan(Plan):
         variant = self._rewriter.variant(tuple(guard(module) is None for guard in self._guards))
         found = {op: Status(path.part, op, self.notes.get(op)) for path in variant.fused for op in path.ops}
         for path in self.paths:
+            if path.around and path.part in self.notes:  # only a call shows whether it applies
+                found[path.part] = Status(path.part, path.part, self.notes[path.part])
             reason = all_of(*self._needs[path], *self._guards)(module)
             for op in (op for op in path.ops if op not in found):
                 found[op] = Status(op if op in path.also else path.part, op, reason)

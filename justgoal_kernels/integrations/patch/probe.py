@@ -85,7 +85,7 @@ def accepts(function: Callable[..., Any], *inputs: Any) -> bool:
     return True
 
 
-def _agree(found: Any, expected: Any, tolerance: float, floor: float) -> bool:
+def agree(found: Any, expected: Any, tolerance: float, floor: float) -> bool:
     """Row by row, so that a row of small values counts. Errors below `floor` of the largest row do not."""
     if not (isinstance(found, Tensor) and isinstance(expected, Tensor)) or found.shape != expected.shape:
         return False
@@ -112,7 +112,7 @@ def difference(
     weights = list(weights)
     expected, found = (_behaviour(function, inputs, weights) for function in (theirs, ours))
     for (what, bounds), mine, truth in zip(_BOUNDS.items(), found, expected, strict=True):
-        if len(mine) != len(truth) or not all(_agree(a, b, *bounds) for a, b in zip(mine, truth, strict=True)):
+        if len(mine) != len(truth) or not all(agree(a, b, *bounds) for a, b in zip(mine, truth, strict=True)):
             return what
     return None
 
@@ -129,12 +129,18 @@ def first_match(candidates: Iterable[_Result], trials: Callable[[_Result], Itera
     raise Refused(f"a probe found other results than those of {what}")
 
 
-def twin(module: nn.Module, training: bool = False) -> Any:
-    """A copy on the CPU with the module's settings and no children. Its small parameters are random, in float64."""
+def bare_twin(module: nn.Module, training: bool) -> Any:
+    """A copy with the module's settings, and no parameters, buffers, children or hooks."""
     copy: Any = object.__new__(type(module))
     copy.__dict__.update({k: v for k, v in vars(module).items() if k not in ("forward", "_compiled_call_impl")})
     nn.Module.__init__(copy)
     copy.training = training
+    return copy
+
+
+def twin(module: nn.Module, training: bool = False) -> Any:
+    """A copy on the CPU with the module's settings and no children. Its small parameters are random, in float64."""
+    copy = bare_twin(module, training)
     for name, tensor in module._parameters.items():
         if tensor is None or tensor.numel() <= MAX_ELEMENTS:
             copy._parameters[name] = None if tensor is None else noise(*tensor.shape).requires_grad_()

@@ -71,6 +71,10 @@ class Rewriter:
             elif reasons:
                 rejected.append((path, reasons[0]))
         forward = source.rebuild(self.original, tree, syntax.bound_names(tree)) if fused else self.original
+        for path in self.paths:
+            if path.around and (outer := path.around(forward, known)):
+                forward = outer
+                fused.append(path)
         return Variant(forward, tuple(fused), tuple(rejected))
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 def paths() -> list[Any]:
     """In the order in which they are tried. Raises ImportError under a transformers that is too old."""
-    from . import attention, documents, experts, head, masks, recurrent
+    from . import attention, documents, experts, head, masks, padding, recurrent
 
     return [
         experts.PATH,
@@ -16,6 +16,7 @@ def paths() -> list[Any]:
         recurrent.RULE,
         recurrent.COPIES,
         documents.PATH,
+        padding.PATH,
         head.SCORED,
         head.FUSED,
         head.LOSS,

@@ -123,9 +123,13 @@ def _with_weights(meaning: Meaning, module: Any, q: Tensor, k: Tensor, v: Tensor
     """The model's eager attention, in the place of one that has no weights to return."""
     if _is_causal(meaning, module, q, mask, options):
         mask = torch.ones(1, 1, q.shape[2], k.shape[2], dtype=torch.bool, device=q.device).tril()
-    if mask is not None and mask.dtype == torch.bool:
-        mask = q.new_zeros(mask.shape).masked_fill(~plain_mask(mask), torch.finfo(q.dtype).min)
-    return _eager_function(module)(module, q, k, v, plain_mask(mask), **options)
+    mask, eager = plain_mask(mask), _eager_function(module)
+    if mask is None or mask.dtype != torch.bool:
+        return eager(module, q, k, v, mask, **options)
+    additive = q.new_zeros(mask.shape).masked_fill(~mask, torch.finfo(q.dtype).min)
+    output, weights = eager(module, q, k, v, additive, **options)
+    # sdpa gives zeros to padding that sees no key, where eager attention averages all values.
+    return output * mask.any(-1, keepdim=True).transpose(1, 2), weights
 
 
 def _wants_weights(options: dict[str, Any]) -> bool:

@@ -86,7 +86,7 @@ def _confirm(module: Any) -> Gate:
     return probe.first_match(gates, trials, "experts with a SiLU, GELU or gpt-oss gate")
 
 
-def _implementation_obstacle(module: Any) -> str | None:
+def implementation_obstacle(module: Any) -> str | None:
     name = versions.experts_name(module.config)
     function = None if name == NAME else versions.ALL_EXPERTS_FUNCTIONS.get(name)
     if function is None or any(function is own for own in versions.OWN_EXPERTS):
@@ -102,7 +102,7 @@ def _recognise(module: Any) -> Replacement | None:
     if not module.has_gate or getattr(module, "has_post_expert_norm", False):
         raise Refused("its experts are no plain gated MLPs")
     assumed = assumptions.of_methods(module, "_apply_gate", *_SWITCHES)
-    guards: list[Guard] = [_implementation_obstacle, assumed.broken]
+    guards: list[Guard] = [implementation_obstacle, assumed.broken]
     kinds = []
     for name, child in module.named_children():
         kind, guard = activations.recognise(child)

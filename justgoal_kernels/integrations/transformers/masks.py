@@ -13,9 +13,11 @@ from torch import Tensor, nn
 from ..._compat import CAN_RESTORE_AUTOGRAD, HAS_LAZY_TENSORS
 from ..patch import assumptions, syntax
 from ..patch.fastpath import Callee, Guarded, Known, SitePath, global_functions
+from ..patch.probe import Refused
 from . import versions
 from .causal_mask import CausalMask
 from .implementations import NAME, attention_obstacle
+from .packing import Packing
 from .rows import Rows, rows_of
 
 
@@ -111,6 +113,10 @@ def describe(
     anchor = torch.empty(
         batch_size, q_length, 0, dtype=torch.bool if name == "sdpa" else options["dtype"], device=device
     )
+    if isinstance(rows, Packing):
+        if documents is not None:
+            raise Refused("its masks have chunks, or must be dense")
+        return rows.causal_mask(anchor, window, attention_mask, size)
     mask = _causal_mask(anchor, window, documents, attention_mask, rows)
     whole = documents is None and mask.unpadded is None and (size is None or size > q_length)
     return None if name == "sdpa" and whole else mask
@@ -125,9 +131,29 @@ def _make(maker: Any, counted: bool, *args: Any, **options: Any) -> Any:
     return maker(*args, **options)
 
 
+def _make_recurrent(maker: Any, *args: Any, **options: Any) -> Any:
+    """It would wait for the GPU to see whether there is padding, which the step's record knows."""
+    mask, cached = (
+        options.get("attention_mask"),
+        any(options.get(name) is not None for name in versions.CACHE_VARIABLES),
+    )
+    rows = None if args or cached else rows_of(mask)
+    if (
+        rows is None
+        or (host := rows.on_host()) is None
+        or not 1 < options["inputs_embeds"].shape[1] == host.mask.shape[1]
+    ):
+        return maker(*args, **options)
+    return None if (host.mask == 1).all() else mask
+
+
 def describing(maker: Any, counted: Any = False) -> Any:
     """The mask maker. Positions that the model has `counted` itself hold no packing, whose search waits for the GPU."""
-    return functools.partial(_make, maker, counted) if isinstance(maker, FunctionType) else maker
+    if not isinstance(maker, FunctionType):
+        return maker
+    if maker.__name__ == versions.RECURRENT_MASK_MAKER:
+        return functools.partial(_make_recurrent, maker)
+    return functools.partial(_make, maker, counted)
 
 
 def _obstacle(config: Any) -> str | None:
@@ -138,9 +164,9 @@ def _obstacle(config: Any) -> str | None:
     return attention_obstacle(name)
 
 
-def _makers(module: nn.Module, forward: FunctionType) -> Guarded:
+def makers(module: nn.Module, forward: FunctionType) -> Guarded:
     for spelling, (owner, name, function) in global_functions(forward).items():
-        if name in versions.CAUSAL_MASK_MAKERS and versions.is_mask_maker(name, function):
+        if versions.is_mask_maker(name, function):
             assumed = assumptions.Assumptions(((owner, name, function),), ())
             yield Callee(spelling, "mask maker", pure=False), functools.partial(_guard, assumed)
 
@@ -153,12 +179,12 @@ def _uses(tree: ast.FunctionDef, known: Known) -> Iterator[syntax.Edit]:
     """A maker may be called, or chosen first."""
     nodes = list(syntax.nodes(tree))
     done = [node.args[0] for node in nodes if syntax.calls_helper(node, describing)]
-    makers = [node for node in nodes if syntax.spelling(node) in known.of("mask maker") and node not in done]
-    if makers:
-        yield {node: syntax.call(describing, node) for node in makers}
+    uses = [node for node in nodes if syntax.spelling(node) in known.of("mask maker") and node not in done]
+    if uses:
+        yield {node: syntax.call(describing, node) for node in uses}
 
 
-DESCRIBED = SitePath("attention", ("masks",), _makers, _uses)
+DESCRIBED = SitePath("attention", ("masks",), makers, _uses)
 
 
 class _Default(NamedTuple):

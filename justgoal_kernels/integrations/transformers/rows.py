@@ -36,14 +36,18 @@ class Rows:
             self._on_host = OnHost(both[0], both[1].bool())
         return self._on_host
 
+    def carrier(self) -> Tensor:
+        """A copy of the mask that carries this record."""
+        mask = self.mask.clone()
+        setattr(mask, _ROWS, self)
+        return mask
+
 
 def with_rows(mask: Any, scored: Tensor, images: bool = False) -> Any:
     """The padding mask, which now also says what the loss reads. Other padding need not be computed."""
     if type(mask) is not Tensor or mask.ndim != 2 or mask.shape != scored.shape:
         return mask
-    carrier = mask.clone()
-    setattr(carrier, _ROWS, Rows(mask, scored, images))
-    return carrier
+    return Rows(mask, scored, images).carrier()
 
 
 def rows_of(mask: Any) -> Rows | None:

@@ -64,6 +64,10 @@ def collects_attention_weights() -> bool:
     return not torch.compiler.is_compiling() and "attentions" in (output_capturing._active_collector.get() or ())
 
 
+def collects_outputs() -> bool:
+    return bool(output_capturing._active_collector.get())
+
+
 def is_output_collector(hook: Any) -> bool:
     """These hooks stay on a model once it has been asked for hidden states."""
     return getattr(hook, "__module__", None) == output_capturing.__name__
@@ -72,6 +76,7 @@ def is_output_collector(hook: Any) -> bool:
 # Masks
 
 CAUSAL_MASK_MAKERS = ("create_causal_mask", "create_sliding_window_causal_mask", "create_chunked_causal_mask")
+RECURRENT_MASK_MAKER = "create_recurrent_attention_mask"  # gives the padding mask, or None if there is no padding
 MASK_MAKER_OPTIONS = frozenset(
     {"config", "inputs_embeds", "attention_mask", "cache", "past_key_values", "position_ids", "layer_idx"}
     | {"allow_is_causal_skip"}
@@ -86,7 +91,8 @@ causal_mask_function = masking_utils.causal_mask_function
 
 
 def is_mask_maker(name: str, function: Any) -> bool:
-    return name in CAUSAL_MASK_MAKERS and inspect.unwrap(function).__globals__ is vars(masking_utils)
+    known = name in CAUSAL_MASK_MAKERS or name == RECURRENT_MASK_MAKER
+    return known and inspect.unwrap(function).__globals__ is vars(masking_utils)
 
 
 def _inner_code(name: str, *args: Any) -> Any:
@@ -125,6 +131,23 @@ COUNTS_POSITIONS_ON_AXES = re.compile(
     r"if position_ids\.ndim == 3 and position_ids\.shape\[0\] == 4:\n"
     r"    (\w+) = position_ids\[0\]\n    position_ids = position_ids\[1:\]\nelse:\n    \2 = None"
 )
+
+# Backbones
+
+TOKEN_INPUTS = ("input_ids", "inputs_embeds")
+OUTPUT_OPTIONS = ("output_hidden_states", "output_router_logits", "return_dict")
+# The arguments of a call that may lose its padding. A backbone only hands along those for the loss.
+UNPADDED_ARGUMENTS = frozenset(
+    {*TOKEN_INPUTS, *OUTPUT_OPTIONS, "attention_mask", "position_ids", "use_cache", "output_attentions"}
+    | {"labels", "shift_labels", "ignore_index", "num_items_in_batch", "logits_to_keep"}
+)
+TOKEN_OUTPUTS = ("last_hidden_state", "hidden_states", "router_logits")
+TRAINING_STATE = ("gradient_checkpointing", "_output_capturing_hooks_installed")  # attributes, false in a new model
+
+
+def is_model_code(function: Any) -> bool:
+    return function.__globals__.get("__name__", "").startswith("transformers.models.")
+
 
 # Hybrids
 

@@ -1,0 +1,135 @@
+"""Runs a backbone on a padded batch's tokens alone, as one row of documents, where labels leave the rest unread."""
+
+import inspect
+import weakref
+from collections.abc import Hashable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from ...ops.common import HALF
+from ...runtime.plans.target import current_target
+from ..patch.assumptions import Assumptions
+from ..patch.fastpath import Known, SitePath, note
+from ..patch.probe import Refused
+from . import known_modules, masks, versions
+from .packing import Packing, kept_positions, packed_length
+from .padding_probe import Form, longest_without_holes
+from .rows import OnHost, Rows, rows_of
+
+PART = "padding"
+_MAX_VERDICTS = 16  # for one backbone: its modes, adapters and kinds of call
+_SMALL_ROW = 1024  # up to which the scores of one row cost little, even without a kernel
+
+
+class _Verdict(NamedTuple):
+    code: Assumptions
+    refusal: str | None
+    longest_without_holes: float = 0
+
+
+_verdicts: weakref.WeakKeyDictionary[nn.Module, dict[Hashable, _Verdict]] = weakref.WeakKeyDictionary()
+
+
+def _setting(backbone: Any, given: dict[str, Any], name: str) -> Any:
+    return getattr(backbone.config, name, None) if given.get(name) is None else given[name]
+
+
+def _require_plain_call(backbone: Any, given: dict[str, Any], rows: Rows, host: OnHost) -> None:
+    if rows.images:
+        raise Refused("it was given images")
+    for name, value in given.items():
+        if value is not None and name not in versions.UNPADDED_ARGUMENTS:
+            raise Refused(f"it was given {name}")
+    if _setting(backbone, given, "output_attentions") or versions.collects_outputs():
+        raise Refused("attention weights are asked for, or its caller collects its layers' outputs")
+    checkpointed = getattr(backbone, "gradient_checkpointing", False) and backbone.training and torch.is_grad_enabled()
+    if _setting(backbone, given, "use_cache") and not checkpointed:
+        raise Refused("it fills a cache; pass use_cache=False")
+    if not ((host.mask == 0) | (host.mask == 1)).all():
+        raise Refused("its attention_mask holds other values than 0 and 1")
+
+
+def _form(given: dict[str, Any], mask: Tensor) -> Form:
+    """Raises `Refused` for tensors that do not fit the mask. The model then has its own say on them."""
+    inputs: list[Any] = [given.get(name) for name in (*versions.TOKEN_INPUTS, "position_ids")]
+    (ids, embeds, positions), tensors = inputs, [each for each in inputs if each is not None]
+    fits = (ids is None) != (embeds is None) and all(type(t) is Tensor and t.device == mask.device for t in tensors)
+    fits = fits and (embeds.shape[:-1] if ids is None else ids.shape) == mask.shape
+    if not fits or (positions is not None and positions.shape[-2:] not in (mask.shape, (1, mask.shape[1]))):
+        raise Refused("its tokens, positions and attention_mask differ in shape or device")
+    flags = {name: given[name] for name in versions.OUTPUT_OPTIONS if name in given} | {"use_cache": False}
+    options = tuple((name, tuple(value) if isinstance(value, list) else value) for name, value in flags.items())
+    return Form(embeds.shape[-1] if ids is None else None, None if positions is None else positions.shape[:-2], options)
+
+
+def _verdict(backbone: Any, forward: Any, form: Form) -> _Verdict:
+    """A backbone is probed at its first padded step, and again when its modules, code or config have changed."""
+    key = (forward, form, known_modules.outline(backbone), repr(vars(backbone.config)))
+    verdicts = _verdicts.setdefault(backbone, {})
+    if key not in verdicts or verdicts[key].code.broken(backbone):
+        if len(verdicts) >= _MAX_VERDICTS:
+            verdicts.clear()
+        code = known_modules.known_code(backbone)
+        try:
+            verdicts[key] = _Verdict(code, None, longest_without_holes(backbone, forward, form))
+        except Refused as refusal:
+            verdicts[key] = _Verdict(code, str(refusal))
+    return verdicts[key]
+
+
+def _has_attention_kernel(backbone: Any, device: torch.device) -> bool:
+    if device.type != "cuda" or current_target() is None:
+        return False
+    return (torch.get_autocast_dtype("cuda") if torch.is_autocast_enabled("cuda") else backbone.dtype) in HALF
+
+
+def _packing(backbone: Any, forward: Any, given: dict[str, Any], rows: Rows, host: OnHost) -> Packing | None:
+    """None where too little would be dropped. Raises `Refused` where the padding may be needed."""
+    kept = kept_positions(host, keep_holes=False)
+    if packed_length(kept) >= kept.numel():
+        return None
+    _require_plain_call(backbone, given, rows, host)
+    verdict, (batch, length) = _verdict(backbone, forward, _form(given, rows.mask)), kept.shape
+    if verdict.refusal:
+        raise Refused(verdict.refusal)
+    if length > verdict.longest_without_holes:
+        kept = kept_positions(host, keep_holes=True)
+    if (count := packed_length(kept)) >= kept.numel():
+        return None
+    if count > _SMALL_ROW and count**2 > batch * length**2 and not _has_attention_kernel(backbone, rows.mask.device):
+        raise Refused("no attention kernel takes this dtype and device, and torch's would be slower on one long row")
+    return Packing(host, kept, rows.mask.device)
+
+
+def _around(forward: Any, known: Known) -> Any:
+    _, *names = inspect.signature(forward).parameters
+    makers = set(versions.CAUSAL_MASK_MAKERS) & set(known.forward.__code__.co_names)
+    if not (makers and {"attention_mask", "position_ids"} <= set(names)):
+        return None
+
+    def without_padding(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling():
+            return forward(self, *args, **kwargs)
+        given, packing = dict(zip(names, args, strict=False)) | kwargs, None
+        rows = rows_of(given.get("attention_mask"))
+        if rows is not None and not isinstance(rows, Packing) and len(given) == len(args) + len(kwargs):
+            try:
+                if (host := rows.on_host()) is None:
+                    raise Refused("a graph is being captured or traced")
+                if not host.mask.all():
+                    if not known.of("mask maker"):
+                        raise Refused("its attention does not take our masks")
+                    packing = _packing(self, forward, given, rows, host)
+            except Refused as refusal:
+                note(self, PART, str(refusal))
+        if packing is None:
+            return forward(self, *args, **kwargs)
+        note(self, PART, None)
+        return packing.outputs(forward(self, **packing.inputs(given) | {"use_cache": False}))
+
+    return without_padding
+
+
+PATH = SitePath(PART, (), masks.makers, lambda tree, known: iter(()), also=("attention",), around=_around)
