@@ -12,6 +12,7 @@ from .ops.experts.grouped_mm import grouped_mm
 from .ops.experts.moe import moe
 from .ops.lora.linear import lora_linear
 from .ops.losses.cross_entropy import cross_entropy
+from .ops.losses.jsd import linear_jsd
 from .ops.losses.linear import linear_cross_entropy
 from .ops.losses.logprobs import token_logprobs
 from .ops.mlp.gated_mlp import gated_mlp
@@ -48,6 +49,7 @@ __all__ = [
     "grouped_mm",
     "layer_norm",
     "linear_cross_entropy",
+    "linear_jsd",
     "lora_linear",
     "moe",
     "nn",
