@@ -8,7 +8,7 @@ from justgoal_kernels.cli import chosen_ops, positive, run_command
 from justgoal_kernels.runtime.errors import UsageError
 from justgoal_kernels.runtime.stored.files import GENERATED
 
-from .admission import evaluate, ledger, promote, renew, sweep
+from .admission import evaluate, ledger, promote, rejudge, renew, sweep
 from .admission.overlay import Base
 from .forecast import commands as forecast
 from .release import run_options, specialise
@@ -61,6 +61,10 @@ def _renew(options: argparse.Namespace) -> int:
     return int(not renew.renew(options.tree, chosen_ops(options.ops), options.jobs))
 
 
+def _rejudge(options: argparse.Namespace) -> int:
+    return int(not rejudge.rejudge(options.before, options.jobs))
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="jg-agent", description="Has a model write kernels, and gates them.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
@@ -99,6 +103,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     keep.add_argument("ops", nargs="*", metavar="OP", help="default: every op")
     keep.add_argument("--jobs", type=positive, help="parallel compilers; default: one per CPU")
     keep.set_defaults(run=_renew)
+
+    again = commands.add_parser("rejudge", help="admit an edit of the primitives or the launch helpers, on a GPU")
+    again.add_argument("--before", type=Path, required=True, metavar="DIR", help="a checkout without the edit")
+    again.add_argument("--jobs", type=positive, help="parallel compilers; default: one per CPU")
+    again.set_defaults(run=_rejudge)
 
     for command in (goal, judge, admit, keep, *run_options.add_commands(commands)):
         command.add_argument("--tree", type=Path, default=GENERATED, metavar="DIR", help="default: the shipped kernels")

@@ -53,8 +53,8 @@ class PretendGate(Gate):
             trial.findings["behaviour"] = NO_BEHAVIOUR | {"classes": {name: {} for name in trial.candidate.classes}}
             for case, name in self._cases(trial, "timed"):
                 times = {"class": name, "us": _microseconds(trial), "torch": TORCH_US, "noise": 0.01}
-                rival = {"incumbent": _microseconds(trial.incumbents[name])} if name in trial.incumbents else {}
-                trial.note("times", case.name, times | rival)
+                incumbent = {"incumbent": _microseconds(trial.incumbents[name])} if name in trial.incumbents else {}
+                trial.note("times", case.name, times | incumbent)
 
     measure = admit
 

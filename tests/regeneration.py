@@ -95,7 +95,7 @@ class Bench:
             max(self.work.glob("*/report.md"), key=lambda path: path.stat().st_mtime_ns).read_text().split()
         )
 
-    def holder(self, shape_class="medium", spec="forward", arch="sm90"):
+    def incumbent(self, shape_class="medium", spec="forward", arch="sm90"):
         found = [k for k in read_tree(self.tree, "rms_norm") if k.arch == arch and k.serves(spec, shape_class)]
         assert len(found) <= 1
         return found[0] if found else None

@@ -97,7 +97,7 @@ def assert_same_function(function, oracle, *inputs, ulps=1.5):
 
 def needed_gradients(sample, args, outputs):
     """A backward's outputs, for each input that needs a gradient. One that is left out is zero."""
-    by_input = DISPATCHERS[sample.op].wiring.by_input((*outputs, None))
+    by_input = DISPATCHERS[sample.op].index_map.by_input((*outputs, None))
     found = zip(by_input, args, sample.needs(args), strict=False)
     return [torch.zeros_like(tensor) if grad is None else grad for grad, tensor, need in found if need]
 

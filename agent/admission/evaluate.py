@@ -17,13 +17,13 @@ from justgoal_kernels.runtime.errors import lacks_memory
 from justgoal_kernels.runtime.stored.tree import Kernel, read_tree
 
 from ..forecast import triage
-from ..release import plan
+from ..release.tasks import contested_for
 from ..workspaces.workspace import Variant
 from . import ledger, overlay
 
 MIN_GAIN = 0.01
 ATTEMPTS = 3  # finalists per class, each tried when the one before it is rejected
-Rivals = Callable[[Candidate, str], Candidate | None]  # the kernel that a candidate must beat in a shape class
+FindIncumbent = Callable[[Candidate, str], Candidate | None]  # the kernel that a candidate must beat in a shape class
 Pick = Callable[[Sequence[Trial], Any], list[Trial]]  # of compiled candidates, the ones to measure on a machine
 
 
@@ -32,9 +32,9 @@ def incumbent_of(tree: Path, candidate: Candidate, shape_class: str) -> Kernel |
     return next((k for k in kernels if k.arch == candidate.arch and k.serves(candidate.spec, shape_class)), None)
 
 
-def _holder(tree: Path, card_arch: str, candidate: Candidate, shape_class: str) -> Candidate | None:
+def _incumbent(tree: Path, card_arch: str, candidate: Candidate, shape_class: str) -> Candidate | None:
     if shape := candidate.shape:  # it has no reason to exist unless it beats the general kernel
-        kernels = plan.contested_for(shape, candidate.spec, tree, candidate.arch, card_arch)
+        kernels = contested_for(shape, candidate.spec, tree, candidate.arch, card_arch)
         return Candidate.of(kernels[0]).confined(shape, shape_class) if kernels else None
     hidden = replace(candidate, arch="portable")  # the first kernel for an architecture takes that one's calls
     kernel = incumbent_of(tree, candidate, shape_class) or incumbent_of(tree, hidden, shape_class)
@@ -64,17 +64,23 @@ def _class_times(trial: Trial, shape_class: str) -> list[Mapping[str, float]]:
     return [each for each in trial.findings["times"].values() if each["class"] == shape_class]
 
 
+def admit_if_no_slower(gate: Gate, trials: Sequence[Trial]) -> None:
+    """The whole gate, for kernels that an edit elsewhere has changed. Each one's incumbent is its former self."""
+    gate.admit(trials)
+    for trial in alive(trials):
+        for shape_class in trial.candidate.classes:
+            if not _is_no_slower(_class_times(trial, shape_class)):
+                trial.failure = "timing", f"it gets slower on the class {shape_class}"
+
+
 def _judge_dependents(gate: Gate, variant: Variant, trial: Trial, base: overlay.Base) -> None:
     """The other kernels whose files a winner changes must pass the whole gate, and be no slower than they are now."""
     others = {}
     for name, (before, after) in overlay.dependents(base, variant.candidate, variant.offered).items():
         others[name] = Trial(after, incumbents=dict.fromkeys(after.classes, Trial(before)))
     if others:
-        gate.admit(list(others.values()))
+        admit_if_no_slower(gate, list(others.values()))
     for name, other in others.items():
-        for shape_class in other.candidate.classes if other.failure is None else ():
-            if not _is_no_slower(_class_times(other, shape_class)):
-                other.failure = "timing", f"it gets slower on the class {shape_class}"
         if other.failure:
             shared = [file for file, text in other.candidate.files.items() if base.files.get(file) != text]
             stage, reason = other.failure
@@ -98,16 +104,22 @@ def _finalists(trials: Sequence[Trial]) -> list[Trial]:
 
 
 def _admit_fastest(
-    gate: Gate, trials: Sequence[Trial], rival_of: Rivals, variants: Mapping[Trial, Variant], base: overlay.Base
+    gate: Gate,
+    trials: Sequence[Trial],
+    find_incumbent: FindIncumbent,
+    variants: Mapping[Trial, Variant],
+    base: overlay.Base,
 ) -> None:
-    rivals: dict[tuple[str, ...], Trial] = {}
+    incumbents: dict[tuple[str, ...], Trial] = {}
     for _ in range(ATTEMPTS):
         if not (finalists := _finalists(trials)):
             return
         for trial in finalists:
             for name in trial.candidate.classes:
-                if rival := rival_of(trial.candidate, name):
-                    trial.incumbents[name] = rivals.setdefault((rival.name, *rival.classes), Trial(rival))
+                if incumbent := find_incumbent(trial.candidate, name):
+                    trial.incumbents[name] = incumbents.setdefault(
+                        (incumbent.name, *incumbent.classes), Trial(incumbent)
+                    )
         gate.admit(finalists)
         for trial in alive(finalists):
             if any(_wins(trial, name) for name in trial.candidate.classes):
@@ -140,7 +152,7 @@ def _recheck_incumbents(gate: Gate, trials: Sequence[Trial], tree: Path) -> None
 
 
 def _fault(incumbent: Trial) -> str | None:
-    """Why an incumbent is wrong, and so no rival. A full or a busy card says nothing about that."""
+    """Why an incumbent is wrong, and so need not be beaten. A full or a busy card says nothing about that."""
     stage, reason = incumbent.failure or ("", "")
     return reason if stage == "parity" and not lacks_memory(reason) and "timed out" not in reason else None
 
@@ -176,7 +188,7 @@ def _verdict(variant: Variant, trial: Trial, machine: dict[str, Any] | None, fin
 
 def evaluate(
     variants: Sequence[Variant],
-    tree: Path | Rivals,
+    tree: Path | FindIncumbent,
     path: Path,
     depth: str,
     jobs: int | None,
@@ -202,9 +214,9 @@ def evaluate(
             if card:
                 gate.screen(chosen)
             if card and depth == "admit":
-                rivals = functools.partial(_holder, tree, card.arch) if isinstance(tree, Path) else tree
+                find_incumbent = functools.partial(_incumbent, tree, card.arch) if isinstance(tree, Path) else tree
                 variant_of = dict(zip(trials, variants, strict=True))
-                _admit_fastest(gate, chosen, rivals, variant_of, base)
+                _admit_fastest(gate, chosen, find_incumbent, variant_of, base)
                 if isinstance(tree, Path):
                     _recheck_incumbents(gate, chosen, tree)
                 for trial in alive(chosen):  # those that win only because an incumbent has proved wrong
@@ -227,10 +239,10 @@ def describe(verdict: ledger.Record) -> str:
         faults = dict.fromkeys(verdict.get("wrong_incumbents", {}).values())
         lines += [f"    the incumbent is wrong on {fault}" for fault in faults]
         for case, times in verdict["times"].items():
-            rivals = ", ".join(
+            others = ", ".join(
                 f"{name} {times[name]:.1f}" for name in ("incumbent", "torch", "compile") if name in times
             )
-            lines.append(f"    {case}: {times['us']:.1f} us; {rivals}")
+            lines.append(f"    {case}: {times['us']:.1f} us; {others}")
         if dependents := verdict.get("dependents"):
             lines.append(f"    it changes {', '.join(dependents)}, which pass and are no slower")
         return "\n".join(lines)

@@ -42,7 +42,7 @@ def _card(request: dict[str, Any], folder: Path) -> dict[str, Any]:
 
 
 def _evaluate(request: dict[str, Any], folder: Path) -> dict[str, Any]:
-    rivals = {spec: Candidate(**each) for spec, each in request["rivals"].items()}
+    incumbents = {spec: Candidate(**each) for spec, each in request["incumbents"].items()}
     base, variants, skipped = records.check(request["base"], Base), [], []
     for file in workspace.entry_points(folder):
         try:
@@ -53,7 +53,9 @@ def _evaluate(request: dict[str, Any], folder: Path) -> dict[str, Any]:
         return {"records": [], "skipped": skipped}
     path = folder / ledger.NAME
     pick = None if request["forecasts"] is None else functools.partial(follow, request["forecasts"])
-    evaluate.evaluate(variants, lambda candidate, _: rivals.get(candidate.spec), path, "admit", None, 60, base, pick)
+    evaluate.evaluate(
+        variants, lambda candidate, _: incumbents.get(candidate.spec), path, "admit", None, 60, base, pick
+    )
     return {"records": ledger.read(path), "skipped": skipped}
 
 

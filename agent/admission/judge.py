@@ -138,17 +138,20 @@ class Judge:
         self,
         goal: workspace.Goal,
         files: Mapping[str, bytes],
-        rivals: Mapping[str, Candidate],
+        incumbents: Mapping[str, Candidate],
         base: Base,
         home: Path,
         label: str,
         forecasts: Mapping[str, Any] | None = None,
     ) -> Judgement:
-        """`rivals` are the kernels to time beside the candidates, by spec.
+        """`incumbents` are the kernels to time beside the candidates, by spec.
 
         With `forecasts`, only the candidates that those choose are measured.
         """
-        request = {"job": "evaluate", "rivals": {spec: dataclasses.asdict(each) for spec, each in rivals.items()}}
+        request = {
+            "job": "evaluate",
+            "incumbents": {spec: dataclasses.asdict(each) for spec, each in incumbents.items()},
+        }
         with tempfile.TemporaryDirectory(prefix="jg-judge-") as name:
             workspace.write_goal(folder := Path(name), goal)  # the model may have edited its own
             for file, data in files.items():

@@ -2,7 +2,8 @@
 
 A `source` line holds an entry point's text, and names a `file` line for each other file that it reaches. A `verdict`
 line names its source and the constants that were put into it. A `renewal` line names the source that took over a
-kernel's evidence. A `comparison` line holds a result of `jg-agent compare`.
+kernel's evidence. A `rejudgement` line holds a kernel's result after an edit of the primitives or launch helpers, and
+names their `file` lines. A `comparison` line holds a result of `jg-agent compare`.
 """
 
 import json
@@ -55,6 +56,16 @@ class _Renewal(TypedDict):
     hashes: Hashes
 
 
+class _Rejudgement(TypedDict):
+    kernel: str
+    before: Hashes
+    hashes: Hashes
+    source: str
+    library: dict[str, str]  # the ids of `file` lines, by name
+    times: dict[str, Timing]
+    failure: str | None
+
+
 class _Verdict(TypedDict):
     name: str
     op: str
@@ -105,7 +116,7 @@ class _Passed(_Screened):
     sanitizer: dict[str, str]
     wins: list[str]
     incumbents: dict[str, str]
-    rivals: NotRequired[dict[str, str]]
+    rivals: NotRequired[dict[str, str]]  # the incumbents that it had to beat, also those that it would only hide
     behaviour: NotRequired[Behaviour]
     dependents: NotRequired[dict[str, _Dependent]]
 
@@ -119,7 +130,14 @@ class _Comparison(TypedDict):
     interval: tuple[NonNegative, NonNegative]
 
 
-_BY_KIND = {"source": _Source, "file": _File, "renewal": _Renewal, "verdict": _Verdict, "comparison": _Comparison}
+_BY_KIND = {
+    "source": _Source,
+    "file": _File,
+    "renewal": _Renewal,
+    "rejudgement": _Rejudgement,
+    "verdict": _Verdict,
+    "comparison": _Comparison,
+}
 _BY_STATUS = {"rejected": _Rejected, "screened": _Screened, "passed": _Passed}  # what a verdict has besides
 
 
@@ -127,15 +145,23 @@ def _record(kind: str, content: Record) -> Record:
     return {"format": FORMAT, "kind": kind, "id": digest([json.dumps(content, sort_keys=True)]), **content}
 
 
+def file_records(files: Mapping[str, str]) -> dict[str, Record]:
+    return {name: _record("file", {"text": text}) for name, text in files.items()}
+
+
 def source_records(source: Source) -> list[Record]:
     """The last one stands for the whole."""
-    files = {name: _record("file", {"text": text}) for name, text in source.files.items()}
+    files = file_records(source.files)
     ids = {name: record["id"] for name, record in files.items()}
     return [*files.values(), _record("source", {"python": source.python, "cuda": source.cuda, "files": ids})]
 
 
 def renewal_record(content: Record) -> Record:
     return _record("renewal", content)
+
+
+def rejudgement_record(content: Record) -> Record:
+    return _record("rejudgement", content)
 
 
 def verdict_record(content: Record) -> Record:

@@ -14,7 +14,7 @@ from justgoal_kernels.runtime.specs.definition import find_op
 from justgoal_kernels.runtime.stored.files import GENERATED
 from justgoal_kernels.runtime.stored.tree import Kernel, locked_tree, require_migrated
 
-from ..release import plan
+from ..release.tasks import contested
 from ..workspaces.workspace import ARCHS
 from . import install, ledger
 from .evaluate import MIN_GAIN, beats_incumbent, incumbent_of
@@ -31,18 +31,18 @@ def _newcomer(tree: Path, candidate: Candidate, verdict: ledger.Record, shape_cl
 
     A verdict's `rivals` are the working kernels that it had to beat, also those of other folders.
     """
-    holder = incumbent_of(tree, candidate, shape_class)
-    if holder and not holder.has_hash(verdict["incumbents"].get(shape_class)):
-        return holder
-    if not (rival := verdict.get("rivals", {}).get(shape_class)):
+    replaced = incumbent_of(tree, candidate, shape_class)
+    if replaced and not replaced.has_hash(verdict["incumbents"].get(shape_class)):
+        return replaced
+    if not (beaten := verdict.get("rivals", {}).get(shape_class)):
         return None
     card_arch = f"sm{verdict['machine']['capability']}" if candidate.arch == "portable" else candidate.arch
     names = {shape_class, recorded.general_class(candidate.shape) if candidate.shape else shape_class}
-    kernels = plan.contested(tree, candidate.op, candidate.arch, card_arch)
+    kernels = contested(tree, candidate.op, candidate.arch, card_arch)
     kernels = [kernel for kernel in kernels if any(kernel.serves(candidate.spec, name) for name in names)]
-    if any(kernel.has_hash(rival) for kernel in kernels):
+    if any(kernel.has_hash(beaten) for kernel in kernels):
         return None
-    return next((kernel for kernel in kernels if kernel.path != (holder and holder.path)), None)
+    return next((kernel for kernel in kernels if kernel.path != (replaced and replaced.path)), None)
 
 
 def _outruns(verdict: ledger.Record, kernel: Kernel, shape_class: str) -> bool | None:

@@ -19,7 +19,7 @@ from justgoal_kernels.runtime.stored.fingerprint import digest
 from ..authoring.sandbox import MAX_OUTPUT
 from ..forecast.triage import Triage
 from ..release import progress
-from ..release.plan import Task
+from ..release.tasks import Task
 from ..workspaces.workspace import entry_points
 from . import evaluate, ledger
 from .judge import GateTimedOut, Judge, Judgement, Unjudged, is_accident, snapshot
@@ -52,9 +52,9 @@ def _stamped(task: Task, verdict: ledger.Record, additions: Mapping[str, Any]) -
         raise Unjudged("the gate gave a verdict on another goal")
     if verdict["status"] == "passed":
         slot, name = task.slots[verdict["spec"]], task.shape_class
-        content["incumbents"] = {name: slot.holder} if slot.holder else {}
-        if slot.rival:
-            content["rivals"] = {name: slot.rival.hashes["source"]}
+        content["incumbents"] = {name: slot.replaces} if slot.replaces else {}
+        if slot.incumbent:
+            content["rivals"] = {name: slot.incumbent.hashes["source"]}
             if not all(case["us"] <= case.get("incumbent", 0) for case in verdict["times"].values()):
                 content["wins"] = []
     return ledger.verdict_record(content)
@@ -93,9 +93,11 @@ class Submissions:
 
     def _ask(self, files: Mapping[str, bytes]) -> Judgement:
         task = self.task
-        rivals = {spec: slot.rival for spec, slot in task.slots.items() if slot.rival}
+        incumbents = {spec: slot.incumbent for spec, slot in task.slots.items() if slot.incumbent}
         base = Base.of(self.tree) if self.tree else Base()
-        ask = functools.partial(self.judge.evaluate, task.goal, files, rivals, base, self.folder / "gate", task.name)
+        ask = functools.partial(
+            self.judge.evaluate, task.goal, files, incumbents, base, self.folder / "gate", task.name
+        )
         return ask(self.triage.notes(ask({}).records)) if self.triage else ask()
 
     def _judge(self, path: Path, saved: _Submission) -> None:

@@ -44,8 +44,8 @@ class Measurement(NamedTuple):
         return Entry(self.code, self.functions, self.us)
 
     def against(self, incumbent: "Measurement", timed: bool = True) -> "Example":
-        rival = incumbent.entry if timed else incumbent.entry._replace(us=None)
-        return Example(Question(self.setting, Entry(self.code, self.functions), rival), bin_of(incumbent.us / self.us))
+        entry = incumbent.entry if timed else incumbent.entry._replace(us=None)
+        return Example(Question(self.setting, Entry(self.code, self.functions), entry), bin_of(incumbent.us / self.us))
 
 
 class Example(NamedTuple):
@@ -140,13 +140,13 @@ def faster_half(rows: Sequence[Measurement]) -> list[Measurement]:
 
 
 def examples(rows: Sequence[Measurement], each: int, seed: int = 0) -> list[Example]:
-    """Every row against so many rivals of its setting. One in five is untimed and of any speed, like a reference."""
+    """Every row against `each` incumbents of its setting. One in five is untimed and of any speed, like a reference."""
     chance, found = random.Random(seed), []
     for group in grouped(rows, lambda row: row.setting).values():
         good = faster_half(group)
         for row in group * each:
             timed = chance.random() >= 0.2
-            if (rival := chance.choice(good if timed else group)) is not row:
-                found.append(row.against(rival, timed))
+            if (incumbent := chance.choice(good if timed else group)) is not row:
+                found.append(row.against(incumbent, timed))
     chance.shuffle(found)
     return found

@@ -10,7 +10,7 @@ from .bins import BINS, Forecast
 from .data import Measurement, examples
 from .question import Question
 
-RIVALS = 4  # for each measurement
+INCUMBENTS = 4  # for each measurement
 FLOOR = 1e-3  # for every bin, also one that the data never showed
 
 
@@ -41,7 +41,7 @@ class Trees:
         return [[each.get(name, math.nan) for name in self._names] for each in features]
 
     def fit(self, rows: Sequence[Measurement]) -> None:
-        drawn = examples(rows, RIVALS)
+        drawn = examples(rows, INCUMBENTS)
         features = [_features(each.question) for each in drawn]
         self._names: list[str] = sorted({name for each in features for name in each})
         self._trees = HistGradientBoostingClassifier(

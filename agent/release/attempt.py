@@ -23,7 +23,7 @@ from ..authoring.tools import Tools
 from ..authoring.transcript import Transcript
 from ..workspaces import public, workspace
 from . import progress, runs
-from .plan import Task
+from .tasks import Task
 
 _MAX_LOG = 2**22
 _EXITED = "the command ended with exit code"
@@ -35,13 +35,13 @@ class Outcome(NamedTuple):
     unjudged: list[str]  # why submissions have no verdicts; resuming tries them again
 
 
-def _shown_rivals(task: Task) -> dict[str, Candidate]:
-    rivals = {spec: slot.rival for spec, slot in task.slots.items() if slot.rival and slot.start}
-    return {} if task.from_scratch else rivals
+def _shown_incumbents(task: Task) -> dict[str, Candidate]:
+    incumbents = {spec: slot.incumbent for spec, slot in task.slots.items() if slot.incumbent and slot.start}
+    return {} if task.from_scratch else incumbents
 
 
-def _entry_point(rival: Candidate) -> str:
-    return f"{rival.op}/{rival.arch}/{Path(rival.name).name}.py"
+def _entry_point(incumbent: Candidate) -> str:
+    return f"{incumbent.op}/{incumbent.arch}/{Path(incumbent.name).name}.py"
 
 
 def _addendum(task: Task, author: Author, limits: Limits) -> str:
@@ -57,8 +57,8 @@ def _addendum(task: Task, author: Author, limits: Limits) -> str:
         if slot.times:
             times = ", ".join(f"{each['us']:.1f} us on {case}" for case, each in slot.times.items())
             lines.append(f"The {spec} to beat takes {times}.")
-        if rival := _shown_rivals(task).get(spec):
-            lines.append(f"The {spec} to beat is `start/{_entry_point(rival)}`.")
+        if incumbent := _shown_incumbents(task).get(spec):
+            lines.append(f"The {spec} to beat is `start/{_entry_point(incumbent)}`.")
     if author.tools:
         lines.append(f"These programs are on your PATH: {', '.join(f'`{name}`' for name in author.tools)}.")
     return "\n## This run\n\n" + "\n\n".join(lines) + "\n" + f"\n## Notes\n\n{author.notes}\n" * bool(author.notes)
@@ -85,8 +85,8 @@ class Attempt:
             public.write_library(folder / "library")
         if not (folder / "BRIEF.md").exists():
             workspace.create(space, self.task.goal, self.tree)
-            for rival in _shown_rivals(self.task).values():
-                workspace.write_start(space, rival.source.named(_entry_point(rival)))
+            for incumbent in _shown_incumbents(self.task).values():
+                workspace.write_start(space, incumbent.source.named(_entry_point(incumbent)))
             launcher = f'#!/bin/sh\nexec {shlex.quote(sys.executable)} -m justgoal_kernels.agent "$@"\n'
             for name, data in {"jg-agent": launcher.encode(), **self.author.tools}.items():
                 write_atomically(folder / "bin" / name, data)
@@ -110,7 +110,7 @@ class Attempt:
         )
 
     def _origin(self, transcript: Transcript) -> dict[str, Any]:
-        parents = [rival.name for rival in _shown_rivals(self.task).values()]
+        parents = [incumbent.name for incumbent in _shown_incumbents(self.task).values()]
         return {
             "driver": "loop" if isinstance(self.author.driver, Model) else "command",
             "model": ", ".join(transcript.models) or self.author.model,

@@ -20,8 +20,8 @@ from ..authoring.author import Author
 from ..authoring.transcript import Transcript
 from . import report, runs
 from .attempt import Attempt
-from .plan import Slot, Task
 from .regenerate import Scope, Site
+from .tasks import Slot, Task
 
 ARMS = ("control", "variant")
 # Student's t for a two-sided 95% interval, by degrees of freedom. Between two entries the larger value serves.

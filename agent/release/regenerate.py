@@ -1,4 +1,4 @@
-"""`jg-agent regenerate`: verifies what is there, works through the plan, promotes each goal's winners, and reports."""
+"""`jg-agent regenerate`: verifies what is there, works through the tasks, promotes each goal's winners, and reports."""
 
 import contextlib
 import dataclasses
@@ -19,9 +19,10 @@ from ..admission import ledger, promote, submissions
 from ..admission.judge import Judge
 from ..authoring.author import Author
 from ..authoring.budget import Limits
-from . import plan, progress, report, runs, specialise, survey
+from . import progress, report, runs, specialise, survey
 from .attempt import Attempt, Outcome
 from .executors import Executor
+from .tasks import Standing, Task, tasks_for
 
 
 @dataclasses.dataclass(frozen=True)
@@ -66,15 +67,15 @@ def dry_run(scope: Scope) -> None:
     card_arch = card.arch if card and arch == "portable" else arch
     if scope.calls:
         goals = specialise.estimated(scope.calls, scope.tree, arch, card_arch)
-        print(f"The plan for {arch}, from FLOP and byte counts. A run times the {len(goals)} shapes first.\n")
-        print(report.plan_table(specialise.tasks(goals, scope.top)))
+        print(f"The goals for {arch}, from FLOP and byte counts. A run times the {len(goals)} shapes first.\n")
+        print(report.task_table(specialise.tasks(goals, scope.top)))
         return
     standings = survey.on_record(scope.tree, arch, card_arch, scope.chosen)
-    print(f"The plan for {arch}, from the evidence on record. A run verifies the kernels first.\n")
-    print(report.plan_table(plan.tasks(scope.tree, arch, scope.chosen, standings)))
+    print(f"The goals for {arch}, from the evidence on record. A run verifies the kernels first.\n")
+    print(report.task_table(tasks_for(scope.tree, arch, scope.chosen, standings)))
 
 
-def _verify(scope: Scope, site: Site, card: Target, refresh: bool) -> dict[Kernel, plan.Standing]:
+def _verify(scope: Scope, site: Site, card: Target, refresh: bool) -> dict[Kernel, Standing]:
     standings = survey.on_record(scope.tree, scope.arch_on(card), card.arch, scope.chosen)
     make_folder(site.work)
     with tempfile.TemporaryDirectory(prefix=".verify-", dir=site.work) as home:
@@ -83,11 +84,11 @@ def _verify(scope: Scope, site: Site, card: Target, refresh: bool) -> dict[Kerne
         )
 
 
-def _uncovered(tasks: Sequence[plan.Task]) -> list[str]:
-    return [f"{t.name} has no working {spec} kernel" for t in tasks for spec, s in t.slots.items() if not s.rival]
+def _uncovered(tasks: Sequence[Task]) -> list[str]:
+    return [f"{t.name} has no working {spec} kernel" for t in tasks for spec, s in t.slots.items() if not s.incumbent]
 
 
-def _unreadable(scope: Scope, arch: str, standings: Mapping[Kernel, plan.Standing]) -> list[str]:
+def _unreadable(scope: Scope, arch: str, standings: Mapping[Kernel, Standing]) -> list[str]:
     """The faults of files that have no standing, such as a kernel whose evidence cannot be read."""
     ops = tuple(f"{op.name}/{arch}/" for op, _ in scope.chosen)
     known = tuple(f"{k.path.relative_to(k.path.parents[2])}:" for k in standings if k.path.parents[2] == scope.tree)
@@ -102,7 +103,7 @@ def check(scope: Scope, site: Site) -> bool:
     standings = _verify(scope, site, card, refresh=False)
     print(report.kernel_table([(kernel.label, each.state, each.reason) for kernel, each in standings.items()]))
     arch = scope.arch_on(card)
-    gaps = _unreadable(scope, arch, standings) + _uncovered(plan.tasks(scope.tree, arch, scope.chosen, standings))
+    gaps = _unreadable(scope, arch, standings) + _uncovered(tasks_for(scope.tree, arch, scope.chosen, standings))
     for line in gaps:
         print(line)
     return not gaps and all(each.state == "ok" for each in standings.values())
@@ -121,7 +122,7 @@ def _make_plan(scope: Scope, site: Site, card: Target, run: runs.Run) -> None:
         if not standing.runs:  # it may be replaced, and an edit of it is on no record yet
             with contextlib.suppress(UsageError):
                 ledger.append(scope.tree / ledger.NAME, ledger.source_records(read_source(kernel.path)))
-    tasks = plan.tasks(scope.tree, scope.arch_on(card), scope.chosen, standings)
+    tasks = tasks_for(scope.tree, scope.arch_on(card), scope.chosen, standings)
     run.save(
         kernels={kernel.label: (each.state, each.reason, kernel.hash) for kernel, each in standings.items()},
         tasks={task.name: task for task in tasks},
@@ -137,11 +138,11 @@ def _unmended(scope: Scope, card: Target, run: runs.Run) -> list[str]:
     for kernel, standing in standings.items():
         state, reason, source = run.record["kernels"].get(kernel.label, ("ok", "", None))
         if standing.runs and state == "broken" and kernel.has_hash(source):
-            standings[kernel] = standing = plan.Standing(state, reason, {}, runs=False)
+            standings[kernel] = standing = Standing(state, reason, {}, runs=False)
         if standing.state != "ok" and kernel.path.parents[2] == scope.tree:
             found.append(f"{kernel.label} is {standing.state}: {standing.reason}")
     return (
-        found + _unreadable(scope, arch, standings) + _uncovered(plan.tasks(scope.tree, arch, scope.chosen, standings))
+        found + _unreadable(scope, arch, standings) + _uncovered(tasks_for(scope.tree, arch, scope.chosen, standings))
     )
 
 
@@ -194,7 +195,7 @@ def regenerate(scope: Scope, site: Site, author: Author, limits: Limits, restart
         if "tasks" not in run.record:
             (_plan_workload if scope.calls else _make_plan)(scope, site, card, run)
         tasks = [dataclasses.replace(task, from_scratch=scope.from_scratch) for task in run.record["tasks"].values()]
-        print(report.plan_table(tasks), flush=True)
+        print(report.task_table(tasks), flush=True)
         attempts = [Attempt(task, run.folder, author, site.judge, limits, tree) for task in tasks]
         faults, finished = _work(attempts, site.executor)
         faults += _unmended(scope, card, run)

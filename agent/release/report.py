@@ -12,11 +12,11 @@ from ..admission.submissions import verdicts_in
 from ..authoring import budget
 from ..authoring.author import Author
 from ..authoring.transcript import Transcript
-from .plan import Task
 from .runs import Run
+from .tasks import Task
 
 
-def plan_table(tasks: Sequence[Task]) -> str:
+def task_table(tasks: Sequence[Task]) -> str:
     rows = [(task.name, task.state, f"{task.gap:.3g}x" if task.gap else "", task.reason) for task in tasks]
     return table(("Goal", "State", "Time / torch's best", "Why"), rows)
 
@@ -81,7 +81,7 @@ def release(run: Run, tasks: Sequence[Task], tree: Path, author: Author, faults:
         table(("Goal", "State before", "Passed", "Spent", "Ending"), map(_goal_row, tasks, folders)),
     ]
     if "workload" in identity:
-        sections += ["## The workload before the run", plan_table(tasks)]
+        sections += ["## The workload before the run", task_table(tasks)]
     else:
         kernels = ((label, state, reason) for label, (state, reason, _) in run.record["kernels"].items())
         sections += ["## Kernels before the run", kernel_table(kernels)]

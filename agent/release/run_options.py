@@ -17,7 +17,8 @@ from ..authoring.budget import Amount, Limits
 from ..authoring.sandbox import bytecode_of
 from ..forecast import commands as forecast
 from ..workspaces import workspace
-from . import compare, executors, plan, regenerate, specialise
+from . import compare, executors, regenerate, specialise
+from .tasks import chosen_classes
 
 TOP = 10  # goals of a workload
 
@@ -32,7 +33,7 @@ def _minutes(text: str) -> float:
 
 
 def _scope(options: argparse.Namespace) -> regenerate.Scope:
-    chosen = plan.chosen_classes(chosen_ops(options.ops), options.classes)
+    chosen = chosen_classes(chosen_ops(options.ops), options.classes)
     return regenerate.Scope(chosen, options.arch, options.tree.expanduser().resolve())
 
 
@@ -169,7 +170,7 @@ def add_from_scratch(parser: argparse.ArgumentParser) -> None:
 def add_commands(commands: Any) -> list[argparse.ArgumentParser]:
     release = commands.add_parser("regenerate", help="verify the kernels, and have a model mend and challenge them")
     mode = release.add_mutually_exclusive_group()
-    mode.add_argument("--dry-run", action="store_true", help="show the plan; needs no GPU and no model")
+    mode.add_argument("--dry-run", action="store_true", help="list the goals; needs no GPU and no model")
     mode.add_argument("--check", action="store_true", help="only verify; needs no model, and changes nothing")
     add = release.add_argument_group("your own shapes").add_argument
     add("--workload", type=Path, metavar="FILE", help="what jg.record wrote; each shape becomes a goal")

@@ -18,10 +18,11 @@ from justgoal_kernels.runtime.stored import records
 from justgoal_kernels.runtime.stored.files import locked, make_folder, write_record
 from justgoal_kernels.runtime.stored.fingerprint import digest
 
-from .plan import Task
+from .tasks import Task
 
 FORMAT = 1
 NAME = "run.json"
+_FORMER_KEYS = {"holder": "replaces", "rival": "incumbent"}  # of a slot, as release 0.1.0 wrote them
 
 
 def versions() -> dict[str, str]:
@@ -35,12 +36,28 @@ class _Stored(TypedDict):
     tasks: NotRequired[dict[str, Task]]
 
 
+class _Slots(TypedDict):
+    slots: dict[str, dict[str, Any]]
+
+
+class _Unchecked(TypedDict):
+    tasks: NotRequired[dict[str, _Slots]]
+
+
+def _read(path: Path) -> _Stored:
+    record = records.read(path, _Unchecked, FORMAT)
+    for task in record.get("tasks", {}).values():
+        for spec, slot in task["slots"].items():
+            task["slots"][spec] = {_FORMER_KEYS.get(key, key): value for key, value in slot.items()}
+    return records.parse(json.dumps(record), path, _Stored, FORMAT)
+
+
 class Run:
     def __init__(self, folder: Path) -> None:
         self.folder, self.goals, path = folder, folder / "goals", folder / NAME
         self.record: dict[str, Any] = {"format": FORMAT, "finished": False}
         if path.exists():
-            self.record = dict(records.read(path, _Stored, FORMAT))
+            self.record = dict(_read(path))
 
     def save(self, **entries: Any) -> None:
         self.record |= entries

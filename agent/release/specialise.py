@@ -17,9 +17,9 @@ from justgoal_kernels.runtime.stored.workload import Call
 
 from ..admission.judge import Judge
 from ..workspaces import brief
-from . import plan, report, survey
+from . import report, survey
 from .executors import Executor
-from .plan import Slot, Task
+from .tasks import Slot, Task, contested_for
 
 MAX_TIMED = 64  # shapes; the rest keep their estimates
 # For estimates: about what good kernels reach on an H100, and the least that a launch takes.
@@ -77,12 +77,12 @@ def read_calls(path: Path, ops: Sequence[Op]) -> list[Call]:
 def _task(call: Call, tree: Path, arch: str, card_arch: str) -> Task:
     shape, name, slots = call.shape, recorded.name_of(call.shape), {}
     for spec in recorded.specs_of(shape):
-        kernels = plan.contested_for(shape, spec, tree, arch, card_arch)
+        kernels = contested_for(shape, spec, tree, arch, card_arch)
         own = next((k for k in kernels if k.serves(spec, name) and k.path.parents[2] == tree and k.arch == arch), None)
-        rival = next((k for k in kernels if survey.standing_of(k).runs), None)
-        source = Candidate.of(rival).confined(shape, name) if rival else None
+        incumbent = next((k for k in kernels if survey.standing_of(k).runs), None)
+        source = Candidate.of(incumbent).confined(shape, name) if incumbent else None
         slots[spec] = Slot(own.hash if own else None, source)
-    state = "challenge" if all(slot.holder for slot in slots.values()) else "missing"
+    state = "challenge" if all(slot.replaces for slot in slots.values()) else "missing"
     return Task(f"{shape['op']}-{name}", shape["op"], arch, name, slots, state, shape=shape)
 
 
@@ -100,15 +100,15 @@ def measured(goals: Sequence[Ranked], judge: Judge, executor: Executor, home: Pa
     by_op: dict[str, list[tuple[int, str, Candidate]]] = {}
     for index, (task, _) in enumerate(goals[:MAX_TIMED]):
         for spec, slot in task.slots.items():
-            if slot.rival:
-                by_op.setdefault(task.op, []).append((index, spec, slot.rival))
+            if slot.incumbent:
+                by_op.setdefault(task.op, []).append((index, spec, slot.incumbent))
     groups, slots = list(by_op.values()), [dict(goal.task.slots) for goal in goals]
-    jobs = [functools.partial(judge.verify, [rival for *_, rival in each], home, "time") for each in groups]
+    jobs = [functools.partial(judge.verify, [incumbent for *_, incumbent in each], home, "time") for each in groups]
     for number, answer in executor.map(jobs):
-        for (index, spec, rival), trial in zip(groups[number], answer["trials"], strict=True):
+        for (index, spec, incumbent), trial in zip(groups[number], answer["trials"], strict=True):
             if trial["failure"]:
-                log.warning("%s fails on %s: %s", rival.name, goals[index].task.name, ": ".join(trial["failure"]))
-                slots[index][spec] = Slot(slots[index][spec].holder)
+                log.warning("%s fails on %s: %s", incumbent.name, goals[index].task.name, ": ".join(trial["failure"]))
+                slots[index][spec] = Slot(slots[index][spec].replaces)
             else:
                 slots[index][spec] = dataclasses.replace(slots[index][spec], times=trial["findings"]["times"])
     pairs = zip(goals, slots, strict=True)
@@ -131,5 +131,5 @@ def choose(goals: Sequence[Ranked], wanted: str | None) -> Task:
     """The goal that `wanted` names, or else the first."""
     found = [goal.task for goal in goals if wanted in (None, goal.task.name, goal.task.shape_class)]
     if not found:
-        raise UsageError(f"--shape names {wanted}, which is none of these:\n{report.plan_table(tasks(goals, 20))}")
+        raise UsageError(f"--shape names {wanted}, which is none of these:\n{report.task_table(tasks(goals, 20))}")
     return found[0]

@@ -7,7 +7,7 @@ from pathlib import Path
 from tokenize import TokenError
 
 from justgoal_kernels.gate.candidate import Candidate
-from justgoal_kernels.gate.evidence import evidence_of, staleness
+from justgoal_kernels.gate.evidence import evidence_of, has_new_primitives, staleness
 from justgoal_kernels.runtime.errors import KernelError, UsageError
 from justgoal_kernels.runtime.specs.definition import Op
 from justgoal_kernels.runtime.stored.files import write_record
@@ -15,7 +15,7 @@ from justgoal_kernels.runtime.stored.tree import Kernel, locked_tree, read_tree
 
 from ..admission.judge import Judge
 from .executors import Executor
-from .plan import Standing, contested
+from .tasks import Standing, contested
 
 
 def standing_of(kernel: Kernel) -> Standing:
@@ -59,6 +59,7 @@ def verified(
 ) -> dict[Kernel, Standing]:
     """The standings after the whole gate. In the tree `refresh`, a stale kernel that passes gets new evidence."""
     stale = [k for k, standing in standings.items() if standing.state == "stale" and k.path.parents[2] == refresh]
+    stale = [k for k in stale if standings[k].runs and not has_new_primitives(k, Candidate.of(k))]
     by_op: dict[str, dict[Kernel, Candidate]] = {}
     for kernel in (kernel for kernel, standing in standings.items() if standing.runs):
         candidate = Candidate.of(kernel)

@@ -44,7 +44,16 @@ def toolchain() -> dict[str, str]:
 def meanings(candidate: Candidate) -> dict[str, str]:
     op, spec = candidate.definition
     specs = [
-        (each.inputs, each.outputs, each.allocate, each.reference, each.work, each.updates, each.products, each.merits)
+        (
+            each.inputs,
+            each.outputs,
+            each.allocate,
+            each.reference,
+            each.work,
+            each.updates,
+            each.products,
+            each.tie_aware,
+        )
         for each in (op.forward, spec)  # a backward is given the outputs of the forward's reference
     ]
     cases = recorded.cases_for if candidate.shape else [case for case in op.cases if case.kind != "common"]
@@ -66,13 +75,13 @@ def _calls(candidate: Candidate, shape_class: str, card: Target, seed: int) -> t
 
 
 @functools.cache
-def _backend_hash(kind: type) -> str:
-    return digest([inspect.getsource(kind), inspect.getsource(cubin)])
+def _cubin_reader_hash() -> str:
+    return digest([inspect.getsource(cubin)])
 
 
 def _code_hash(program: Program, name: str, source_hash: str) -> str:
-    """Kept in the compile cache. Triton's key can miss a change, so the kernel's files and the back end count too."""
-    key = cache.key_of("code", program.key, name, source_hash, _backend_hash(type(program)), toolchain())
+    """Kept in the compile cache. Triton's key can miss a change, so the kernel's files count too."""
+    key = cache.key_of("code", program.key, name, source_hash, _cubin_reader_hash(), toolchain())
     return str(cache.fetch(key, lambda: cache.Binary(b"", {"hash": digest(program.code())})).header["hash"])
 
 

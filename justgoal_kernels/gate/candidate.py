@@ -94,6 +94,12 @@ class Candidate:
             "parity": _files_hash(tuple(PACKAGE / name for name in _PARITY)),
         }
 
+    @property
+    def library_files(self) -> dict[str, str]:
+        """The texts that its `launch` hash covers."""
+        primitives = {f"csrc/{name}": text for name, text in self.source.primitives.items()}
+        return {name: read_text(PACKAGE / name) for name in _LAUNCH} | primitives
+
     def write(self, folder: Path) -> Path:
         """Makes the folder a tree of this kernel alone, and returns its entry point."""
         for name, text in self.source.named(self.entry_point).items():

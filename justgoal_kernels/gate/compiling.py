@@ -17,7 +17,7 @@ from ..runtime.errors import KernelError
 from ..runtime.plans.growing import Family, plan_for, ranges_around
 from ..runtime.plans.plan import Step, launches
 from ..runtime.plans.target import Target
-from ..runtime.plans.trace import Trace, stand_ins
+from ..runtime.plans.trace import Trace, meta_inputs
 from ..runtime.stored.sources import import_kernel
 from . import Rejection
 from .samples import Sample
@@ -34,7 +34,7 @@ class _ViewsOnly(TorchDispatchMode):
 
 
 def traced(kernel: ModuleType, sample: Sample, target: Target) -> Trace:
-    trace = Trace(*sample.definition, stand_ins(sample.inputs("meta")), target)
+    trace = Trace(*sample.definition, meta_inputs(sample.inputs("meta")), target)
     with _ViewsOnly():
         if reason := trace.refusal(kernel):
             raise Rejection(f"supports() refuses a case of its class: {reason}")

@@ -140,7 +140,7 @@ def streams(plan: Plan, sample: Sample) -> None:
         raise Rejection("a CUDA graph's replay on new data gives wrong results")
 
 
-def measure(plan: Plan, incumbent: Plan | None, sample: Sample, rivals: Sequence[str]) -> dict[str, float]:
+def measure(plan: Plan, incumbent: Plan | None, sample: Sample, baseline_names: Sequence[str]) -> dict[str, float]:
     """Stage 5 for one case. Every timed call must give the same bits, and those are judged."""
     spec, args = sample.definition[1], sample.inputs("cuda")
     run = GuardedRun(plan, spec, args)
@@ -155,7 +155,7 @@ def measure(plan: Plan, incumbent: Plan | None, sample: Sample, rivals: Sequence
     def contender(guarded: GuardedRun) -> Contender:
         return Contender(lambda _: guarded.launch(), guarded.reset)
 
-    contenders = {"us": contender(run)._replace(after=compare)} | baselines.contenders(sample, rivals)
+    contenders = {"us": contender(run)._replace(after=compare)} | baselines.contenders(sample, baseline_names)
     if incumbent:
         contenders["incumbent"] = contender(GuardedRun(incumbent, spec, args))
     timings = timing.interleave(contenders, ROUNDS, seconds_each=0.25)

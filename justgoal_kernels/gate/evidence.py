@@ -5,11 +5,12 @@ from pathlib import Path
 from typing import Any
 
 from ..runtime.errors import KernelError, UsageError
-from ..runtime.plans.trace import stand_ins
+from ..runtime.plans.trace import meta_inputs
 from ..runtime.specs.definition import OPS
+from ..runtime.stored.files import GENERATED
 from ..runtime.stored.shapes import signature
 from ..runtime.stored.sources import SUFFIXES, is_entry_point
-from ..runtime.stored.tree import EVIDENCE_FORMAT, read_kernel
+from ..runtime.stored.tree import EVIDENCE_FORMAT, Kernel, read_kernel
 from . import VERSION, recorded
 from .candidate import Candidate
 from .samples import Sample
@@ -28,7 +29,7 @@ def _confinement(candidate: Candidate) -> dict[str, Any]:
     if not candidate.shape:
         return {}
     cases = recorded.cases_for(candidate.shape, candidate.classes[0])
-    calls = [stand_ins(Sample(candidate.op, candidate.spec, case, 0).inputs("meta")) for case in cases]
+    calls = [meta_inputs(Sample(candidate.op, candidate.spec, case, 0).inputs("meta")) for case in cases]
     return {"shape": candidate.shape, "signatures": sorted({signature(*candidate.definition, args) for args in calls})}
 
 
@@ -56,6 +57,16 @@ def staleness(candidate: Candidate, record: Mapping[str, Any]) -> str | None:
         return "it passed the gate of release 0.1.0, which did not record all that it depends on"
     changed = [_HASHED[name] for name, value in candidate.hashes.items() if record["hashes"][name] != value]
     return f"{' and '.join(changed)} changed after the gate ran" if changed else None
+
+
+def has_new_primitives(kernel: Kernel, candidate: Candidate) -> bool:
+    """Whether a shipped kernel's primitives or launch helpers were edited, so that its incumbent must be timed too.
+
+    For a user's own kernels they change with an upgrade, which leaves no choice between the old and the new.
+    """
+    return (
+        kernel.path.is_relative_to(GENERATED) and kernel.evidence["hashes"].get("launch") != candidate.hashes["launch"]
+    )
 
 
 def _is_helper(tree: Path, file: Path) -> bool:

@@ -72,7 +72,9 @@ class Oracle:
         self._names, self._input_dtype = (*spec.outputs, *spec.updates), main_tensor(args).dtype
         large = main_tensor(args).numel() >= 2**24 and self._input_dtype.itemsize == 2
         dtype = torch.float32 if large else torch.float64
-        self._merits = {name: functools.partial(merit, widened(args, dtype)) for name, merit in spec.merits.items()}
+        self._tie_aware = {
+            name: functools.partial(value_of, widened(args, dtype)) for name, value_of in spec.tie_aware.items()
+        }
         self._operands, self._slacks = spec.operands(args), (SLACK, QUANTISED_SLACK if spec.unquantised else SLACK)
         exact = dataclasses.replace(spec, reference=spec.unquantised) if spec.unquantised else spec
         self._truths = self._comparable(reference(exact, args, pieces, dtype))
@@ -82,7 +84,9 @@ class Oracle:
     def _comparable(self, outputs: Tensors) -> Tensors:
         """An integer output counts as right if it is as good a choice, at the precision of the input."""
         return [
-            self._merits[name](value).to(self._input_dtype) if name in self._merits and value is not None else value
+            self._tie_aware[name](value).to(self._input_dtype)
+            if name in self._tie_aware and value is not None
+            else value
             for name, value in zip(self._names, outputs, strict=True)
         ]
 

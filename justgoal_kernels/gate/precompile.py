@@ -6,7 +6,7 @@ from pathlib import Path
 from ..runtime.compilers import cuda_backend
 from ..runtime.errors import KernelError, UsageError
 from ..runtime.plans.target import Target
-from ..runtime.plans.trace import Trace, stand_ins
+from ..runtime.plans.trace import Trace, meta_inputs
 from ..runtime.specs.cases import Case
 from ..runtime.specs.definition import Op
 from ..runtime.stored.tree import Kernel, installed
@@ -19,7 +19,7 @@ from .stages import COMPILE_SECONDS
 
 def _first_choice(kernels: Sequence[Kernel], sample: Sample, target: Target) -> tuple[Path, Trace]:
     op, spec = sample.definition
-    args = stand_ins(sample.inputs("meta"))
+    args = meta_inputs(sample.inputs("meta"))
     if (shape_class := op.classify(args)) not in op.classes:
         raise UsageError(f"{op.name} has no kernel for {sample.case.name}: {shape_class}")
     for kernel in kernels:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..runtime.dispatch.dispatcher import DISPATCHERS
-from ..runtime.specs.cases import FAINT, Case, Draw
+from ..runtime.specs.cases import UNDERFLOW_SCALE, Case, Draw
 from ..runtime.specs.definition import OPS, Op, Spec, Tensors, first_tensor, map_tensors
 from ..runtime.stored.shapes import Shape
 from . import recorded
@@ -41,10 +41,10 @@ class Sample(NamedTuple):
         ]
         if self.case.shape:  # not recorded, but in a model a gradient comes back in the layout of its result
             grads = [g if g is None else recorded.laid_out(g, like) for g, like in zip(grads, results, strict=False)]
-        if self.case.faint:
-            for tensor in (*(getattr(args, name) for name in self.case.faint), *grads):
+        if self.case.underflowing:
+            for tensor in (*(getattr(args, name) for name in self.case.underflowing), *grads):
                 if tensor is not None:
-                    tensor.mul_(FAINT)
+                    tensor.mul_(UNDERFLOW_SCALE)
         return args, grads
 
     def needs(self, args: Any) -> list[bool]:
@@ -70,7 +70,7 @@ class Sample(NamedTuple):
             for output, value in zip(outputs, values, strict=True):
                 if output is not None:
                     output.copy_(torch.randn(output.shape, device=device) if value is None else value)
-        return DISPATCHERS[self.op].wiring.inputs(args, outputs, grads, self.needs(args))
+        return DISPATCHERS[self.op].index_map.inputs(args, outputs, grads, self.needs(args))
 
 
 @functools.lru_cache(maxsize=8)

@@ -9,7 +9,7 @@ from torch import Tensor
 from ..runtime.dispatch.selection import Runner, runner_of
 from ..runtime.errors import KernelError, lacks_memory
 from ..runtime.plans.target import Target
-from ..runtime.plans.trace import Trace, stand_ins
+from ..runtime.plans.trace import Trace, meta_inputs
 from ..runtime.specs.definition import Op, Spec, Tensors
 from ..runtime.stored.tree import Kernel
 from . import Rejection
@@ -30,7 +30,7 @@ def samples(op: Op, kernel: Kernel, shape_class: str, target: Target) -> list[Sa
         args, case = sample._replace(spec="forward").inputs("meta"), sample.case
         main, size = main_tensor(args), sum(t.numel() for t in op.forward.split(args)[0] if t is not None)
         large = case.pieces > 1 or max(main.shape[:-1], default=0) > LONGEST_AXIS or size > 32 * ELEMENTS
-        partial = bool(case.frozen or case.faint) or len(case.graded) < len(graded)
+        partial = bool(case.frozen or case.underflowing) or len(case.graded) < len(graded)
         return large, main.dtype != usual, partial, round(abs(math.log(size / ELEMENTS, 16)))
 
     cases = cases_of(op, "parity", [shape_class], shape=kernel.shape)
@@ -53,7 +53,7 @@ def spot_check(op: Op, kernel: Kernel, shape_class: str, device: torch.device, t
     """What is wrong with the kernel's results, if anything. Errors that are not its own are raised."""
     spec = op.specs[kernel.evidence["spec"]]
     for sample in samples(op, kernel, shape_class, target):
-        if (trace := Trace(op, spec, stand_ins(sample.inputs("meta")), target)).refusal(kernel.module) is None:
+        if (trace := Trace(op, spec, meta_inputs(sample.inputs("meta")), target)).refusal(kernel.module) is None:
             break
     else:
         raise KernelError(f"it accepts no case of the class {shape_class} to be checked on")

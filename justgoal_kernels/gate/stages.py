@@ -212,7 +212,7 @@ class Gate:
             with contextlib.suppress(Rejection):
                 self._on_gpu("warm_up", sample, extra_seconds=BASELINE_SECONDS)
 
-    def time(self, trials: Sequence[Trial], rivals: Sequence[str] = ("torch", "compile")) -> None:
+    def time(self, trials: Sequence[Trial], baselines: Sequence[str] = ("torch", "compile")) -> None:
         for trial in self._announce("timing", trials):
             for case, shape_class in self._cases(trial, "timed"):
                 incumbent = trial.incumbents.get(shape_class)
@@ -220,7 +220,7 @@ class Gate:
                 if trial.failure is None:
                     with trial.stage("timing", case.name):
                         sample = self._sample(trial, case)
-                        times = self._on_gpu("measure", *plans, sample, rivals, extra_seconds=BASELINE_SECONDS)
+                        times = self._on_gpu("measure", *plans, sample, baselines, extra_seconds=BASELINE_SECONDS)
                         trial.note("times", case.name, {"class": shape_class} | times)
 
     def observe(self, settings: Mapping[Trial, tuple[Target, int]]) -> None:
@@ -242,7 +242,7 @@ class Gate:
         """The timed cases alone, checked and timed beside eager torch."""
         self.static(trials)
         self.compile(trials, ("timed",))
-        self.time(trials, rivals=("torch",))
+        self.time(trials, baselines=("torch",))
 
     def check_new_cases(self, passed: Mapping[Trial, Mapping[str, Any]]) -> None:
         """Parity for admitted kernels, on the cases that are not among the errors that their evidence holds."""

@@ -13,9 +13,11 @@ from ..runtime.stored.files import locked, write_record
 from ..runtime.stored.tree import Kernel, installed, trees
 from . import Rejection
 from .candidate import Candidate
-from .evidence import evidence_of
+from .evidence import evidence_of, has_new_primitives
 from .fitting import FittingGate, ran_out_of_memory
 from .stages import Gate, Trial, require_gpu
+
+_NEW_PRIMITIVES = "its primitives or the launch helpers have changed; run `jg-agent renew`, or else `rejudge`"
 
 
 def verify(ops: Sequence[Op], timing: bool = True, refresh: bool = False, jobs: int | None = None) -> bool:
@@ -35,13 +37,15 @@ def verify(ops: Sequence[Op], timing: bool = True, refresh: bool = False, jobs: 
         for kernel, trial in trials.items():
             if trial.failure is None and trial.candidate.hashes["source"] != kernel.hash:
                 trial.failure = ("static", "one of its files has changed; run `jg-agent renew`, or else `evaluate`")
+            if trial.failure is None and refresh and has_new_primitives(kernel, trial.candidate):
+                trial.failure = ("static", _NEW_PRIMITIVES)
         if refresh:
             gate.admit(every)
         else:
             gate.compile(every, ("timed", "parity") if timing else ("parity",))
             gate.parity(every)
             if timing:
-                gate.time(every, rivals=("torch",))
+                gate.time(every, baselines=("torch",))
     for kernel, trial in trials.items():
         print(_summary(kernel, trial))
         if refresh and trial.failure is None:

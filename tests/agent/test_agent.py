@@ -169,14 +169,14 @@ def verdict_file(tmp_path):
     return write
 
 
-def holders(tree):
+def incumbents(tree):
     return {kernel.path.stem: kernel.evidence["classes"] for kernel in read_tree(tree, "rms_norm")}
 
 
 def test_promotion_installs_replaces_and_retires(verdict_file, tmp_path):
     tree, first = tmp_path / "tree", read_kernel(SHIPPED).hash
     assert main(["promote", verdict_file(), "--tree", str(tree)]) == 0
-    assert holders(tree) == {"forward": ["narrow", "medium", "wide"]}
+    assert incumbents(tree) == {"forward": ["narrow", "medium", "wide"]}
 
     against = dict.fromkeys(["narrow", "medium", "wide"], first)
     loser, outdated = verdict_file("A = 1\n", wins=[], incumbents=against), verdict_file("A = 2\n", incumbents={})
@@ -184,11 +184,11 @@ def test_promotion_installs_replaces_and_retires(verdict_file, tmp_path):
     assert read_kernel(tree / "rms_norm/sm90/forward.py").hash == first
 
     assert main(["promote", verdict_file("A = 3\n", wins=["wide"], incumbents=against), "--tree", str(tree)]) == 0
-    assert holders(tree) == {"forward": ["narrow", "medium"], "forward_wide": ["wide"]}
+    assert incumbents(tree) == {"forward": ["narrow", "medium"], "forward_wide": ["wide"]}
 
     assert main(["promote", verdict_file("A = 4\n", incumbents=against), "--tree", str(tree)]) == 0
     assert main(["promote", "--tree", str(tree)]) == 0
-    assert holders(tree) == {"forward": ["narrow", "medium"], "forward_wide": ["wide"]}
+    assert incumbents(tree) == {"forward": ["narrow", "medium"], "forward_wide": ["wide"]}
     assert (tree / "rms_norm/sm90/forward.py").read_text().endswith("A = 4\n")
     assert problems(tree) == []
     assert sum(record["kind"] != "file" for record in ledger.read(tree / ledger.NAME)) == 10
@@ -199,7 +199,7 @@ def test_a_kernel_that_would_hide_another_must_have_beaten_that_very_one(verdict
     rival = read_kernel(SHIPPED).hash if still_there else "replaced since"
     verdict = verdict_file("A = 1\n", classes=["wide"], wins=wins, rivals={"wide": rival})
     assert main(["promote", verdict, "--tree", str(tmp_path / "tree")]) == 0
-    assert holders(tmp_path / "tree") == ({"forward": ["wide"]} if still_there and wins else {})
+    assert incumbents(tmp_path / "tree") == ({"forward": ["wide"]} if still_there and wins else {})
 
 
 @pytest.mark.parametrize(
@@ -214,7 +214,7 @@ def test_a_kernel_that_would_hide_another_must_have_beaten_that_very_one(verdict
 def test_nothing_is_promoted_without_a_fresh_pass_for_that_very_source(verdict_file, tmp_path, changes, capsys):
     stale = "status" not in changes
     assert main(["promote", verdict_file(**changes), "--tree", str(tmp_path / "tree")]) == stale
-    assert holders(tmp_path / "tree") == {}
+    assert incumbents(tmp_path / "tree") == {}
     assert ("skipped" if stale else "nothing to promote") in capsys.readouterr().out
 
 
@@ -271,7 +271,7 @@ def test_the_first_kernel_for_an_architecture_must_beat_the_portable_one(folder,
 @pytest.mark.parametrize(
     ("failure", "replaced"), [("output holds NaN", True), ("CUDA out of memory", False), ("", False)]
 )
-def test_an_incumbent_that_fails_a_new_case_is_no_rival(folder, tmp_path, monkeypatch, failure, replaced):
+def test_an_incumbent_that_fails_a_new_case_need_not_be_beaten(folder, tmp_path, monkeypatch, failure, replaced):
     monkeypatch.setattr(evaluate, "Gate", PretendGate)
     monkeypatch.setattr(evaluate, "require_gpu", lambda: CARD)
     tree, path = tmp_path / "tree", folder / "candidates/forward.py"

@@ -44,7 +44,7 @@ def test_a_comparison_is_recorded_and_release_reports_follow_it(bench):
     assert "1.414x, 95% interval 1.328 to 1.504. The variant wins" in bench.report()
     assert "| variant | 6 turns, 660 tokens" in bench.report() and "| 3x the model finished |" in bench.report()
     assert [record["answered"] for record in bench.records("comparison")] == [[MODEL]]
-    assert bench.records("verdict") == [] and bench.holder() is None
+    assert bench.records("verdict") == [] and bench.incumbent() is None
     assert not list(bench.work.glob("*/goals/*/workspace/start"))
 
     bench.server.script = in_turn(DONE)

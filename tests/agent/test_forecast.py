@@ -279,8 +279,8 @@ def test_evaluate_measures_the_chosen_and_a_forecast_admits_nothing(gate, traine
 def test_regenerate_measures_only_the_chosen(bench, gate, trained):
     assert bench.run("--command", command_that_writes(kernel(SWEEP)), "--forecaster", trained, "--measure", 2) == 0
     assert sum("screen" in each for each in bench.records("verdict")) == 3 and len(bench.records("verdict")) == 10
-    assert "SPEED = 3" in bench.holder().path.read_text()
-    assert bench.holder().evidence["origin"]["given"].endswith("forecaster trees 2")
+    assert "SPEED = 3" in bench.incumbent().path.read_text()
+    assert bench.incumbent().evidence["origin"]["given"].endswith("forecaster trees 2")
 
 
 @pytest.mark.parametrize(

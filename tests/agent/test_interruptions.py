@@ -58,7 +58,7 @@ def test_the_same_command_resumes(bench, start, capsys, how, code):
     assert "the same command is running already" in capsys.readouterr().err
     os.kill(run.pid, how)
     assert code_of(run) == code
-    assert bench.holder("narrow") and not bench.holder("medium")
+    assert bench.incumbent("narrow") and not bench.incumbent("medium")
 
     bench.server.script = [reply(call("submit")), DONE]
     assert bench.run(classes=("narrow", "medium")) == 0
@@ -82,7 +82,7 @@ def test_two_runs_at_once_leave_one_kernel_a_class_and_a_whole_ledger(bench, sta
     bench.server.script = script
     runs = [start(lambda n=n: bench.run("--model", n, classes=()), CUDA_VISIBLE_DEVICES=n) for n in "23"]
     assert list(map(code_of, runs)) == [0, 0]
-    assert all(bench.holder(name) for name in ("narrow", "medium", "wide", "other"))
+    assert all(bench.incumbent(name) for name in ("narrow", "medium", "wide", "other"))
     assert all("SPEED = 3" in kernel.path.read_text() for kernel in read_tree(bench.tree, "rms_norm"))
     assert (len(bench.records("source")), len(bench.records("verdict"))) == (2, 8)
     assert problems(bench.tree) == []
@@ -98,9 +98,9 @@ def test_two_runs_take_turns_on_one_gpu(bench, start):
 @pytest.mark.parametrize("exchange", [True, False], ids=["local disk", "NFS"])
 def test_a_promotion_killed_at_any_step_leaves_the_old_kernel_or_the_new(bench, start, monkeypatch, exchange):
     assert bench.run("--command", command_that_writes(kernel("SPEED = 2"))) == 0
-    old, pristine = bench.holder().hash, shutil.copytree(bench.tree, bench.folder / "pristine")
+    old, pristine = bench.incumbent().hash, shutil.copytree(bench.tree, bench.folder / "pristine")
     assert bench.run("--command", command_that_writes(kernel("SPEED = 3")), "--work", bench.folder / "second") == 0
-    new, verdicts = bench.holder().hash, list(bench.folder.glob(f"second/*/goals/*/{submissions.NAME}"))
+    new, verdicts = bench.incumbent().hash, list(bench.folder.glob(f"second/*/goals/*/{submissions.NAME}"))
     if not exchange:
         monkeypatch.setattr(swap, "_exchange", lambda *_: False)
 
@@ -120,9 +120,9 @@ def test_a_promotion_killed_at_any_step_leaves_the_old_kernel_or_the_new(bench, 
         shutil.copytree(pristine, bench.tree)
         if code_of(start(lambda step=step: dies_at(step))) == 0:
             break
-        seen.add(bench.holder() and bench.holder().hash)
+        seen.add(bench.incumbent() and bench.incumbent().hash)
         assert problems(bench.tree) == []
         promote.promote(bench.tree, verdicts)
-        assert bench.holder().hash == new
+        assert bench.incumbent().hash == new
         assert sorted(os.listdir(bench.tree)) == [f".{ledger.NAME}.lock", "_shared", ledger.NAME, "rms_norm"]
     assert seen == {old, new} | (set() if exchange else {None})

@@ -113,7 +113,7 @@ def test_no_reply_wedges_the_conversation(bench, odd, kept):
     assert bench.run() == 0
     answers = [message for message in bench.server.requests[1]["messages"] if message["role"] == "assistant"]
     assert [block["text"] for message in answers for block in message["content"]] == kept
-    assert bench.holder() and bench.read("transcript.json")["earlier"] == []
+    assert bench.incumbent() and bench.read("transcript.json")["earlier"] == []
 
 
 def test_a_saved_conversation_that_the_api_would_refuse_resumes(bench):
@@ -144,16 +144,16 @@ def test_a_run_with_a_refused_goal_fails(bench, refused):
     works = [reply(write("SPEED = 2"), call("submit")), DONE]
     bench.server.script = [reply(stop="refusal")] * refused + works
     assert bench.run(classes=("narrow", "medium")) == 1
-    assert bench.report().count("was given up") == refused and bool(bench.holder()) == (refused == 1)
+    assert bench.report().count("was given up") == refused and bool(bench.incumbent()) == (refused == 1)
 
 
 def test_a_winner_is_promoted_though_an_error_then_stops_the_run(bench):
     bench.server.script = [reply(write("SPEED = 2"), call("submit")), (402, error("billing_error"))]
     assert bench.run() == 2
-    assert "SPEED = 2" in bench.holder().path.read_text()
+    assert "SPEED = 2" in bench.incumbent().path.read_text()
     bench.server.script = [reply(write("SPEED = 3"), call("submit")), DONE]
     assert bench.run() == 0
-    assert "SPEED = 3" in bench.holder().path.read_text()
+    assert "SPEED = 3" in bench.incumbent().path.read_text()
 
 
 def test_passing_faults_are_retried_and_no_broken_reply_is_acted_on(bench, capsys):
@@ -249,7 +249,7 @@ def test_work_outlasts_the_context_window(bench):
     assert opening.startswith("# Goal") and opening.endswith("Tiles of 64 were best.")
     assert len(bench.read("transcript.json")["earlier"]) == 3
     assert (bench.goal() / "workspace/count").read_text() == "ran\n" * 3
-    assert bench.holder()
+    assert bench.incumbent()
 
 
 @pytest.mark.parametrize(("option", "value", "requests"), [("--goal-turns", 2, 2), ("--goal-tokens", 300, 3)])
@@ -258,7 +258,7 @@ def test_a_goal_stops_at_its_limit_and_what_it_wrote_is_judged(bench, option, va
     assert bench.run(option, value) == 0
     assert (len(bench.server.requests), ending(bench)) == (requests, f"reached {option}")
     shown = {"parent": "rms_norm/sm90/forward, rms_norm/sm90/backward", "start": "the op's present code"}
-    assert bench.holder().evidence["origin"] == {"driver": "loop", "model": MODEL, "given": None, **shown}
+    assert bench.incumbent().evidence["origin"] == {"driver": "loop", "model": MODEL, "given": None, **shown}
 
 
 @pytest.mark.parametrize(

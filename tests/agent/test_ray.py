@@ -64,7 +64,7 @@ def test_goals_spread_over_the_gpus_and_survive_the_loss_of_a_worker(bench, clus
     assert bench.run(*on_ray, classes=("narrow", "medium")) == 0
     assert sorted(gpus) == ["0\n", "1\n"] and len(killed) == 1
     assert sorted(len(request["messages"]) for request in bench.server.requests) == [1, 1, 3, 3, 3]
-    assert bench.holder("narrow") and bench.holder("medium") and problems(bench.tree) == []
+    assert bench.incumbent("narrow") and bench.incumbent("medium") and problems(bench.tree) == []
 
     bench.server.script = [(403, error("permission_error", "Not allowed"))]
     capsys.readouterr()

@@ -1,4 +1,4 @@
-"""Release runs, with the gate's GPU stages replaced: the plan, promotion, the report, and bad input."""
+"""Release runs, with the gate's GPU stages replaced: the tasks, promotion, the report, and bad input."""
 
 import io
 
@@ -6,7 +6,7 @@ import pytest
 import torch
 from justgoal_kernels.agent.admission import submissions
 from justgoal_kernels.agent.cli import main
-from justgoal_kernels.agent.release import plan, run_options
+from justgoal_kernels.agent.release import run_options, tasks
 from pretend import CARD, SandboxedJudge
 from regeneration import DONE, IDLE, bench_fixture, command_that_writes, kernel, needs_sdk, write  # noqa: F401
 from scripted import MODEL, call, reply
@@ -31,7 +31,7 @@ def amend(path, **evidence):
 def release(bench, monkeypatch):
     """The scratch tree stands for the shipped one, and has the portable rms_norm kernels alone."""
     copy_kernels(bench.tree, "rms_norm", "portable")
-    for module in ("release.plan", "admission.promote"):
+    for module in ("release.tasks", "admission.promote"):
         monkeypatch.setattr(f"justgoal_kernels.agent.{module}.GENERATED", bench.tree)
     return bench
 
@@ -53,7 +53,7 @@ def test_from_a_goal_to_a_selected_kernel(bench, monkeypatch, settings):
     assert "forward_wrong: parity: a held-out case: output has an error" in verdicts
     assert [verdict["status"] for verdict in bench.records("verdict")] == ["passed", "rejected"]
     assert bench.records("verdict")[1]["reason"].startswith("medium ")
-    assert bench.holder().evidence["origin"]["model"] == MODEL
+    assert bench.incumbent().evidence["origin"]["model"] == MODEL
     assert "| forward | 32768x1024 | 100.0 | 50.0 | 2.00x | promoted sm90/forward |" in bench.report()
     assert problems(bench.tree) == []
 
@@ -68,11 +68,11 @@ def test_a_new_architecture_starts_from_the_portable_kernels_and_must_beat_them(
     command = "cmp - BRIEF.md && for s in forward backward; do cp start/rms_norm/portable/$s.py candidates; done; "
     command += "echo 'SPEED = 1.5' >> candidates/forward.py; echo 'SPEED = 0.9' >> candidates/backward.py"
     assert release.run("--command", command, "--model", "their-model") == 0
-    origin = release.holder().evidence["origin"]
+    origin = release.incumbent().evidence["origin"]
     assert (origin["driver"], origin["model"]) == ("command", "their-model") and FORWARD in origin["parent"]
     assert [verdict["wins"] for verdict in release.records("verdict")] == [[], ["medium"]]
     assert main(["promote", "--tree", str(release.tree)]) == 0
-    assert release.holder(spec="backward") is None
+    assert release.incumbent(spec="backward") is None
     assert "| backward | 32768x1024 | 100.0 | 100.0 | 1.00x | kept |" in release.report()
     assert "The forward to beat takes 100.0 us on 32768x1024." in (release.goal() / "BRIEF.md").read_text()
 
@@ -86,10 +86,10 @@ def test_a_kernel_in_a_users_tree_must_beat_the_shipped_one_that_it_would_hide(b
 
 @pytest.mark.parametrize(("second", "wins"), [({"incumbent": 100}, ["wide"]), ({"incumbent": 99.9}, []), ({}, [])])
 def test_no_case_may_get_slower_even_within_the_noise(second, wins):
-    slots = {"forward": plan.Slot(rival=Candidate.of(read_kernel(GENERATED / f"{FORWARD}.py")))}
+    slots = {"forward": tasks.Slot(incumbent=Candidate.of(read_kernel(GENERATED / f"{FORWARD}.py")))}
     verdict = {"op": "rms_norm", "arch": "sm90", "classes": ["wide"], "spec": "forward", "status": "passed"}
     verdict |= {"wins": ["wide"], "times": {"a": {"us": 50, "incumbent": 100}, "b": {"us": 100, **second}}}
-    assert submissions._stamped(plan.Task("", "rms_norm", "sm90", "wide", slots), verdict, {})["wins"] == wins
+    assert submissions._stamped(tasks.Task("", "rms_norm", "sm90", "wide", slots), verdict, {})["wins"] == wins
 
 
 def break_forward(tree):
@@ -130,13 +130,16 @@ def test_stale_evidence_is_refreshed_when_the_kernel_still_passes(release):
     assert release.run("--check", arch="portable") == 1
     assert release.run("--command", "true", arch="portable") == IDLE
     assert "evidence refreshed: it passed version 0" in release.report()
-    assert {case["class"] for case in release.holder(arch="portable").evidence["times"].values()} > {"medium", "wide"}
+    assert {case["class"] for case in release.incumbent(arch="portable").evidence["times"].values()} > {
+        "medium",
+        "wide",
+    }
     assert problems(release.tree) == [] and release.run("--check", arch="portable") == 0
 
 
 def test_check_fails_on_evidence_that_cannot_be_read(bench):
     assert bench.run("--command", command_that_writes(kernel("SPEED = 2"))) == bench.run("--check") == 0
-    amend(bench.holder().path, hashes={})
+    amend(bench.incumbent().path, hashes={})
     with pytest.warns(UserWarning, match="hashes lacks source"):
         assert bench.run("--check") == 1
 

@@ -43,9 +43,9 @@ def test_from_a_goal_to_a_selected_kernel(driver, tmp_path, monkeypatch, setting
             assert bench.run(arch="portable") == 0
             screened, verdicts = bench.server.results()
             assert "backward: parity: a held-out case" in verdicts and "forward: wins medium" in verdicts
-        assert bench.holder(spec="backward", arch="portable") is None
+        assert bench.incumbent(spec="backward", arch="portable") is None
     assert "screened rms_norm/portable/forward" in screened
-    promoted = bench.holder(arch="portable")
+    promoted = bench.incumbent(arch="portable")
     assert promoted.hash != before and promoted.evidence["machine"]["gpu"] == current_target().name
     assert all(case["incumbent"] > 2 * case["us"] for case in promoted.evidence["times"].values())
     assert "promoted portable/forward" in bench.report() and problems(bench.tree) == []

@@ -94,7 +94,7 @@ def test_the_flag_runs_without_one_and_still_withholds_the_key(bench):
     command = f"echo ${{ANTHROPIC_API_KEY:-none}} > {bench.folder}/outside; " + command_that_writes(kernel("SPEED = 2"))
     assert bench.run("--no-sandbox", "--command", command) == 0
     assert (bench.folder / "outside").read_text() == "none\n"
-    assert bench.holder()
+    assert bench.incumbent()
 
 
 @pytest.mark.parametrize(("script", "words"), [("exit(7)", "exit code 7"), ("while 1: pass", "stopped after 0.5 s")])
@@ -111,11 +111,11 @@ def test_a_gate_that_crashes_or_hangs_gives_no_verdict(bench, monkeypatch, capsy
     command = "echo ran >> count; " + command_that_writes(kernel("SPEED = 2"))
     assert bench.run("--command", command) == 1
     assert words in capsys.readouterr().out
-    assert bench.holder() is None and not bench.read("../../run.json")["finished"]
+    assert bench.incumbent() is None and not bench.read("../../run.json")["finished"]
 
     monkeypatch.setattr(run_options, "Judge", Faulty.__base__)
     assert bench.run("--command", command) == 0
-    assert bench.holder() and (bench.goal() / "workspace/count").read_text() == "ran\n"
+    assert bench.incumbent() and (bench.goal() / "workspace/count").read_text() == "ran\n"
 
 
 @needs_sandbox

@@ -175,7 +175,7 @@ def test_a_run_from_scratch_shows_no_generated_code_and_takes_files_in_folders(b
     command = "mkdir -p candidates/_shared/mine; " + command_that_writes(entry_point) + "; "
     command += command_that_writes('"""Doc."""\nSPEED = 2\n', "_shared/mine/mine")
     assert bench.run("--from-scratch", "--command", command) == 0
-    origin = bench.holder().evidence["origin"]
+    origin = bench.incumbent().evidence["origin"]
     assert (origin["start"], origin["parent"]) == ("scratch", None) and problems(bench.tree) == []
     assert "start/" not in (bench.goal() / "BRIEF.md").read_text()
     texts = [path.read_text() for path in bench.goal().rglob("*") if path.suffix in (".py", ".cu", ".cuh")]

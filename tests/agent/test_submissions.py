@@ -37,7 +37,7 @@ def killed_at(monkeypatch, *numbers):
 
 
 def speed(bench):
-    return bench.holder().path.read_text().split()[-1]
+    return bench.incumbent().path.read_text().split()[-1]
 
 
 @needs_sdk
@@ -111,7 +111,7 @@ def test_the_faster_of_two_runs_stays_whichever_promotes_first(bench, monkeypatc
 
 def test_a_command_that_fails_on_one_goal_fails_the_run(bench):
     assert bench.run("--command", f"grep -q narrow goal.json && exit 3; {FAST}", classes=("narrow", "medium")) == 1
-    assert "rms_norm-narrow was given up: the command ended with exit code 3" in bench.report() and bench.holder()
+    assert "rms_norm-narrow was given up: the command ended with exit code 3" in bench.report() and bench.incumbent()
 
 
 def test_a_run_that_was_killed_before_its_first_file_resumes(bench):

@@ -149,7 +149,7 @@ def test_held_out_shapes_change_with_the_seed_but_not_with_the_device():
     assert shapes[0] == shapes[1] != shapes[2]
 
 
-def test_only_a_faint_case_tells_a_float16_intermediate_from_rounding():
+def test_only_an_underflow_case_tells_a_float16_intermediate_from_rounding():
     op = OPS["gated_mlp"]
     case = Case("small", "parity", {"tokens": 40, "hidden": 64, "inner": 96})
 
@@ -159,7 +159,7 @@ def test_only_a_faint_case_tells_a_float16_intermediate_from_rounding():
 
     judge(case)
     with pytest.raises(Rejection, match="output"):
-        judge(case.fainter("input"))
+        judge(case.with_underflow("input"))
 
 
 def test_workers_that_share_the_card_get_time_for_each_others_turns(monkeypatch):

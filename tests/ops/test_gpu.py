@@ -55,7 +55,7 @@ def test_every_case_from_forward_to_backward(op, case, mode):
 
     precision = torch.float64 if args[0].dtype == torch.float32 else torch.float32
     exact = reference(op.forward, args, case.pieces, precision)
-    later = DISPATCHERS[op.name].wiring.inputs(args, exact, grads, sample.needs(args))
+    later = DISPATCHERS[op.name].index_map.inputs(args, exact, grads, sample.needs(args))
     truths = [exact[index] for index in graded]
     truths += needed_gradients(sample, args, reference(op.backward, later, case.pieces, precision))
     # With scores near -120 the query's gradient is a small difference of large terms, for torch's kernels as well.

@@ -147,7 +147,7 @@ def test_the_last_token_reaches_the_weights_gradient():
 def products(monkeypatch, settings):
     """The result shapes of the matrix products that new plans ask for, in blocks of 8 tokens."""
     shapes, product = [], trace.Trace.product
-    patch_kernel_file(monkeypatch, "_shared/losses/head.py", MOST_TOKENS=8, MOST_CLASSES=64)
+    patch_kernel_file(monkeypatch, "_shared/losses/lm_head.py", MOST_TOKENS=8, MOST_CLASSES=64)
     monkeypatch.setattr(trace.Trace, "product", lambda *args: shapes.append(tuple(args[3].shape)) or product(*args))
     settings()
     return shapes

@@ -117,14 +117,14 @@ def test_a_migrated_workspace_is_evaluated(stored):
     assert ledger.read(stored / "new" / ledger.NAME)[-1]["status"] == "compiled"
 
 
-def test_an_unfinished_run_gets_rivals_that_still_work(tmp_path):
+def test_an_unfinished_run_gets_incumbents_that_still_work(tmp_path):
     folder = tmp_path / "regenerate-0-1"
     write_record(folder / "run.json", json.loads((RELEASED / "run.json").read_text()) | {"finished": False})
     (library := folder / "goals/rms_norm-medium/library/justgoal_kernels/triton_lib").mkdir(parents=True)
     migrate(tmp_path)
     (task,) = runs.Run(folder).record["tasks"].values()
     for slot in task.slots.values():
-        static.check(slot.rival)
+        static.check(slot.incumbent)
     assert not library.exists()
 
 

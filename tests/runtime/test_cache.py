@@ -1,12 +1,14 @@
 """The compile cache, with both compilers."""
 
 import os
+from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from support import python, write_files
 
 from justgoal_kernels.cli import main
-from justgoal_kernels.runtime.compilers import cache, cuda_backend
+from justgoal_kernels.runtime.compilers import cache, cuda_backend, triton_backend
 from justgoal_kernels.runtime.compilers.cache import Binary
 
 BINARY = Binary(b"\x7fELF\n" + bytes(range(256)), {"name": "kernel"})
@@ -111,3 +113,20 @@ def test_a_changed_header_changes_the_key_and_a_comment_does_not(tmp_path, monke
         (tmp_path / "inner.cuh").write_text(text)
         hashes.append(cuda_backend.CudaSource(tmp_path / "op/arch/kernel.cu").hash)
     assert hashes[0] == hashes[1] and len(set(hashes)) == 3
+
+
+def test_an_edited_back_end_does_not_find_the_old_binaries(tmp_path, monkeypatch):
+    function = SimpleNamespace(cache_key="source", params=[])
+    (tmp_path / "kernel.cu").touch()
+    source = cuda_backend.CudaSource(tmp_path / "kernel.cu")
+    programs = {
+        triton_backend: lambda: triton_backend.TritonProgram(function, (1,), {}, {}, 90),
+        cuda_backend: lambda: cuda_backend.CudaProgram(source, "kernel", (1,), (), 32, 0, False, {}, 90),
+    }
+    for backend, program in programs.items():
+        (edited := tmp_path / "backend.py").write_text(Path(backend.__file__).read_text())
+        before = program().key
+        for addition, same in (("# A comment.\n", True), ("FAST_MATH = True\n", False)):
+            edited.write_text(edited.read_text() + addition)
+            monkeypatch.setattr(backend, "_BACKEND", cache.backend_hash(str(edited)))
+            assert (program().key == before) == same

@@ -19,7 +19,7 @@ from justgoal_kernels.gate.evidence import problems
 from justgoal_kernels.gate.samples import Sample, cases_of
 from justgoal_kernels.runtime.dispatch import routing, selection
 from justgoal_kernels.runtime.errors import UsageError
-from justgoal_kernels.runtime.plans.trace import stand_ins
+from justgoal_kernels.runtime.plans.trace import meta_inputs
 from justgoal_kernels.runtime.specs.definition import OPS
 from justgoal_kernels.runtime.stored import workload
 from justgoal_kernels.runtime.stored.files import GENERATED, write_record
@@ -138,7 +138,7 @@ def small_cases():
 @pytest.mark.parametrize(("op", "case"), list(small_cases()), ids=lambda each: each.name)
 def test_the_gate_runs_the_call_that_was_recorded(op, case):
     sample = Sample(op.name, "forward", case, 0)
-    args = stand_ins(sample.inputs("meta"))
+    args = meta_inputs(sample.inputs("meta"))
     needs = [name for name, need in zip(op.forward.tensors, sample.needs(args), strict=True) if need]
     shape = workload.checked_shape(json.loads(json.dumps(shape_of(op, args, needs))))
     assert recorded.obstacle(shape) is None
@@ -147,7 +147,7 @@ def test_the_gate_runs_the_call_that_was_recorded(op, case):
     assert goal.us > 0 and all(f"{name}={getattr(args, name)!r}" in text for name in op.forward.scalars)
     ((timed, _),) = cases_of(op, "timed", ["it"], shape=shape)
     drawn = sample._replace(case=timed).inputs("cpu")
-    assert signature(op, op.forward, stand_ins(drawn)) == signature(op, op.forward, args)
+    assert signature(op, op.forward, meta_inputs(drawn)) == signature(op, op.forward, args)
     routing.validate(op, drawn)
     if op.name == "attention" and drawn.cu_seq_q is not None:
         assert 0 <= drawn.cu_seq_q.diff().min() <= drawn.cu_seq_q.diff().max() <= drawn.max_q

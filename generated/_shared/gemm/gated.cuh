@@ -19,7 +19,7 @@ struct Gated {
   float value, dgate, dup;  // and its two partial derivatives
 };
 
-struct Gate {
+struct Gating {
   float alpha, limit;
 
   // A NaN stays one.
@@ -63,7 +63,7 @@ struct GateForward {
   const BIAS* bias;
   const int* row_map;
   int stride, inner;
-  Gate gate;
+  Gating gate;
   struct Fetched {};
 
   DEVICE int chunk(int lane, int which) const { return INTERLEAVED ? 2 * lane + which : lane + HALF / 8 * which; }
@@ -114,7 +114,7 @@ struct GateBackward {
   float* shares;
   const int* row_map;
   int stride, inner, rows;
-  Gate gate;
+  Gating gate;
 
   struct Fetched {
     Chunk saved[2];

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 
-class Gate(NamedTuple):
+class Gating(NamedTuple):
     activation: int
     interleaved: bool = False
     alpha: float = 0.0

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from generated._shared.gemm.gates import Gate, Routes
+from generated._shared.gemm.gates import Gating, Routes
 from justgoal_kernels.launch import CudaFile, cdiv, run_triton, scratch, target, tiles
 
 BLOCK_M, BLOCK_N, BLOCK_K = 128, 256, 64
@@ -148,7 +148,7 @@ class HopperGemm(NamedTuple):
         weights: list[Tensor],
         saved: list[Tensor],
         hidden: Tensor,
-        gate: Gate,
+        gate: Gating,
         routes: Routes | None = None,
         bias: Tensor | None = None,
     ) -> None:
@@ -183,7 +183,7 @@ class HopperGemm(NamedTuple):
         saved: list[Tensor],
         gradients: list[Any],
         hidden: Tensor | None,
-        gate: Gate,
+        gate: Gating,
         routes: Routes | None = None,
         weights: Tensor | None = None,
         shares: Tensor | None = None,

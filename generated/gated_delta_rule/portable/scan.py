@@ -29,6 +29,7 @@ from generated.gated_delta_rule.portable.tiles import (
 )
 from justgoal_kernels.launch import cdiv, run_triton, scratch, target
 
+UNPIPELINED_BYTES = 34 * 1024  # of shared memory, left to Triton for what is not a stage
 LEAST_SEGMENT = 8  # chunks
 # The capabilities whose MMAs accumulate in tensor memory. There Triton's pipeliner reads a state that a loop carries
 # while its MMA is in flight (triton-lang/triton#10821), so the scans have one stage.
@@ -264,11 +265,17 @@ def _operands(chunks: Prepared) -> tuple[Any, ...]:
     return *(chunks.matrix(each, KEYS) for each in chunks.tokens), *squares, chunks.factors
 
 
+def _stage_bytes(chunks: Prepared) -> int:
+    """A chunk of q and of each form of k, two squares, a block of values, and four factors in float32."""
+    columns = (3 if chunks.masks else 2) * KEYS.value + 2 * CHUNK.value + VALUES.value
+    return CHUNK.value * (2 * columns + 4 * 4)
+
+
 def _run_scan(chunks: Prepared, v: Tensor, grad_output: Any, fed: int, stages: int, **ends: Any) -> None:
     """`ends` are the arguments of `_scan` for its first states and its results."""
     (offsets, count, length, heads), (key_heads, dim) = chunks.sequences, chunks.tokens[0].shape[2:]
     streams, blocks, directions = count * heads, cdiv(v.shape[3], VALUES.value), 1 if grad_output is None else 2
-    fit = (target().shared_memory - 34 * 1024) // ((73 if chunks.masks else 57) * 1024)
+    fit = (target().shared_memory - UNPIPELINED_BYTES) // _stage_bytes(chunks)
     stages = 1 if target().capability in TENSOR_MEMORY else max(min(stages, fit), 1)
     common = dict(
         operands=_operands(chunks),

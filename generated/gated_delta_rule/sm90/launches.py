@@ -9,10 +9,45 @@ from generated._shared.heads.tma import panels, readable
 from generated._shared.recurrent.sequences import sequence_slots
 from generated.gated_delta_rule.portable.chunks import FACTORS, Prepared
 from generated.gated_delta_rule.portable.scan import LEAST_SEGMENT
-from generated.gated_delta_rule.portable.tiles import CHUNK, VALUES
+from generated.gated_delta_rule.portable.tiles import CHUNK, KEYS, VALUES
 from justgoal_kernels.launch import CudaFile, cdiv, scratch, target
 
-ALL_BYTES = 222 * 1024
+# Shared memory, after the headers' structs, whose static asserts check these sums.
+WALK_STAGES, WALK_SOLVED = 4, 3  # as in walk.cuh
+SQUARE_BYTES = CHUNK.value * 64 * 2
+KEYS_BYTES = CHUNK.value * KEYS.value * 2
+PER_TOKEN_BYTES = CHUNK.value * 4
+FACTORS_BYTES = FACTORS.value * PER_TOKEN_BYTES
+DECAYS_BYTES = (1 + CHUNK.value) * 68 * 4 + 16
+BARRIER_BYTES = 8
+
+
+def _aligned(size: int) -> int:
+    """A struct that holds tiles is a multiple of their alignment."""
+    return cdiv(size, 1024) * 1024
+
+
+def _prepare_bytes(channels: bool) -> int:
+    """Of `PrepareShared`."""
+    own = 3 * SQUARE_BYTES + DECAYS_BYTES + 3 * PER_TOKEN_BYTES if channels else FACTORS_BYTES
+    return _aligned(2 * KEYS_BYTES + own + BARRIER_BYTES)
+
+
+def _walk_bytes() -> int:
+    """Of `WalkShared`."""
+    stage = 2 * KEYS_BYTES + SQUARE_BYTES + FACTORS_BYTES + 3 * BARRIER_BYTES
+    return _aligned(WALK_STAGES * stage + WALK_SOLVED * 2 * SQUARE_BYTES)
+
+
+def _gradients_bytes() -> int:
+    """Of `GradientShared`, with a decay per channel."""
+    value_stage = 3 * SQUARE_BYTES + 2 * KEYS_BYTES
+    operands = 2 * value_stage + 2 * KEYS_BYTES + 4 * SQUARE_BYTES
+    sums = 4 * 256 * 8 + 8 * 4  # four pairs of floats for each thread, and a float for each warp
+    return _aligned(operands + 2 * DECAYS_BYTES + FACTORS_BYTES + PER_TOKEN_BYTES + sums + 3 * BARRIER_BYTES)
+
+
+ALL_BYTES = max(_walk_bytes(), _gradients_bytes())
 
 
 def token_panels(tensor: Tensor) -> Any:
@@ -48,7 +83,7 @@ class HopperDelta:
             STATE=torch.float32 if initial is None else initial.dtype,
             OFFSET=torch.int32 if offsets is None else offsets.dtype,
             CHANNELS=self.channels,
-            PREPARE_BYTES=(75 if self.channels else 35) * 1024,
+            PREPARE_BYTES=_prepare_bytes(self.channels),
             ALL_BYTES=ALL_BYTES,
         )
 

@@ -5,7 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from generated._shared.common.arithmetic import activate
-from generated._shared.gemm.gates import Gate
+from generated._shared.gemm.gates import Gating
 from generated._shared.gemm.hopper import HopperGemm
 from justgoal_kernels.launch import cdiv, matmul, run_triton, scratch
 
@@ -54,7 +54,7 @@ def mlp_forward(
     """`weights` are those of gate, up and down."""
     hidden = scratch(*gate.shape, dtype=gate.dtype)
     if hopper is not None:
-        hopper.gate_forward(input, weights[:2], [gate, up], hidden, Gate(activation))
+        hopper.gate_forward(input, weights[:2], [gate, up], hidden, Gating(activation))
     else:
         matmul(input, weights[0].T, gate)
         matmul(input, weights[1].T, up)
@@ -88,7 +88,7 @@ def mlp_backward(
         hidden, dgate, dup = (None if each is None else each[: tokens - first] for each in buffers)
         if hopper is not None and dgate is not None:
             saved, gradients = [gate[rows], up[rows]], [dgate, dup]
-            hopper.gate_backward(grad_output[rows], down_weight, saved, gradients, hidden, Gate(activation))
+            hopper.gate_backward(grad_output[rows], down_weight, saved, gradients, hidden, Gating(activation))
         else:
             if dgate is not None:
                 matmul(grad_output[rows], down_weight, dgate)

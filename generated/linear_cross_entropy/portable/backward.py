@@ -16,7 +16,7 @@ from generated._shared.losses.cross_entropy import (
     loss_options,
     overwrite_with_gradient,
 )
-from generated._shared.losses.head import head_gradients
+from generated._shared.losses.lm_head import head_gradients
 from justgoal_kernels.launch import run_triton
 
 TOKENS = 4096  # per block

@@ -15,7 +15,7 @@ from generated._shared.losses.cross_entropy import (
     record_loss,
     reduce_losses,
 )
-from generated._shared.losses.head import head_blocks
+from generated._shared.losses.lm_head import head_blocks
 from justgoal_kernels.launch import run_triton, scratch
 
 TOKENS = 4096  # per block

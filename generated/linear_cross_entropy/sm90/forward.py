@@ -18,7 +18,7 @@ from torch import Tensor
 from generated._shared.common.arithmetic import exp, log1p, tanh
 from generated._shared.gemm.hopper import BLOCK_N, HopperGemm, suits_hopper_gemm
 from generated._shared.losses.cross_entropy import reduce_losses, softcap_backward
-from generated._shared.losses.head import head_blocks
+from generated._shared.losses.lm_head import head_blocks
 from justgoal_kernels.launch import CudaFile, cdiv, matmul, next_power_of_2, run_triton, scratch
 
 TOKENS = 4096  # per block

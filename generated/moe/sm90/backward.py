@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from generated._shared.gemm.gates import Gate
+from generated._shared.gemm.gates import Gating
 from generated._shared.gemm.grouped import group_totals
 from generated._shared.gemm.hopper import BLOCK_N, HopperGemm
 from generated.moe.portable.experts import (
@@ -104,7 +104,7 @@ def launch(
         lent, dprojected = None, scratch(count, 2 * inner, dtype=input.dtype) if onward else None
     weighted, results = pair_buffers(count, down_proj, grad_input, grad_gate_up_proj, grad_down_proj)
     shares = None if grad_top_k_weights is None else scratch(cdiv(inner, BLOCK_N), count)
-    gate, k_grouped = Gate(activation, interleaved, alpha, limit), HopperGemm(kernels, WEIGHT_CLUSTER).k_grouped
+    gate, k_grouped = Gating(activation, interleaved, alpha, limit), HopperGemm(kernels, WEIGHT_CLUSTER).k_grouped
     copy = scratch(count, width, dtype=input.dtype) if inner > WIDE else None
 
     grads, read = (grad_output, routes) if copy is None else in_order(grad_output, routes, copy)

@@ -6,7 +6,7 @@ back into the order of the pairs, where each token's are added up in a fixed ord
 
 from torch import Tensor
 
-from generated._shared.gemm.gates import Gate
+from generated._shared.gemm.gates import Gating
 from generated._shared.gemm.hopper import HopperGemm
 from generated.moe.portable.experts import clear_foreign, combine, in_order, route
 from justgoal_kernels.launch import CudaFile, scratch
@@ -39,7 +39,7 @@ def launch(
 ) -> None:
     (experts, width, inner), count = down_proj.shape, top_k_index.numel()
     clear_foreign(top_k_index, projected, experts)
-    routes, gate = route(top_k_index, experts), Gate(activation, interleaved, alpha, limit)
+    routes, gate = route(top_k_index, experts), Gating(activation, interleaved, alpha, limit)
     hidden, results = scratch(count, inner, dtype=input.dtype), scratch(count, width, dtype=input.dtype)
     weights, saved = gate.sides(gate_up_proj), gate.sides(projected)
     if inner > WIDE:

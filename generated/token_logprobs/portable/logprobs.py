@@ -19,7 +19,7 @@ from generated._shared.losses.cross_entropy import (
     softcap_backward,
     store_statistics,
 )
-from generated._shared.losses.head import head_blocks, head_gradients
+from generated._shared.losses.lm_head import head_blocks, head_gradients
 from justgoal_kernels.launch import cdiv, run_triton
 
 TOKENS = 4096  # per block

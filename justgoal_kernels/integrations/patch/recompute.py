@@ -12,7 +12,7 @@ from typing import Any
 from torch import Tensor
 
 from ... import _compat
-from ...runtime.dispatch.autograd import Direct, Wiring
+from ...runtime.dispatch.autograd import Direct, IndexMap
 from ...runtime.dispatch.dispatcher import DISPATCHERS, Dispatcher
 
 MIN_BYTES = 2**24  # below this a step tends to be bound by the host, and there is little to free
@@ -21,10 +21,10 @@ Source = tuple[Callable[..., Tensor], Sequence[Any]]
 
 
 @functools.cache
-def _makers() -> dict[Wiring, Dispatcher]:
+def _makers() -> dict[IndexMap, Dispatcher]:
     """The op that makes a node's first result from the first two tensors that it saved."""
     names = {"glu": "glu", "rms_norm": "rms_norm", "add_rms_norm": "rms_norm"}
-    return {DISPATCHERS[node].wiring: DISPATCHERS[op] for node, op in names.items()}
+    return {DISPATCHERS[node].index_map: DISPATCHERS[op] for node, op in names.items()}
 
 
 def pays(x: Tensor) -> bool:
@@ -37,7 +37,7 @@ def source(x: Tensor) -> Source | None:
     node: Any = x.grad_fn
     if not pays(x) or type(x.grad_fn) is not _compat.node_class(Direct) or x.output_nr:
         return None
-    if (op := _makers().get(node.route.wiring)) is None or _compat.saves_through_hooks(node):
+    if (op := _makers().get(node.route.index_map)) is None or _compat.saves_through_hooks(node):
         return None
     operands, scalars = node.saved_tensors[:2], node.route.scalars
     return (lambda *tensors: op(tensors, scalars)[0], operands) if operands[0].dtype == x.dtype else None

@@ -41,7 +41,7 @@ def _outputs(*operands: Any) -> Any:
 
 
 def _gradients(grad: Tensor, output: Tensor, lse: Tensor, *operands: Any) -> Any:
-    given = _ATTENTION.wiring.inputs(_unmasked(*operands), (output, lse), (grad, None))
+    given = _ATTENTION.index_map.inputs(_unmasked(*operands), (output, lse), (grad, None))
     return [each for each in _ATTENTION.op.specs["backward"].allocate(given) if each is not None]
 
 
@@ -62,10 +62,12 @@ def gapped_attention(*operands: Any) -> Any:
     schema=f"(Tensor grad, Tensor output, Tensor lse, {_OPERANDS}) -> Tensor[]",
 )  # fmt: skip
 def _gapped_backward(grad: Tensor, output: Tensor, lse: Tensor, *operands: Any) -> Any:
-    (tensors, scalars, direct), wiring = _split(operands), _ATTENTION.wiring
+    (tensors, scalars, direct), index_map = _split(operands), _ATTENTION.index_map
     needs = [each is not None and each.is_floating_point() for each in tensors]
     if direct:
-        found = wiring.gradients((grad, None), wiring.saved((*tensors, output, lse)), scalars, needs, operands[-1])
+        found = index_map.gradients(
+            (grad, None), index_map.saved((*tensors, output, lse)), scalars, needs, operands[-1]
+        )
         return [each for each in found if each is not None]
     # An op runs below autograd, and this one repeats the forward to differentiate it.
     with autograd_restored():

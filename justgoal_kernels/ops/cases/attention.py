@@ -167,7 +167,7 @@ def cases() -> list[Case]:
     ]
     every = timed + _parity(64, 31) + _parity(128, 80) + _parity(256, 136) + special
     every += _widest() + _masks() + _decoding() + common
-    faint = [f"d{dim} {name}" for dim in (64, 128, 256, 512) for name in ("causal", "window")]
-    faint += ["mask additive", "mask documents", "decode long cache", "decode padding"]
-    every += [case.fainter("value") for case in every if case.name in faint]
+    underflowing = [f"d{dim} {name}" for dim in (64, 128, 256, 512) for name in ("causal", "window")]
+    underflowing += ["mask additive", "mask documents", "decode long cache", "decode padding"]
+    every += [case.with_underflow("value") for case in every if case.name in underflowing]
     return [case if case.params.get("return_lse") else dataclasses.replace(case, graded=(0,)) for case in every]

@@ -31,8 +31,8 @@ def cases() -> list[Case]:
             Case(f"{name}, one key head", "parity", some | {"batch": 5, "heads": 3, "key_heads": 1}),
             Case(f"{name}, one token", "parity", grouped | {"batch": 9, "length": 1}),
             Case(f"{name}, long", "parity", grouped | {"batch": 1, "length": range(2100, 2400), "decay": 0.001}),
-            Case(f"{name}, states", "parity", grouped).fainter("v", "initial_state"),
-            Case(f"{name}, one token", "parity", grouped | {"length": 1}).fainter("v", "initial_state"),
+            Case(f"{name}, states", "parity", grouped).with_underflow("v", "initial_state"),
+            Case(f"{name}, one token", "parity", grouped | {"length": 1}).with_underflow("v", "initial_state"),
             Case(f"{name}, float16 documents", "parity", small | documents | {"channels": channels}),
             Case(f"{name} 16 heads", "common", row | {"heads": 16, "key_heads": 16, "channels": channels}),
         ]

@@ -20,7 +20,7 @@ def cases() -> list[Case]:
             Case(f"t16384 h{hidden} i{inner}", "timed", model),
             *(Case(f"{name} common {kind}", "common", model | {"activation": kind}) for kind in (SILU, GELU_TANH)),
             Case(name, "parity", some),
-            Case(name, "parity", some).fainter("input"),
+            Case(name, "parity", some).with_underflow("input"),
             Case(f"{name} long", "parity", some | {"tokens": range(16385, 17000), "inner": 1032, "weights": "halves"}),
             Case(f"{name} odd", "parity", odd | {"dtype": torch.float16, "activation": GELU}, "ragged"),
             Case(f"{name} batch", "parity", some | {"batch": 2, "activation": GELU_TANH}, "swapped"),

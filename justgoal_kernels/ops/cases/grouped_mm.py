@@ -20,7 +20,7 @@ def cases() -> list[Case]:
         odd = some | {"depth": range(1, 300, 2), "width": range(1, 300, 2)}
         cases += [
             Case(form, "parity", some),
-            Case(form, "parity", some).fainter("mat_a"),
+            Case(form, "parity", some).with_underflow("mat_a"),
             Case(f"{form} on tile edges", "parity", some | {"sizes": "tiles", "transposed": False}, "sliced"),
             Case(f"{form} odd", "parity", odd | {"dtype": torch.float16, "bias": torch.float16}, "ragged"),
             Case(f"{form} one group", "parity", some | {"sizes": "one", "offsets": torch.int64}, "transposed"),

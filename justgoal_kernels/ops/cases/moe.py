@@ -30,7 +30,7 @@ def cases() -> list[Case]:
         biased = {"biases": torch.float32, "weights": torch.float32}
         cases += [
             Case(name, "parity", some),
-            Case(name, "parity", some).fainter("input"),
+            Case(name, "parity", some).with_underflow("input"),
             Case(f"{name} gpt-oss", "parity", some | oss | {"limit": 1.5, "alpha": 1.2, "routing": "sparse"}, "sliced"),
             Case(f"{name} odd", "parity", odd | biased | {"activation": glu.GELU, "routing": "foreign"}, "ragged"),
             Case(f"{name} foreign", "parity", some | biased | {"routing": "foreign", "interleaved": True}),
@@ -48,7 +48,9 @@ def cases() -> list[Case]:
     weights = {"tokens": 600, "experts": 257, "top": 4, "hidden": 2048, "inner": 2048}
     return [
         *cases,
-        Case("odd", "parity", {"tokens": 300, "hidden": 75, "inner": 45, "experts": 5, "top": 2}).fainter("input"),
+        Case("odd", "parity", {"tokens": 300, "hidden": 75, "inner": 45, "experts": 5, "top": 2}).with_underflow(
+            "input"
+        ),
         Case("few pairs, gpt-oss", "parity", few | oss | {"limit": 1.5, "routing": "foreign"}),
         Case("few pairs", "parity", few),
         Case("most experts", "parity", small | {"tokens": 300, "experts": MOST_EXPERTS, "top": MOST_CHOICES}),

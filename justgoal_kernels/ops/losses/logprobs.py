@@ -164,7 +164,7 @@ _run = register(
             _forward,
             work=lambda a: (head.product_flops(a, 1), total_bytes(a.input, a.linear_weight)),
             products=True,
-            merits={"argmax": _logit_at},
+            tie_aware={"argmax": _logit_at},
         ),
         backward=Spec(
             "backward",

@@ -161,6 +161,6 @@ _run = register(
         example=_example,
         load_cases=cases_in("add_rms_norm"),
         layouts={prefix + name: rows for name in _MATRICES for prefix in ("", "grad_")},
-        twins={"input": "residual"},
+        gradient_aliases={"input": "residual"},
     )
 )

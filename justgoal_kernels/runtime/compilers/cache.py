@@ -15,7 +15,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ..errors import LockError
-from ..stored.files import PREBUILT, cache_dir, locked, write_atomically
+from ..stored.files import PREBUILT, cache_dir, locked, read_text, write_atomically
+from ..stored.fingerprint import file_hash
 
 FORMAT = 1
 
@@ -30,6 +31,11 @@ _unsaved: dict[str, Binary] = {}
 
 def key_of(*parts: object) -> str:
     return hashlib.sha256(repr((FORMAT, parts)).encode()).hexdigest()[:32]
+
+
+def backend_hash(file: str) -> str:
+    """For a back end's keys. It sets the compiler's options, so an edit of it must not find the old binaries."""
+    return file_hash(".py", read_text(Path(file)))
 
 
 def entry(key: str, root: Path | None = None) -> Path:

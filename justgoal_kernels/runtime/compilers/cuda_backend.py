@@ -25,6 +25,7 @@ from .cubin import function_sections
 _TYPES = {torch.bfloat16: "bf16", torch.float16: "f16", torch.float32: "float", torch.int32: "int", torch.int64: "i64"}
 _TYPES |= dict.fromkeys((torch.float8_e4m3fn, torch.float8_e5m2), "unsigned char")
 _SWIZZLES = {32: 1, 64: 2, 128: 3}  # the driver's codes, by the bytes in a block's row
+_BACKEND = cache.backend_hash(__file__)
 
 
 class CudaSource:
@@ -87,7 +88,7 @@ class CudaProgram:
 
     @functools.cached_property
     def key(self) -> str:
-        return cache.key_of(self.source.hash, self._macros, self.arch, _cuda_major())
+        return cache.key_of(self.source.hash, self._macros, self.arch, _cuda_major(), _BACKEND)
 
     def code(self) -> list[str]:
         """The function's sections of a fresh cubin. The cache may hold that of nvcc, or of another NVRTC."""

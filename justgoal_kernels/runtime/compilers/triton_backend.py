@@ -17,13 +17,14 @@ import triton
 from ..._compat import ASTSource, GPUTarget
 from ..errors import KernelError
 from ..plans.plan import Number, Param, Step, Tiles, View, pointer
-from .cache import Binary, key_of
+from .cache import Binary, backend_hash, key_of
 
 _ELEMENTS = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32", "float64": "fp64", "bool": "i1"}
 _ELEMENTS |= {"uint8": "u8", "int8": "i8", "int16": "i16", "int32": "i32", "int64": "i64"}
 _ELEMENTS |= {"float8_e4m3fn": "fp8e4nv", "float8_e5m2": "fp8e5"}
 _STRUCT_CODES = {"i32": "i", "i64": "q", "fp32": "f"}
 TENSOR_MEMORY_COLUMNS = 512  # of an SM, from sm_100 on
+_BACKEND = backend_hash(__file__)
 _compiling = threading.Lock()  # Triton's knobs are global
 
 
@@ -110,9 +111,7 @@ class TritonProgram:
 
     @functools.cached_property
     def key(self) -> str:
-        source: tuple[Any, ...] = triton.__version__, self.function.cache_key
-        if self.capability >= 100:  # a cached binary was checked against this limit
-            source += (TENSOR_MEMORY_COLUMNS,)
+        source = triton.__version__, self.function.cache_key, _BACKEND
         return key_of(source, self._signature, self._specialisation, sorted(self.options.items()), self.capability)
 
     def _compiler_inputs(self) -> tuple[ASTSource, GPUTarget, dict[str, Any]]:

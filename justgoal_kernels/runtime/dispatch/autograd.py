@@ -47,7 +47,7 @@ class _Twice(torch.autograd.Function):
         return None, None, None, None, *torch_gradients(ctx.reference, ctx.saved_tensors, grads)
 
 
-class Wiring:
+class IndexMap:
     """Index tables that carry values from a forward call to its backward. `run` runs the backward spec."""
 
     def __init__(self, op: Op, run: Run) -> None:
@@ -63,8 +63,10 @@ class Wiring:
         self.scalars = picker([known.index(name) for name in (*backward.scalars, *backward.varying)])
         produced = {name: index for index, name in enumerate(backward.outputs)}
         self._own = picker([produced.get(f"grad_{name}", -1) for name in forward.tensors])
-        self._twins = [(forward.tensors.index(name), produced[f"grad_{twin}"]) for name, twin in op.twins.items()]
-        self.by_input = self._by_input_with_twins if op.twins else self._own
+        self._aliases = [
+            (forward.tensors.index(name), produced[f"grad_{alias}"]) for name, alias in op.gradient_aliases.items()
+        ]
+        self.by_input = self._by_input_with_aliases if op.gradient_aliases else self._own
         # A gradient that the backward cannot do without is zeros when its result goes unused.
         self._required = [
             (index, backward.tensors.index(name.removeprefix("grad_")))
@@ -72,11 +74,11 @@ class Wiring:
             if op.results > 1 and backward.types[name] is Tensor
         ]
 
-    def _by_input_with_twins(self, outputs: Sequence[Any]) -> Sequence[Any]:
+    def _by_input_with_aliases(self, outputs: Sequence[Any]) -> Sequence[Any]:
         gradients = list(self._own(outputs))
-        for place, twin in self._twins:
+        for place, alias in self._aliases:
             if gradients[place] is None:
-                gradients[place] = outputs[twin]
+                gradients[place] = outputs[alias]
         return gradients
 
     def _arguments(
@@ -112,10 +114,16 @@ class Wiring:
 class Route:
     """How the eager calls of one signature run. `loaded(tensors, scalars, strict)` finds a backward that has run."""
 
-    __slots__ = ("backward", "forward", "loaded", "scalars", "strict", "wiring")
+    __slots__ = ("backward", "forward", "index_map", "loaded", "scalars", "strict")
 
-    def __init__(self, forward: Any, wiring: Any, loaded: Any, scalars: tuple[Any, ...], strict: bool) -> None:
-        self.forward, self.wiring, self.loaded, self.scalars, self.strict = forward, wiring, loaded, scalars, strict
+    def __init__(self, forward: Any, index_map: Any, loaded: Any, scalars: tuple[Any, ...], strict: bool) -> None:
+        self.forward, self.index_map, self.loaded, self.scalars, self.strict = (
+            forward,
+            index_map,
+            loaded,
+            scalars,
+            strict,
+        )
         self.backward: dict[Any, Any] = {}  # a guard and a runner, by the gradients that are wanted and given
 
 
@@ -124,26 +132,26 @@ class Direct(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, route: Route, *tensors: Any) -> Any:
-        ctx.route, wiring, outputs = route, route.wiring, route.forward(tensors)
-        ctx.save_for_backward(*wiring.saved(tensors + outputs))
-        if wiring.results == 1:
+        ctx.route, index_map, outputs = route, route.index_map, route.forward(tensors)
+        ctx.save_for_backward(*index_map.saved(tensors + outputs))
+        if index_map.results == 1:
             return outputs[:1]
         ctx.set_materialize_grads(False)
-        return outputs[: wiring.results]
+        return outputs[: index_map.results]
 
     @staticmethod
     def backward(ctx: Any, *grads: Any) -> Any:
         route, saved, needs = ctx.route, ctx.saved_tensors, ctx.needs_input_grad
-        wiring = route.wiring
+        index_map = route.index_map
         if is_dynamo_compiling() or torch.is_grad_enabled() or modes_active():
-            return None, *wiring.gradients(grads, saved, route.scalars, needs[1:], route.strict)
+            return None, *index_map.gradients(grads, saved, route.scalars, needs[1:], route.strict)
         tensors, key = grads + saved, (needs, *map(type, grads))
         if known := route.backward.get(key):
             check, present, runner = known
             if check(*present(tensors)):
-                return None, *wiring.by_input((*runner(tensors), None))
-        gradients = wiring.gradients(grads, saved, route.scalars, needs[1:], route.strict)
-        if runner := route.loaded(tensors, wiring.scalars((*route.scalars, *needs[1:])), route.strict):
+                return None, *index_map.by_input((*runner(tensors), None))
+        gradients = index_map.gradients(grads, saved, route.scalars, needs[1:], route.strict)
+        if runner := route.loaded(tensors, index_map.scalars((*route.scalars, *needs[1:])), route.strict):
             route.backward[key] = (*guard(tensors), runner)
         return None, *gradients
 

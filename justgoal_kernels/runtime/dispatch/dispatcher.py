@@ -12,11 +12,11 @@ from ..._compat import forward_ad_active, functorch_active, graph_task_id, jit_t
 from ..errors import Postponed
 from ..plans.growing import GrowingPlans
 from ..plans.plan import picker
-from ..plans.trace import stand_ins
+from ..plans.trace import meta_inputs
 from ..specs.definition import OPS, Op, Spec, Tensors, first_tensor
 from ..specs.offsets import assert_offsets
 from . import library, memo, selection
-from .autograd import Route, Wiring, apply_direct
+from .autograd import IndexMap, Route, apply_direct
 from .memo import PLAIN, put, signature
 from .modes import state
 from .routing import (
@@ -95,7 +95,7 @@ class SpecRunner:
         runner: Runner | str = EMPTY
         if not is_empty(tensors):
             with without_modes():
-                runner = selection.load(self._op, self._spec, stand_ins(args), first_tensor(args).device, strict)
+                runner = selection.load(self._op, self._spec, meta_inputs(args), first_tensor(args).device, strict)
         if isinstance(runner, str):
             refuse(self._title, runner, strict)
             return self._reference_runner(tensors, scalars)
@@ -125,8 +125,8 @@ class Dispatcher:
         self.forward = SpecRunner(op, op.forward)
         if op.backward:
             self.backward = SpecRunner(op, op.backward)
-            self.wiring = Wiring(op, self.backward.__call__)
-            library.define_autograd(op, self.forward.overload, self.wiring)
+            self.index_map = IndexMap(op, self.backward.__call__)
+            library.define_autograd(op, self.forward.overload, self.index_map)
         self._composite = library.define_composite(op, self._decide)
         self._routes = memo_for(op.forward, self._with_numbers)
         self._ran_strictly = memo.table()
@@ -207,7 +207,7 @@ class Dispatcher:
         return self._route_of(runner, scalars, strict) if runner else False
 
     def _route_of(self, runner: Runner, scalars: tuple[Any, ...], strict: bool) -> Route:
-        return Route(runner, self.wiring, self.backward.loaded, scalars, strict)
+        return Route(runner, self.index_map, self.backward.loaded, scalars, strict)
 
     def _with_numbers(self, route: Route, tensors: Tensors, scalars: tuple[Any, ...]) -> Route:
         """A route for this call alone. A kernel may index with a varying number, so each must be checked."""

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from ..plans.trace import stand_ins
+from ..plans.trace import meta_inputs
 from ..specs.definition import Op, find_op, first_tensor
 from . import routing, selection
 from .dispatcher import DISPATCHERS
@@ -37,10 +37,10 @@ def explain_inputs(op: Op, args: Any, device: torch.device | None = None) -> Exp
         return Explanation(op.name, None, None, forward.reason)
     if op.backward is None:
         return Explanation(op.name, forward.kernel.label, None, None)
-    meta = stand_ins(args)
+    meta = meta_inputs(args)
     outputs = op.forward.allocate(meta)
     needs = [t is not None and t.requires_grad for t in op.forward.split(args)[0]]
-    later = DISPATCHERS[op.name].wiring.inputs(meta, outputs, outputs[: op.results], needs if any(needs) else None)
+    later = DISPATCHERS[op.name].index_map.inputs(meta, outputs, outputs[: op.results], needs if any(needs) else None)
     backward = selection.choose(op, op.backward, later, device, state.strict)
     label = backward.kernel.label if backward.kernel else None
     return Explanation(op.name, forward.kernel.label, label, backward.reason or None)

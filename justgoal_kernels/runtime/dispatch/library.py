@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ..specs.definition import Op, Spec, Varying, VaryingInt
-from .autograd import Run, Wiring
+from .autograd import IndexMap, Run
 
 _library = torch.library.Library("justgoal", "FRAGMENT")
 _SCHEMA_TYPES = {Tensor: "Tensor", Tensor | None: "Tensor?", int: "SymInt", float: "float", bool: "bool"}
@@ -49,18 +49,18 @@ def define_spec(op: Op, spec: Spec, run: Run) -> Any:
     return overload
 
 
-def define_autograd(op: Op, forward: Any, wiring: Wiring) -> None:
+def define_autograd(op: Op, forward: Any, index_map: IndexMap) -> None:
     def setup_context(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
         output = as_tuple(output)
         tensors, ctx.scalars = op.forward.split(inputs[:-1])[0], op.forward.options(inputs[:-1])
         ctx.strict = inputs[-1]
         ctx.needs = [tensor is not None and tensor.requires_grad for tensor in tensors]
-        ctx.save_for_backward(*wiring.saved((*tensors, *output)))
+        ctx.save_for_backward(*index_map.saved((*tensors, *output)))
         ctx.mark_non_differentiable(*(each for each in output[op.results :] if each is not None))
         ctx.set_materialize_grads(False)
 
     def backward(ctx: Any, *grads: Any) -> Any:
-        gradients = wiring.gradients(grads[: op.results], ctx.saved_tensors, ctx.scalars, ctx.needs, ctx.strict)
+        gradients = index_map.gradients(grads[: op.results], ctx.saved_tensors, ctx.scalars, ctx.needs, ctx.strict)
         return *gradients, *[None] * (len(ctx.scalars) + 1)
 
     torch.library.register_autograd(forward, backward, setup_context=setup_context, lib=_library)

@@ -18,7 +18,7 @@ from ..._compat import (
 )
 from ..errors import FallbackError, Postponed
 from ..plans.target import target_of
-from ..plans.trace import stand_ins
+from ..plans.trace import meta_inputs
 from ..specs.definition import Op, Tensors, first_tensor
 from . import selection
 from .memo import PLAIN
@@ -104,7 +104,7 @@ def choose(op: Op, args: Any, strict: bool, device: torch.device | None = None) 
         return Choice(None, reason)
     device = device or tensors[0].device
     with without_modes():
-        meta = stand_ins(args)
+        meta = meta_inputs(args)
         choice = selection.choose(op, op.forward, meta, device, strict)
         if choice.kernel and not strict and (target := target_of(device)):
             if reason := selection.torch_is_better(op, choice.kernel, op.classify(meta), target):
@@ -128,7 +128,7 @@ def _checked_choice(op: Op, args: Any, meta: Any, strict: bool) -> Choice:
 def load_forward(op: Op, args: Any, strict: bool) -> Runner | None:
     """The loaded forward kernel of a plain eager call, or None for torch."""
     validate(op, args)
-    meta = stand_ins(args)
+    meta = meta_inputs(args)
     kernel, reason = _checked_choice(op, args, meta, strict)
     runner = selection.load(op, op.forward, meta, first_tensor(args).device, strict) if kernel else reason
     if not isinstance(runner, str):

@@ -18,7 +18,7 @@ from ..errors import KernelError, Postponed, lacks_memory
 from ..specs.definition import Op, first_tensor
 from .plan import Param, Plan, launches
 from .target import Target, target_of
-from .trace import Trace, stand_ins
+from .trace import Trace, meta_inputs
 
 FEWEST_LENGTHS = 16  # that share a plan
 Runners = Callable[[int], Runner | Literal[False]]  # by the cache's length; False stands for torch
@@ -92,7 +92,7 @@ class Family:
         return self._op.forward.inputs(*member(self._layouts, length), *self._options)
 
     def plan(self, kernel: ModuleType, target: Target, length: int) -> Plan:
-        trace = Trace(self._op, self._op.forward, stand_ins(self.inputs(length)), target)
+        trace = Trace(self._op, self._op.forward, meta_inputs(self.inputs(length)), target)
         if reason := trace.refusal(kernel):
             raise KernelError(reason)
         trace.record(kernel)

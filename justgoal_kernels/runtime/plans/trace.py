@@ -37,7 +37,7 @@ def _example_size(size: Any) -> int:
     return 1024 if (hint := size_hint(size)) is None else int(hint)
 
 
-def stand_in(tensor: Tensor) -> Tensor:
+def meta_tensor(tensor: Tensor) -> Tensor:
     """A meta tensor of the same layout. If the memory does not hold the values, an offset of 1 asks for a copy."""
     usable = not (tensor.is_neg() or is_zero_tensor(tensor))
     shape, stride = [_example_size(n) for n in tensor.shape], [_example_size(n) for n in tensor.stride()]
@@ -45,12 +45,12 @@ def stand_in(tensor: Tensor) -> Tensor:
     return meta if usable else meta.as_strided(shape, stride, 1)
 
 
-def stand_ins(args: Any) -> Any:
-    return map_tensors(stand_in, args._make(_example_size(a) if isinstance(a, torch.SymInt) else a for a in args))
+def meta_inputs(args: Any) -> Any:
+    return map_tensors(meta_tensor, args._make(_example_size(a) if isinstance(a, torch.SymInt) else a for a in args))
 
 
 class Trace:
-    """One kernel's view of one call. `args` holds stand-ins."""
+    """One kernel's view of one call. `args` holds meta tensors."""
 
     def __init__(self, op: Op, spec: Spec, args: Any, target: Target) -> None:
         self.target = target

@@ -8,7 +8,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-FAINT = 2.0**-26
+UNDERFLOW_SCALE = 2.0**-26
 
 
 @dataclass(frozen=True)
@@ -26,11 +26,12 @@ class Case:
     graded: tuple[int, ...] = (0, 1)  # the results that receive a gradient, of those that there are
     pieces: int = 1  # a case too large for its reference is checked in this many slices of the first axis
     shape: Any = None  # a recorded `Shape`, which takes the place of the op's `example`
-    faint: tuple[str, ...] = ()  # inputs that are multiplied by FAINT, as the incoming gradients then are
+    underflowing: tuple[str, ...] = ()  # inputs to multiply by UNDERFLOW_SCALE, with the incoming gradients
 
-    def fainter(self, *inputs: str) -> "Case":
+    def with_underflow(self, *inputs: str) -> "Case":
         """A bfloat16 case below float16's range. Nothing else tells a float16 intermediate from rounding."""
-        return replace(self, name=f"{self.name}, faint", layout="dense", faint=inputs)
+        # A case's name seeds its shapes, and is its key in evidence.
+        return replace(self, name=f"{self.name}, faint", layout="dense", underflowing=inputs)
 
 
 class Draw:

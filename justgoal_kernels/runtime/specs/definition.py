@@ -64,7 +64,7 @@ class Spec:
     # without quantisation. It is then the truth, and kernels may be only a little further from it than the reference.
     unquantised: Callable[[Any], Tensors] | None = None
     # For an integer output, which ties make ambiguous: (inputs, output) -> what is compared in its place.
-    merits: Mapping[str, Callable[[Any, Tensor], Tensor]] = field(default_factory=dict)
+    tie_aware: Mapping[str, Callable[[Any, Tensor], Tensor]] = field(default_factory=dict)
     offsets: Callable[[Any], Sequence[Offsets]] = lambda args: ()  # those that every plan checks first
 
     @functools.cached_property
@@ -138,7 +138,7 @@ class Op:
     # The values that the public functions can give a scalar. Calls that are read from a file are held to them.
     domains: Mapping[str, Rule] = field(default_factory=dict)
     # {a: b}: where the backward leaves grad_a out, a's gradient is grad_b.
-    twins: Mapping[str, str] = field(default_factory=dict)
+    gradient_aliases: Mapping[str, str] = field(default_factory=dict)
     # For a cache that grows from call to call: the axis of each input that grows with it, and a call's length of it,
     # or None for a call that is not of this kind. One plan then serves a range of lengths.
     growing_axes: Mapping[str, int] = field(default_factory=dict)

@@ -64,7 +64,7 @@ class Behaviour(TypedDict):
 
 
 class Evidence(TypedDict):
-    """What is read of it. docs/kernels.md describes every key."""
+    """What is read of it. docs/gate.md describes every key."""
 
     gate: int
     spec: Literal["forward", "backward"]

@@ -64,7 +64,7 @@ def _route(x: Tensor, weight: Tensor | None, scalars: tuple[float, float], stric
         output, rstd = _NORM.forward(tensors[::2], scalars, strict)
         return output, tensors[0].detach(), rstd
 
-    return Route(forward, _SUM.wiring, _SUM.backward.loaded, scalars, strict)
+    return Route(forward, _SUM.index_map, _SUM.backward.loaded, scalars, strict)
 
 
 def fork(norm: Norm, module: Any, x: Any) -> tuple[Any, Any]:

@@ -34,10 +34,10 @@ class Standing(NamedTuple):
 class Slot:
     """One spec of a task."""
 
-    holder: str | None = None  # the hash of the kernel that a winner replaces
-    rival: Candidate | None = None  # the working kernel that a winner replaces or hides, and so must beat
-    times: Times = dataclasses.field(default_factory=dict)  # the rival's
-    start: bool = True  # whether the model is given the rival's source, unless it starts from scratch
+    replaces: str | None = None  # the hash of the kernel that a winner replaces
+    incumbent: Candidate | None = None  # the working kernel that a winner replaces or hides, and so must beat
+    times: Times = dataclasses.field(default_factory=dict)  # the incumbent's
+    start: bool = True  # whether the model is given the incumbent's source, unless it starts from scratch
 
 
 @dataclasses.dataclass(frozen=True)
@@ -95,22 +95,24 @@ def _task(tree: Path, op: Op, arch: str, shape_class: str, standings: Mapping[Ke
     for spec in op.specs:
         kernels = [k for k in standings if k.path.parents[1].name == op.name and k.serves(spec, shape_class)]
         own = next((k for k in kernels if k.arch == arch), None)
-        rival = next((k for k in kernels if standings[k].runs), None)
+        incumbent = next((k for k in kernels if standings[k].runs), None)
         if own is None:
-            faults.append(("missing", f"{spec} is left to {rival.label}" if rival else f"no {spec} kernel"))
+            faults.append(("missing", f"{spec} is left to {incumbent.label}" if incumbent else f"no {spec} kernel"))
         elif standings[own].state != "ok":
             faults.append((standings[own].state, f"{own.label}: {standings[own].reason}"))
-        holder = own.hash if own and own.path.parents[2] == tree else None
-        times = standings[rival].times if rival else {}
+        replaces = own.hash if own and own.path.parents[2] == tree else None
+        times = standings[incumbent].times if incumbent else {}
         times = {case: each for case, each in times.items() if each["class"] == shape_class}
-        source = dataclasses.replace(Candidate.of(rival), classes=(shape_class,)) if rival else None
-        slots[spec] = Slot(holder, source, times)
+        source = dataclasses.replace(Candidate.of(incumbent), classes=(shape_class,)) if incumbent else None
+        slots[spec] = Slot(replaces, source, times)
     state = min((state for state, _ in faults), key=STATES.index, default="challenge")
     reason = "; ".join(reason for _, reason in faults)
     return Task(f"{op.name}-{shape_class}", op.name, arch, shape_class, slots, state, reason)
 
 
-def tasks(tree: Path, arch: str, chosen: Sequence[tuple[Op, str]], standings: Mapping[Kernel, Standing]) -> list[Task]:
+def tasks_for(
+    tree: Path, arch: str, chosen: Sequence[tuple[Op, str]], standings: Mapping[Kernel, Standing]
+) -> list[Task]:
     """`standings` has the contested kernels, in their order."""
     found = [_task(tree, op, arch, name, standings) for op, name in chosen]
     return sorted(found, key=lambda task: (STATES.index(task.state), -(task.gap or float("inf"))))

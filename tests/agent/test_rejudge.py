@@ -1,0 +1,74 @@
+"""An edit of a primitive enters only through `jg-agent rejudge`, whose GPU stages are replaced here."""
+
+import shutil
+
+import pytest
+from justgoal_kernels.agent.admission import ledger, rejudge
+from justgoal_kernels.agent.cli import main
+from pretend import CARD, PretendGate
+from support import ROOT, copy_kernels
+
+from justgoal_kernels.gate import evidence, verify
+from justgoal_kernels.runtime.specs.definition import OPS
+from justgoal_kernels.runtime.stored import sources
+from justgoal_kernels.runtime.stored.files import write_record
+from justgoal_kernels.runtime.stored.tree import read_kernel
+
+pytestmark = pytest.mark.slow
+EDITED = "value = 0.5f;"
+
+
+@pytest.fixture
+def kernel(tmp_path, monkeypatch):
+    """The only shipped kernel, after an edit of a primitive. The repository is the checkout from before."""
+    copy_kernels(tree := tmp_path / "generated", "rms_norm", "sm90")
+    for path in tree.glob("rms_norm/*/backward*"):
+        path.unlink()
+    primitive = shutil.copytree(ROOT / "csrc", tmp_path / "csrc") / "reduce.cuh"
+    primitive.write_text(primitive.read_text().replace("value = 0.0f;", EDITED))
+    monkeypatch.setattr(sources, "CSRC", primitive.parent)
+    for module in (rejudge, evidence):
+        monkeypatch.setattr(module, "GENERATED", tree)
+    for module in (rejudge, verify):
+        monkeypatch.setattr(module, "require_gpu", lambda: CARD)
+        monkeypatch.setattr(module, "Gate", PretendGate)
+    return read_kernel(tree / "rms_norm/sm90/forward.py")
+
+
+@pytest.mark.parametrize("shipped", [True, False])
+def test_refresh_takes_new_primitives_only_for_a_users_own_kernel(kernel, tmp_path, monkeypatch, capsys, shipped):
+    monkeypatch.setenv("JG_CACHE_DIR", str(tmp_path / "cache"))
+    monkeypatch.setattr(verify, "installed", lambda *_: [kernel])
+    monkeypatch.setattr(verify, "trees", list)
+    if not shipped:
+        monkeypatch.setattr(evidence, "GENERATED", tmp_path / "elsewhere")
+    verify.verify([OPS["rms_norm"]], refresh=True)
+    assert ("`rejudge`" in capsys.readouterr().out) == shipped
+    assert (read_kernel(kernel.path).evidence == kernel.evidence) == shipped
+
+
+@pytest.mark.parametrize("slowdown", [1.0, 1.1])
+def test_an_edit_is_timed_against_the_old_binaries_and_recorded(kernel, monkeypatch, slowdown):
+    pretend = PretendGate.admit
+
+    def admit(gate, trials):
+        pretend(gate, trials)
+        for case, times in trials[0].findings["times"].items():
+            assert trials[0].incumbents[times["class"]].plans[case]["steps"][0]["name"] == "rms_norm_forward"
+            times["us"] *= slowdown
+
+    monkeypatch.setattr(PretendGate, "admit", admit)
+    tree, rejected = kernel.path.parents[2], slowdown > 1
+    assert main(["rejudge", "--before", str(ROOT)]) == rejected
+    assert bool(evidence.problems(tree)) == rejected and (read_kernel(kernel.path).key == kernel.key) == rejected
+    records = ledger.read(tree / ledger.NAME)
+    assert ("it gets slower" in (records[-1]["failure"] or "")) == rejected
+    assert EDITED in ledger.by_id(records)[records[-1]["library"]["csrc/reduce.cuh"]]["text"]
+
+
+def test_the_incumbent_must_be_what_the_evidence_speaks_of(kernel, tmp_path, capsys):
+    hashes = kernel.evidence["hashes"] | {"launch": "older still"}
+    write_record(kernel.path.with_suffix(".json"), kernel.evidence | {"hashes": hashes})
+    assert main(["rejudge", "--before", str(ROOT)]) == main(["rejudge", "--before", str(tmp_path)]) == 2
+    errors = capsys.readouterr().err
+    assert "is fresh" in errors and "no checkout of this library" in errors
