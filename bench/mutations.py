@@ -4,6 +4,7 @@ import argparse
 import collections
 import contextlib
 import dataclasses
+import itertools
 import sys
 import tempfile
 from collections.abc import Sequence
@@ -53,7 +54,7 @@ def summary(results: Sequence[Record]) -> Record:
 
 def _mutate(options: argparse.Namespace, target: Target, log: Log) -> bool:
     originals = [with_one_class(each, log.seed) for each in shipped(options.ops, target.arch)]
-    chosen = mutants(originals, log.seed)[: options.mutants]
+    chosen = list(itertools.islice(mutants(originals, log.seed), options.mutants))
     for original in originals:  # meta tensors are not for many threads at once, and these lists are kept
         samples_of(original, log.seed), samples_of(original, log.seed + 1)
     chosen.sort(key=lambda mutant: mutant.original.op not in ("attention", "adamw"))  # the slowest must not come last
@@ -81,6 +82,7 @@ def _mutate(options: argparse.Namespace, target: Target, log: Log) -> bool:
             detail = each.get("reason") or f"changes results by {each['change']:.2g} ulp"
             print(f"{each['outcome']} {each['where']} ({each['class']}): {each['old']} -> {each['new']}; {detail}")
     print(f"{len(results)} mutants: {', '.join(f'{count} {name}' for name, count in total['outcomes'].items())}")
+    print(f"they are in {len({each['where'].partition(':')[0] for each in results})} files")
     if total["changed"]:
         print(f"the gate caught {total['share']:.1%} of the {total['changed']} that change any bit of a result")
         print(f"{total['survivors_within_an_ulp']} survivors change none by more than an ulp of the largest element")

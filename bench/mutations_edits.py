@@ -6,11 +6,11 @@ import functools
 import itertools
 import random
 import re
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from justgoal_kernels.gate.candidate import Candidate
-from justgoal_kernels.runtime.stored.sources import Source
+from justgoal_kernels.runtime.stored.sources import SHARED, Source
 
 KINDS = ("mask", "bound", "accumulator", "constant")
 _NEIGHBOURS: dict[type, str] = {ast.Lt: "<=", ast.LtE: "<", ast.Gt: ">=", ast.GtE: ">"}
@@ -23,25 +23,38 @@ _CUDA_RULES = (
     ("bound", r" < ", " <= "),
     ("bound", r" >= ", " > "),
     ("bound", r" < (\w+)(?=[;)])", r" < \1 - 1"),
+    ("bound", r"\bsetp\.lt\b", "setp.le"),
     ("accumulator", r"(?<=\+= )[^,;()]+(?=[,;])", _ROUNDED.format(r"\g<0>")),
     ("accumulator", r"(?<=\+= )\([^,;]+(?=;)", _ROUNDED.format(r"\g<0>")),
     ("constant", r"\b0\.0f", "0.01f"),
     ("constant", r"\b1\.0f", "1.01f"),
     ("constant", r"(?<=== )0\b", "1"),
+    # The operands of inline assembly: a coordinate or a size, a copy's destination, a value, and the sign of a wgmma.
+    ("constant", r'(?<="r"\()\w+(?=\))', r"\g<0> + 1"),
+    ("constant", r"\bshared_address\(to\)", r"\g<0> + 128"),
+    ("constant", r'(?<="f"\()\w+(?=\))', r"\g<0> * 1.01f"),
+    ("constant", r"(?<=add, )1(?=, 1)", "-1"),
 )
+_CUDA_DEFINITION = re.compile(r"^(?:struct (?:alignas\(.*\) )?|DEVICE [^(]*?)(\w+)(?: \{|\()", re.MULTILINE)
+_PRIMITIVE_INCLUDE = re.compile(r'(?<=#include ")\w+\.cuh')
+_PRIMITIVES = f"{SHARED}/csrc/"  # where a mutant keeps its own copy of them
 
 
 class Mutation(NamedTuple):
     kind: str
-    file: str  # its name in a tree
+    file: str  # its name in the mutant's tree
     line: int
     start: int
     end: int
     new: str
 
 
-def _files(candidate: Candidate) -> dict[str, str]:
-    return candidate.source.named(candidate.entry_point)
+@functools.cache
+def _files(candidate: Candidate) -> Mapping[str, str]:
+    """With the primitives as files of its tree, so that they can be edited like any other."""
+    primitives = {_PRIMITIVES + name: text for name, text in candidate.source.primitives.items()}
+    files = candidate.source.named(candidate.entry_point) | primitives
+    return {name: _PRIMITIVE_INCLUDE.sub(rf"{_PRIMITIVES}\g<0>", text) for name, text in files.items()}
 
 
 class Mutant(NamedTuple):
@@ -50,16 +63,26 @@ class Mutant(NamedTuple):
 
     @property
     def candidate(self) -> Candidate:
-        edit, entry_point, files = self.mutation, self.original.entry_point, _files(self.original)
+        edit, entry_point, files = self.mutation, self.original.entry_point, dict(_files(self.original))
         files[edit.file] = files[edit.file][: edit.start] + edit.new + files[edit.file][edit.end :]
         return self.original.with_source(Source.at(entry_point, files))
 
     @property
+    def path(self) -> str:
+        """Of the edited file: a primitive's in the repository, and any other's in generated/."""
+        file = self.mutation.file
+        if file.startswith(_PRIMITIVES):
+            return file.removeprefix(f"{SHARED}/")
+        return file if file in self.original.files else f"{self.original.name}.{file.rpartition('.')[2]}"
+
+    @property
     def record(self) -> dict[str, str]:
         edit, source, kernel = self.mutation, _files(self.original)[self.mutation.file], self.original.name
-        file = edit.file if edit.file in self.original.files else f"{kernel}.{edit.file.rpartition('.')[2]}"
-        claim = {"kernel": kernel, "where": f"{file}:{edit.line}", "class": self.original.classes[0], "kind": edit.kind}
-        return claim | {
+        return {
+            "kernel": kernel,
+            "where": f"{self.path}:{edit.line}",
+            "class": self.original.classes[0],
+            "kind": edit.kind,
             "old": source[edit.start : edit.end],
             "new": edit.new,
             "line": source.split("\n")[edit.line - 1].strip(),
@@ -141,41 +164,55 @@ def _triton_mutations(file: str, source: str, used: Collection[str]) -> Iterator
                         yield Mutation(kind, file, old.lineno, start, end, new)
 
 
+def _blanked(text: str) -> str:
+    return re.sub(r".", "\0", text)
+
+
+def _used_cuda(files: Mapping[str, str]) -> dict[str, str]:
+    """The CUDA files, with blanks in place of comments, and of top-level definitions that no kernel leads to."""
+    paragraphs = {
+        name: re.split(r"(?<=\n\n)(?=\S)", re.sub(r"//.*", lambda comment: _blanked(comment[0]), text))
+        for name, text in files.items()
+        if not name.endswith(".py")
+    }
+    unused = {each: set(_CUDA_DEFINITION.findall(each)) for each in itertools.chain(*paragraphs.values())}
+    words: set[str] = set()
+    while found := [each for each, names in unused.items() if not names or names & words]:
+        for each in found:
+            words.update(re.findall(r"\w+", each))
+            del unused[each]
+    return {name: "".join(_blanked(p) if p in unused else p for p in parts) for name, parts in paragraphs.items()}
+
+
 def _cuda_mutations(file: str, source: str) -> Iterator[Mutation]:
-    code = re.sub(r"//.*|#.*", lambda comment: "\0" * len(comment[0]), source)
+    code = re.sub(r"(?m)^\s*#.*", lambda directive: _blanked(directive[0]), source)
     for kind, pattern, new in _CUDA_RULES:
         for found in re.finditer(pattern, code):
             yield Mutation(kind, file, code.count("\n", 0, found.start()) + 1, *found.span(), found.expand(new))
 
 
 def mutations(candidate: Candidate) -> list[Mutation]:
-    """In every file of its tree that the kernel reaches."""
+    """In every file that the kernel reaches, the primitives too."""
     files, found = _files(candidate), list[Mutation]()
-    used = _used_names(files)
+    used, cuda = _used_names(files), _used_cuda(files)
     for name, text in files.items():
-        found += _triton_mutations(name, text, used) if name.endswith(".py") else _cuda_mutations(name, text)
+        found += _cuda_mutations(name, cuda[name]) if name in cuda else _triton_mutations(name, text, used)
     return list(dict.fromkeys(found))
 
 
-def _in_turns(lists: Sequence[Sequence[Mutant]]) -> list[Mutant]:
-    return [each for turn in itertools.zip_longest(*lists) for each in turn if each]
-
-
-def _spread(mutants: Sequence[Mutant], key: Callable[[Mutation], str]) -> list[list[Mutant]]:
-    groups = collections.defaultdict(list)
-    for mutant in mutants:
-        groups[key(mutant.mutation)].append(mutant)
-    return list(groups.values())
-
-
-def mutants(originals: Sequence[Candidate], seed: int) -> list[Mutant]:
-    """All there are, in an order of which any beginning is spread evenly over kernels, kinds and files."""
-    chance, by_kernel = random.Random(seed), []
-    for original in originals:
-        chance.shuffle(found := [Mutant(original, each) for each in mutations(original)])
-        kinds = [_spread(same, lambda each: each.file) for same in _spread(found, lambda each: each.kind)]
-        chance.shuffle(kinds)
-        for files in kinds:
-            chance.shuffle(files)
-        by_kernel.append(_in_turns(list(map(_in_turns, kinds))))
-    return _in_turns(by_kernel)
+def mutants(originals: Sequence[Candidate], seed: int) -> Iterator[Mutant]:
+    """All there are. The files take turns, and each gives one of the kernel and the kind that have had the fewest."""
+    every = [Mutant(original, each) for original in originals for each in mutations(original)]
+    random.Random(seed).shuffle(every)
+    by_file = collections.defaultdict(list)
+    for mutant in every:
+        by_file[mutant.path].append(mutant)
+    files = list(by_file.values())
+    random.Random(seed).shuffle(files)  # or the long ones would come first
+    kernels, kinds = collections.Counter[Candidate](), collections.Counter[str]()
+    while files := [left for left in files if left]:
+        for left in files:
+            left.remove(mutant := min(left, key=lambda each: (kernels[each.original], kinds[each.mutation.kind])))
+            kernels[mutant.original] += 1
+            kinds[mutant.mutation.kind] += 1
+            yield mutant

@@ -14,8 +14,10 @@ from justgoal_kernels.gate.compiling import compile_sample
 from justgoal_kernels.gate.processes import Child
 from justgoal_kernels.gate.samples import Sample
 from justgoal_kernels.gate.stages import COMPILE_SECONDS
+from justgoal_kernels.runtime.compilers import cache
+from justgoal_kernels.runtime.compilers.cubin import function_sections
 from justgoal_kernels.runtime.errors import lacks_memory
-from justgoal_kernels.runtime.plans.plan import Plan
+from justgoal_kernels.runtime.plans.plan import Plan, Step, launches
 from justgoal_kernels.runtime.plans.target import Target
 
 from .mutations_edits import Mutant
@@ -25,6 +27,18 @@ PROBES = 3  # cases with another seed, and so other sizes, which only the compar
 HANG_SECONDS = 5
 Effect = tuple[float | None, str | None]
 _FAULTS = "timed out|illegal|misaligned|launch fail|assert|invalid (pc|address)|process crashed"
+
+
+def _with_code(step: Step) -> dict[str, Any]:
+    binary = cache.load(step["binary"])
+    assert binary is not None
+    sections = function_sections(binary.cubin, step["name"])
+    return {**step, "binary": [each for each in sections if ".nv_debug" not in each]}  # those name source files
+
+
+def same_code(before: Plan, plan: Plan) -> bool:
+    """Whether the fault is in code that this case compiles out. It then needs no GPU."""
+    return list(map(_with_code, launches(before))) == list(map(_with_code, launches(plan)))
 
 
 class Lab:
@@ -51,6 +65,9 @@ class Lab:
         path = self._once(candidate, lambda: candidate.write(self._folder / str(id(candidate))))
         job = compile_sample, path, sample, self._target
         return self._compilers.run(lambda child: child.call(*job, timeout=COMPILE_SECONDS)["plan"])
+
+    def _same_code(self, before: Plan, plan: Plan) -> bool:
+        return bool(self._compilers.run(lambda child: child.call(same_code, before, plan, timeout=CASE_SECONDS)))
 
     def _try(self, original: Candidate, before: Plan, plan: Plan, sample: Sample, child: Child) -> Effect:
         """The change to the original's results, and on the gate's own cases its reason for a rejection."""
@@ -95,11 +112,13 @@ class Lab:
                 if sample.seed != self._seed:
                     continue  # the gate would not have seen this
                 return {"outcome": "invalid", "reason": str(rejection)[-200:]}
-            if not self.runs:
-                return {"outcome": "compiled"}
             try:
                 key = original, sample.case.name, sample.seed
                 before = self._once(key, functools.partial(self._compile, original, sample))
+                if self._same_code(before, plan):
+                    continue
+                if not self.runs:
+                    return {"outcome": "compiled"}
                 change, reason = self._gpus.run(functools.partial(self._try, original, before, plan, sample), heavy)
             except Rejection as rejection:
                 return {"outcome": "error", "reason": f"{sample.case.name}: {rejection}"[:300]}

@@ -11,8 +11,11 @@ import torch
 
 from bench import mutations, mutations_device, mutations_edits, mutations_lab, mutations_seeds, mutations_workers
 from justgoal_kernels.gate import Rejection, static
+from justgoal_kernels.gate.compiling import compile_sample
+from justgoal_kernels.gate.samples import Sample, cases_of
 from justgoal_kernels.runtime.plans.target import TARGETS
 from justgoal_kernels.runtime.specs.definition import OPS
+from justgoal_kernels.runtime.stored.files import CSRC
 from justgoal_kernels.runtime.stored.sources import read_source
 
 pytestmark = pytest.mark.slow
@@ -24,7 +27,7 @@ def originals():
 
 
 def test_mutants_are_distinct_and_spread_over_kernels_and_kinds(originals):
-    chosen = mutations_edits.mutants(originals, 1)[:240]
+    chosen = list(itertools.islice(mutations_edits.mutants(originals, 1), 240))
     sources = {repr(each.source) for each in [*originals, *(mutant.candidate for mutant in chosen)]}
     assert len(sources) == len(originals) + 240
     assert {mutant.original for mutant in chosen} == set(originals)
@@ -37,12 +40,24 @@ def test_mutants_are_distinct_and_spread_over_kernels_and_kinds(originals):
             ast.parse(mutant.candidate.source.named(mutant.original.entry_point)[mutant.mutation.file])
 
 
-def test_mutants_reach_every_file_that_has_device_code(originals):
-    reached = {each.file for original in originals for each in mutations_edits.mutations(original)}
+def test_the_first_mutants_reach_every_file_that_has_device_code(originals):
+    reached = {each.path for each in itertools.islice(mutations_edits.mutants(originals, 1), 150)}
     shared = {name: text for original in originals for name, text in original.files.items()}
     missed = {name for name, text in shared.items() if "@triton.jit" in text or "DEVICE" in text} - reached
     assert missed == {"_shared/common/pdl.py"}  # it has no arithmetic
-    assert "_shared/gemm/mainloop.cuh" in {each.mutation.file for each in mutations_edits.mutants(originals, 1)[:240]}
+    assert reached >= {"_shared/gemm/mainloop.cuh", *(f"csrc/{path.name}" for path in CSRC.iterdir())}
+
+
+def test_a_fault_in_a_primitive_reaches_the_binary_unless_it_is_compiled_out(tmp_path):
+    (original,) = [each for each in mutations.shipped(["rms_norm"], "sm90") if each.name == "rms_norm/sm90/forward"]
+    edits = mutations_edits.mutations(original)
+    fault = next(each for each in edits if each.file.endswith("csrc/reduce.cuh") and each.new == "0.01f")
+    harmless = fault._replace(new="0.00f")
+    sample = Sample("rms_norm", "forward", cases_of(OPS["rms_norm"], "timed", ["wide"])[0][0], 0)
+    kernels = [original, *(mutations_edits.Mutant(original, each).candidate for each in (fault, harmless))]
+    paths = [kernel.write(tmp_path / str(index)) for index, kernel in enumerate(kernels)]
+    before, *plans = (compile_sample(path, sample, TARGETS["sm90"])["plan"] for path in paths)
+    assert [mutations_lab.same_code(before, plan) for plan in plans] == [False, True]
 
 
 def test_a_change_is_seen_with_no_tolerance():
@@ -56,6 +71,7 @@ def test_a_change_is_seen_with_no_tolerance():
     ("answers", "outcome"),
     [
         ({}, "unchanged"),
+        ({"same_code": True, "compare": "it must not run"}, "unchanged"),
         ({"compare": 0.5}, "survived"),
         ({"compare, other sizes": 7.0, "parity of the mutant": "wrong"}, "survived"),
         ({"compare, other sizes": "an illegal memory access"}, "survived"),
@@ -83,7 +99,7 @@ def test_only_a_real_rejection_counts_as_a_catch(originals, tmp_path, monkeypatc
     monkeypatch.setenv("PYTORCH_NVML_BASED_CUDA_CHECK", "0")  # so that it is put back
     monkeypatch.setattr(mutations_workers, "Child", lambda gpu=False: Scripted())
     lab = mutations_lab.Lab(TARGETS["sm90"], tmp_path, seed=1, jobs=1, workers=1, seconds=60)
-    mutant = mutations_edits.mutants([original], 1)[0]
+    mutant = next(mutations_edits.mutants([original], 1))
     assert lab.examine(mutant)["outcome"] == outcome
     lab.deadline = 0
     assert lab.examine(mutant) == {"outcome": "unfinished"}
