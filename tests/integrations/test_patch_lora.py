@@ -251,7 +251,7 @@ def test_an_mlp_launches_the_least_that_it_can_and_keeps_less_than_pefts():
     others = {each.name for each in launches.seen if not each.is_gemm and max(each.sizes) >= x.numel()}
     assert all("glu" in name or name in ("silu", "mul", "silu_backward") for name in others), others
     kept = [kept_bytes(functools.partial(mlp, x), mlp.parameters()) for mlp in (ours, theirs)]
-    assert kept[0] <= 2 * 200 * (64 + 4 * 128 + 3 * 8) and kept[0] < 0.7 * kept[1]
+    assert kept[0] <= 2 * (200 * (64 + 4 * 128 + 3 * 8) + 3 * 8 * (64 + 128)) and kept[0] < 0.7 * kept[1]
 
 
 # 4-bit layers
@@ -296,10 +296,25 @@ def test_qlora_in_half_precision(dtype, autocast):
         assert_same(patched, model, 0.05)
 
 
+def test_a_4_bit_mlp_on_float32_inputs_keeps_its_inner_values_narrow():
+    *models, _ = pair(prepare=functools.partial(quantised, compute_dtype=torch.bfloat16), lora_dropout=0.3)
+    x, found = torch.randn(100, 64, device=WHERE, requires_grad=True), []
+    for mlp in (first_layer(each).mlp for each in reversed(models)):
+        torch.manual_seed(4)
+        with Launches() as launches:
+            with torch.autocast(WHERE, torch.bfloat16):
+                result = mlp(x)
+            grads = torch.autograd.grad(result.square().sum(), [x, *(p for p in mlp.parameters() if p.requires_grad)])
+        found.append(dict(enumerate([result.detach(), *grads])))
+    assert_same_step(*found, 0.02)
+    assert result.dtype == torch.float32
+    assert not [each for each in launches.seen if each.name == "_to_copy" and 100 * 128 in each.sizes]
+
+
 def test_qlora_keeps_no_dequantised_weight_and_leaves_few_rows_to_bitsandbytes():
     *models, _ = pair(prepare=quantised)
     mlp, x = first_layer(models[0]).mlp, torch.randn(100, 64, device=WHERE, requires_grad=True)
-    assert kept_bytes(lambda: mlp(x), mlp.parameters()) <= 4 * 100 * (64 + 4 * 128 + 3 * 8)
+    assert kept_bytes(lambda: mlp(x), mlp.parameters()) <= 4 * (100 * (64 + 4 * 128 + 3 * 8) + 2 * 8 * 64)
     with Launches() as launches:
         mlp(x).sum().backward()
         mlp(x[:2])

@@ -23,10 +23,10 @@ def lora(targets=BOTH, **options):
     return peft.LoraConfig(target_modules=[], target_parameters=targets, init_lora_weights=False, **options)
 
 
-def pair(family="qwen3_moe", patch_first=True, **options):
+def pair(family="qwen3_moe", patch_first=True, prepare=lambda model: model, sizes=None, **options):
     """A patched model, an unpatched one, and the report."""
     one = {"num_hidden_layers": 1} | ({"layer_types": ["full_attention"]} if family == "gpt_oss" else {})
-    models = [model_of(family, **one) for _ in range(2)]
+    models = [prepare(model_of(family, **one | (sizes or {}))) for _ in range(2)]
     report = jg.patch(models[0]) if patch_first else None
     for index, model in enumerate(models):
         torch.manual_seed(3)

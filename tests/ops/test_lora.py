@@ -132,15 +132,27 @@ def test_dropout_is_torchs_and_repeats_under_checkpointing(p, options):
     torch.testing.assert_close(found, expected, rtol=1e-3, atol=1e-3)
 
 
-def test_only_gemms_touch_wide_tensors_and_only_x_and_the_hidden_values_are_kept():
+def test_only_gemms_touch_wide_tensors_and_x_is_the_only_one_kept():
     x, w, a, b = operands(leading=(100,))
     grad = torch.ones(100, 56, dtype=x.dtype, device=WHERE)
     with Launches() as launches:
         torch.autograd.grad(ours(x, w, a, b), (x, a, b), grad)
     assert [each.is_gemm for each in launches.seen if max(each.sizes) >= w.numel()] == [True] * 8
-    assert len(launches.seen) == (10 if WHERE == "cuda" else 12)
-    assert kept_bytes(lambda: ours(x, w, a, b), (w, a, b)) == x.nbytes + 100 * 8 * 2
-    assert kept_bytes(lambda: ours(x, w, a.detach(), b), (w, a, b)) == 100 * 8 * 2
+    assert len(launches.seen) == (9 if WHERE == "cuda" else 11)
+    narrow = 2 * (100 * 8 + a.numel() + b.numel())
+    assert kept_bytes(lambda: ours(x, w, a, b), (w, a, b)) == x.nbytes + narrow
+    assert kept_bytes(lambda: ours(x, w, a.detach(), b), (w, a, b)) == narrow
+
+
+@pytest.mark.parametrize("create_graph", [False, True])
+def test_gradients_are_those_of_the_forwards_adapters(create_graph):
+    x, w, a, b = operands()
+    first, second = (ours(x, w, a, b).sum() for _ in range(2))
+    expected = torch.autograd.grad(first, (x, a, b), create_graph=create_graph)
+    with torch.no_grad():
+        a.zero_()
+        b.zero_()
+    torch.testing.assert_close(torch.autograd.grad(second, (x, a, b), create_graph=create_graph), expected)
 
 
 def test_a_recomputation_stops_before_the_wide_gemms():

@@ -25,11 +25,11 @@ from .versions import Parts
 OP = "lora_linear"
 
 
-def _adapter(layer: Any, parts: Parts, x: Tensor) -> Adapter:
+def _adapter(layer: Any, parts: Parts, x: Tensor, like: Tensor) -> Adapter:
     adapter = Adapter(parameter(parts.a, "weight"), parameter(parts.b, "weight"), parts.scale)
     if type(parts.dropout) is nn.Identity or not parts.dropout.training:
         return adapter
-    return with_dropout(adapter, x, parts.dropout.p, versions.dropout_dtype(layer, x, adapter.a))
+    return with_dropout(adapter, x, parts.dropout.p, versions.dropout_dtype(layer, like, adapter.a))
 
 
 def _confirm(cls: type) -> None:
@@ -43,7 +43,7 @@ def _confirm(cls: type) -> None:
         return function(x)
 
     def ours(layer: Any, x: Tensor) -> Tensor:
-        adapters = [_adapter(layer, parts, x) for parts in versions.active_adapters(layer)]
+        adapters = [_adapter(layer, parts, x, x) for parts in versions.active_adapters(layer)]
         return reference(x, Projection(base.weight, base.bias, adapters))
 
     base, settings = linear(6, 5, True), {"first": (nn.Identity(), 0.7), "second": (nn.Dropout(0.4), 3.0)}
@@ -138,7 +138,7 @@ def _cast(tensor: Any, dtype: torch.dtype) -> Any:
     return tensor if tensor is None or tensor.dtype == dtype else tensor.to(dtype)
 
 
-def _projected(x: Tensor, layers: Sequence[Any], heads: Any) -> Sequence[Tensor] | None:
+def _projected(x: Tensor, layers: Sequence[Any], heads: Any, like: Tensor, narrow: bool) -> Sequence[Tensor] | None:
     """Nothing is computed or drawn before the last `Refused`."""
     casts = any_autocast() and torch.is_autocast_enabled(x.device.type)
     autocast, found, dtypes = torch.get_autocast_dtype(x.device.type) if casts else None, [], set()
@@ -150,7 +150,7 @@ def _projected(x: Tensor, layers: Sequence[Any], heads: Any) -> Sequence[Tensor]
             base, active = layer, []
         if type(base) is not nn.Linear and x.numel() <= versions.FEW_ROWS * x.shape[-1]:
             return None
-        dtypes.add(pair := _dtypes(x, base, autocast))
+        dtypes.add(pair := _dtypes(like, base, autocast))
         for parts in active:
             _require_factors(parts, x, pair[0], autocast)
         found.append((layer, base, active))
@@ -160,19 +160,25 @@ def _projected(x: Tensor, layers: Sequence[Any], heads: Any) -> Sequence[Tensor]
     for layer, base, active in found:
         plain = type(base) is nn.Linear
         weight = _cast(parameter(base, "weight"), dtype) if plain else versions.quantised_weight(base, dtype)
-        adapters = [_adapter(layer, parts, x) for parts in active]
+        adapters = [_adapter(layer, parts, x, like) for parts in active]
         projections.append(Projection(weight, _cast(parameter(base, "bias"), dtype), adapters))
-    return [_cast(result, result_dtype) for result in project(_cast(x, dtype), projections, heads)]
+    results = project(_cast(x, dtype), projections, heads)
+    return results if narrow else [_cast(result, result_dtype) for result in results]
 
 
-def projected(owner: Any, x: Any, layers: Sequence[Any], heads: Any) -> Sequence[Tensor] | None:
-    """As `linears`, for layers that have no `obstacle`. None if the layers must run themselves."""
+def projected(
+    owner: Any, x: Any, layers: Sequence[Any], heads: Any, like: Tensor | None = None, narrow: bool = False
+) -> Sequence[Tensor] | None:
+    """As `linears`, for layers that have no `obstacle`. None if the layers must run themselves.
+
+    4-bit layers treat x as if it had the dtype of `like`. `narrow` results keep the dtype that they were computed in.
+    """
     if not is_eager() or type(x) is not Tensor or x.layout is not torch.strided:
         return None
     if x.is_nested or x.is_meta or not x.ndim or not x.numel():
         return None
     try:
-        results = _projected(x, layers, heads)
+        results = _projected(x, layers, heads, x if like is None else like, narrow)
     except Refused as refusal:
         note(owner, OP, str(refusal))
         return None

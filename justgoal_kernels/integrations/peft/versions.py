@@ -99,7 +99,7 @@ def settle(layer: Any) -> None:
 
 
 def dropout_dtype(layer: Any, x: Tensor, a: Tensor) -> torch.dtype:
-    """That of the tensor which the layer gives to its dropout."""
+    """That of the tensor which the layer gives to its dropout, if it is called on x."""
     left_to_autocast = type(layer).__name__ == "Linear4bit" and torch.is_autocast_enabled()
     return a.dtype if layer.cast_input_dtype_enabled and not left_to_autocast else x.dtype
 
@@ -135,6 +135,11 @@ PROBED_STATES: tuple[dict[str, Any], ...] = ({}, {"_disable_adapters": True}, {"
 # bitsandbytes
 
 FEW_ROWS = 64  # up to which its own GEMM may beat dequantising, on an H100
+
+
+def is_four_bit(layer: Any) -> bool:
+    """With or without adapters."""
+    return key(base_layer(layer) if key(layer) in LORA_LINEARS else layer) in FOUR_BIT_LINEARS
 
 
 def _quant_state(layer: Any) -> Any:

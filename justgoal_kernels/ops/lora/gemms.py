@@ -28,10 +28,11 @@ class Stack(NamedTuple):
         return [tensor] if len(self.a) == 1 else tensor.split_with_sizes([a.shape[0] for a in self.a], axis)
 
     def kept(self, x: Tensor) -> Tensor:
-        return x if self.keep is None else x * self.keep
+        """`x * keep`, in a GPU kernel with wide loads, which a product of two dtypes does not get."""
+        return x if self.keep is None else torch.ops.aten.native_dropout_backward.default(x, self.keep, 1.0)
 
     def factors(self, dtype: torch.dtype) -> tuple[Tensor, Sequence[Tensor]]:
-        """The concatenated A, and each B. Outside a second derivative, one launch casts them all."""
+        """The concatenated A, and each B. Outside autograd, one launch casts them all."""
         if self.a[0].dtype == dtype or torch.is_grad_enabled():
             stacked = self.a[0] if len(self.a) == 1 else torch.cat(list(self.a))
             return stacked.to(dtype), [b.to(dtype) for b in self.b]
@@ -39,6 +40,14 @@ class Stack(NamedTuple):
         casts = [torch.empty_like(b, dtype=dtype) for b in self.b]
         foreach_copy([*self.split(stacked, 0), *casts], [*self.a, *self.b])
         return stacked, casts
+
+
+class Down(NamedTuple):
+    """What a stack's forward leaves for its backward, in the input's dtype."""
+
+    hidden: Any  # [tokens, ranks], scaled; None in a backward that trains no B
+    a: Tensor  # concatenated
+    b: Sequence[Tensor]
 
 
 class _Sum:
@@ -62,10 +71,9 @@ class _Sum:
             self.tensor.mul_(keep)
 
 
-def down(x: Tensor, stack: Stack) -> tuple[Tensor, Sequence[Tensor]]:
-    """The scaled hidden values [tokens, ranks], and each B in their dtype."""
+def down(x: Tensor, stack: Stack) -> Down:
     a, b = stack.factors(x.dtype)
-    return x.new_empty((x.shape[0], a.shape[0])).addmm_(stack.kept(x), a.t(), beta=0, alpha=stack.scale), b
+    return Down(x.new_empty((x.shape[0], a.shape[0])).addmm_(stack.kept(x), a.t(), beta=0, alpha=stack.scale), a, b)
 
 
 def up(
@@ -74,11 +82,11 @@ def up(
     weights: Sequence[Tensor | Quantised],
     biases: Sequence[Tensor | None],
     stacks: Sequence[Stack],
-    downs: Sequence[tuple[Tensor, Sequence[Tensor]]],
+    downs: Sequence[Down],
 ) -> None:
     """Fills the outputs."""
     sums = [_Sum(output) for output in outputs]
-    for stack, (hidden, factors) in zip(stacks, downs, strict=True):
+    for stack, (hidden, _, factors) in zip(stacks, downs, strict=True):
         for owner, part, b in zip(stack.owners, stack.split(hidden, 1), factors, strict=True):
             sums[owner].add(part, b.t(), biases[owner])
     for total, weight, bias in zip(sums, weights, biases, strict=True):
@@ -92,20 +100,27 @@ def _factor_gradient(left: Tensor, right: Tensor, dtype: torch.dtype) -> Tensor:
     return left.t().mm(right).to(dtype)
 
 
+def _differentiable(stack: Stack, saved: Down) -> Down:
+    """The forward's factors, with the derivatives of the parameters that they were cast from."""
+    a, b = stack.factors(saved.a.dtype)
+    a, *b = [old.detach() + (new - new.detach()) for old, new in zip((saved.a, *saved.b), (a, *b), strict=True)]
+    return Down(saved.hidden, a, b)
+
+
 def _adapter_gradients(
-    stack: Stack, x: Any, hidden: Any, grads: Sequence[Any], grad_hidden: Tensor | None, for_x: _Sum | None
+    stack: Stack, x: Any, saved: Down, grads: Sequence[Any], grad_hidden: Tensor | None, for_x: _Sum | None
 ) -> list[Tensor | None]:
     """Of each A and then each B. `grads` has one for each adapter, and None where its projection went unused."""
     given, count = [grad for grad in (*grads, grad_hidden) if grad is not None], len(grads)
     found: list[Tensor | None] = [None] * (2 * count)
+    hidden, stacked, factors = _differentiable(stack, saved) if torch.is_grad_enabled() else saved
     if given and hidden is not None:
         for index, (grad, part, b) in enumerate(zip(grads, stack.split(hidden, 1), stack.b, strict=True)):
             if grad is not None and b.requires_grad:
                 found[count + index] = _factor_gradient(grad, part, b.dtype)
-    trains_a = any([a.requires_grad for a in stack.a])
+    trains_a = x is not None and any([a.requires_grad for a in stack.a])
     if not given or (for_x is None and not trains_a):
         return found
-    stacked, factors = stack.factors(given[0].dtype)
     allocate = stacked.new_zeros if any([grad is None for grad in grads]) else stacked.new_empty
     for_hidden, start = allocate((given[0].shape[0], stacked.shape[0])), 0
     for grad, b in zip(grads, factors, strict=True):
@@ -129,7 +144,7 @@ def backward(
     x: Tensor | None,
     weights: Sequence[Any],
     stacks: Sequence[Stack],
-    hiddens: Sequence[Tensor | None],
+    downs: Sequence[Down],
     grads: Sequence[Tensor | None],
     grad_hiddens: Sequence[Tensor | None],
 ) -> list[Tensor | None]:
@@ -138,8 +153,8 @@ def backward(
     Only a second derivative gives gradients to the hidden values.
     """
     for_x, found = None if grad_x is None else _Sum(grad_x), []
-    for stack, hidden, grad_hidden in zip(stacks, hiddens, grad_hiddens, strict=True):
-        found += _adapter_gradients(stack, x, hidden, [grads[owner] for owner in stack.owners], grad_hidden, for_x)
+    for stack, saved, grad_hidden in zip(stacks, downs, grad_hiddens, strict=True):
+        found += _adapter_gradients(stack, x, saved, [grads[owner] for owner in stack.owners], grad_hidden, for_x)
     for grad, weight in zip(grads, weights, strict=True):
         if for_x is not None and grad is not None:
             for_x.add(grad, dense(weight))

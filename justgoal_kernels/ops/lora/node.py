@@ -11,7 +11,7 @@ from ..._compat import any_autocast, bare_apply, jit_tracing
 from ...runtime.dispatch.routing import transforming
 from ...runtime.dispatch.storage import require_storage
 from . import gemms
-from .gemms import Stack
+from .gemms import Down, Stack
 from .operands import Projection, Quantised
 
 
@@ -37,7 +37,7 @@ class _Call(NamedTuple):
     projections: Sequence[Projection]
     stacks: Sequence[Stack]
     outputs: Sequence[Tensor]  # [tokens, N], not yet filled
-    hiddens: Sequence[Tensor]
+    downs: Sequence[Down]
     heads: Sequence[int] | None
 
 
@@ -51,19 +51,19 @@ class _Projections(torch.autograd.Function):
     def forward(ctx: Any, call: _Call, x: Tensor, *parameters: Any) -> Any:
         count, needs = len(call.projections), ctx.needs_input_grad
         reads_x, kept = any(needs[2 : 2 + count]), []
-        for stack, hidden in zip(call.stacks, call.hiddens, strict=True):
+        for stack, down in zip(call.stacks, call.downs, strict=True):
             reads_x = reads_x or any([a.requires_grad for a in stack.a])
-            kept += [hidden if any([b.requires_grad for b in stack.b]) else None, stack.keep, *stack.a, *stack.b]
+            kept += [stack.keep, down.hidden if any([b.requires_grad for b in stack.b]) else None, down.a, *down.b]
         ctx.save_for_backward(x if reads_x else None, *(parameters[:count] if needs[1] else [None] * count), *kept)
         ctx.shape, ctx.heads = x.shape, call.heads
-        ctx.stacks = [(stack.owners, stack.scale) for stack in call.stacks]
+        ctx.stacks = [stack[:-1] for stack in call.stacks]  # without the masks; the values come from the saved casts
         ctx.quantised = [each.weight if isinstance(each.weight, Quantised) else None for each in call.projections]
         ctx.set_materialize_grads(False)
         # Autograd would forbid the caller to change a view in place.
         outputs = [output.view(*x.shape[:-1], -1) for output in call.outputs]
         if call.heads is not None:
             outputs = [output.view(call.heads).transpose(1, 2) for output in outputs]
-        return *[output.detach() for output in outputs], *call.hiddens
+        return *[output.detach() for output in outputs], *[down.hidden for down in call.downs]
 
     @staticmethod
     def backward(ctx: Any, *incoming: Any) -> Any:
@@ -79,11 +79,11 @@ class _Projections(torch.autograd.Function):
         saved, tokens = iter(tensors), shape[:-1].numel()
         x, *weights = itertools.islice(saved, 1 + count)
         x = None if x is None else x.reshape(tokens, -1)
-        stacks, hiddens = [], []
-        for owners, scale in ctx.stacks:
-            hidden, keep, *factors = itertools.islice(saved, 2 + 2 * len(owners))
-            stacks.append(Stack(owners, factors[: len(owners)], factors[len(owners) :], scale, keep))
-            hiddens.append(hidden)
+        stacks, downs = [], []
+        for owners, a, b, scale in ctx.stacks:
+            keep, hidden, stacked, *casts = itertools.islice(saved, 3 + len(owners))
+            stacks.append(Stack(owners, a, b, scale, keep))
+            downs.append(Down(hidden, stacked, casts))
         grads: list[Any] = list(incoming[:count])
         for_bases: list[Tensor | None] = [None] * (2 * count)
         for index, grad in enumerate(grads):
@@ -93,7 +93,7 @@ class _Projections(torch.autograd.Function):
                 for_bases[count + index] = grad.sum(0) if needs[2 + count + index] else None
         grad_x = first.new_empty((tokens, shape[-1])) if needs[1] else None
         weights = [quantised or weight for quantised, weight in zip(ctx.quantised, weights, strict=True)]
-        for_adapters = gemms.backward(grad_x, x, weights, stacks, hiddens, grads, incoming[count:])
+        for_adapters = gemms.backward(grad_x, x, weights, stacks, downs, grads, incoming[count:])
         return None, None if grad_x is None else grad_x.view(shape), *for_bases, *for_adapters
 
 
@@ -113,7 +113,7 @@ def project(x: Tensor, projections: Sequence[Projection], heads: Sequence[int] |
         downs = [gemms.down(rows, stack) for stack in stacks]
     outputs = [rows.new_empty((rows.shape[0], weight.shape[0])) for weight in weights]
     results = _apply(
-        _Call(projections, stacks, outputs, [hidden for hidden, _ in downs], heads),
+        _Call(projections, stacks, outputs, downs, heads),
         x,
         *[None if isinstance(weight, Quantised) else weight for weight in weights],
         *biases,

@@ -1,6 +1,7 @@
 """A gated MLP of three plain linear layers, as one autograd node. It costs the host less than one for each step."""
 
 import ast
+import functools
 from collections.abc import Iterator, Sequence
 from types import FunctionType
 from typing import Any, NamedTuple
@@ -14,6 +15,7 @@ from ....ops.mlp.gated_mlp import gated_mlp
 from ....runtime.dispatch.autograd import torch_gradients
 from ....runtime.dispatch.dispatcher import DISPATCHERS
 from ....runtime.dispatch.modes import state
+from ...peft.mlp import narrow_mlp
 from .. import recompute, syntax
 from ..fastpath import Guarded, Known, SitePath
 from ..guards import is_plain_training
@@ -105,6 +107,8 @@ def mlp(owner: Any, x: Any, gate: Any, up: Any, down: Any, kind: int, activation
             return _apply(
                 _Settings((kind,), recomputing, whole), recompute.source(x) if untouched else None, x, *weights
             )
+    if (result := narrow_mlp(owner, x, gate, up, down, functools.partial(gated, kind, activation))) is not None:
+        return result
     product = gated(kind, activation, *linears(owner, x, gate, up, untouched=untouched))
     return linears(owner, product, down, untouched=recomputing)[0]
 
