@@ -10,7 +10,7 @@ import pkgutil
 import sys
 from collections.abc import Callable, Sequence
 from types import CodeType, SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from packaging.version import InvalidVersion, Version
@@ -281,6 +281,36 @@ def saves_through_hooks(node: Any) -> bool:
         return bool(node._raw_saved_tensors[0].unpack_hook)
     except AttributeError:
         return True
+
+
+class Checkpoint(NamedTuple):
+    """A call of torch's non-reentrant `checkpoint`."""
+
+    frame: Any  # the same object in its forward and its recomputation; it lives as long as what they saved
+    recomputing: bool
+    saves_left: int | None = None  # until the recomputation is stopped, if it will be
+
+
+def _closure(function: Any) -> dict[str, Any]:
+    return dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
+
+
+def current_checkpoint() -> Checkpoint | None:
+    """The one that a tensor would be saved for now. None for one with a `context_fn`, which may replay ops."""
+    hooks = saved_tensors_hooks(True)
+    if not isinstance(hooks, tuple) or getattr(hooks[0], "__module__", None) != "torch.utils.checkpoint":
+        return None
+    try:
+        cells = _closure(getattr(hooks[0], "__wrapped__", hooks[0]))
+        recomputing = "frame" not in cells
+        frame = cells["target_frame_ref"].cell_contents() if recomputing else cells["frame"].cell_contents
+        if type(_closure(frame.recompute_fn)["recompute_context"].cell_contents) is not contextlib.nullcontext:
+            return None
+        if not (recomputing and frame.early_stop):
+            return Checkpoint(frame, recomputing)
+        return Checkpoint(frame, True, len(frame.weak_holders) - frame.recomp_counter[cells["gid"].cell_contents])
+    except (AttributeError, KeyError):
+        return None
 
 
 @contextlib.contextmanager

@@ -55,6 +55,7 @@ def test_a_run_is_the_same_and_our_head_gets_the_scored_rows(kind, lora, tmp_pat
     found = compared(kind, tmp_path, lora=lora)
     heads = found.inputs_of("token_logprobs")
     assert len(heads) == (2 if kind == "SFT" else 4)  # a pass of the reference in each step
+    assert {len(each.query) for each in found.inputs_of("attention")} == {1}  # the tokens as one row
     if not ON_GPU:
         assert all(each.target.all() for each in heads)  # TRL gives ignored tokens a label of 0
 
@@ -70,6 +71,14 @@ def test_a_run_is_the_same_and_our_head_gets_the_scored_rows(kind, lora, tmp_pat
 )
 def test_sft_with_other_settings(options, tmp_path):
     assert compared("SFT", tmp_path, **options).inputs_of("token_logprobs")
+
+
+@pytest.mark.parametrize("lora", [False, True], ids=["full", "lora"])
+def test_sft_with_float32_weights_under_mixed_precision(lora, tmp_path):
+    found, unpatched = (run("SFT", tmp_path, each, lora=lora, bf16=True) for each in ("before", None))
+    assert {(len(each.query), each.query.dtype) for each in found.inputs_of("attention")} == {(1, torch.bfloat16)}
+    assert_same_logs(found, unpatched, rel=0.05, abs=0.05)
+    assert_same_step(found.gradients, unpatched.gradients, 0.05)
 
 
 def test_a_model_that_is_patched_after_its_trainer_was_made_gains_the_same(tmp_path):

@@ -31,6 +31,7 @@ class Projection:
     dtype: torch.dtype
     softcap: float | None = None
     counted: Any = None  # what the forward knows of the tokens that its loss scores
+    cast_weight: Tensor | None = None  # the copy in `dtype` that the fused loss made, which nothing else can change
     logits: Tensor | None = None  # once a loss has been computed from them
 
     @property
@@ -44,7 +45,8 @@ class Projection:
 
     def snapshot(self) -> "Projection":
         """Nothing can tell when a weight is about to change, since `.data` leaves no trace."""
-        hidden, weight = (each.detach().to(self.dtype, copy=True) for each in (self.hidden, self.weight))
+        hidden = self.hidden.detach().to(self.dtype, copy=True)
+        weight = self.weight.detach().to(self.dtype, copy=True) if self.cast_weight is None else self.cast_weight
         bias = None if self.bias is None else self.bias.detach().clone()
         return Projection(hidden, weight, bias, self.dtype, self.softcap)
 

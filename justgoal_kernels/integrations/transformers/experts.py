@@ -9,10 +9,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ...ops.experts.moe import ACTIVATIONS, moe
+from ...ops.experts.moe import ACTIVATIONS
 from ..patch import assumptions, probe, subclass
 from ..patch.fastpath import ModulePath, Replacement, child_guard
 from ..patch.fastpaths import activations
+from ..patch.fastpaths.experts import moe
 from ..patch.guards import Guard, all_of
 from ..patch.probe import Refused, noise, twin
 from . import versions

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from ..._compat import CAN_RESTORE_AUTOGRAD, HAS_LAZY_TENSORS, jit_tracing
+from ...ops.common import KERNEL_DTYPES
 from ...ops.losses.cross_entropy import cross_entropy
 from ...ops.losses.linear import linear_cross_entropy
 from ...ops.losses.scored import is_capturing
@@ -58,7 +59,11 @@ def _causal_loss(
             if len(hidden) == len(scored):  # or else the op raises
                 hidden, scored = counted.rows.gather(hidden), counted.rows.gather(scored, ignore_index)
         head: dict[str, Any] = {"linear_bias": logits.bias, "softcap": logits.softcap}
-        loss = linear_cross_entropy(hidden, logits.weight, scored, skip_ignored=False, **head, **options)
+        weight = logits.weight
+        if weight.dtype != logits.dtype and weight.dtype in KERNEL_DTYPES:  # as autocast would
+            weight = weight.to(logits.dtype)
+            logits.cast_weight = weight.detach()
+        loss = linear_cross_entropy(hidden, weight, scored, skip_ignored=False, **head, **options)
         if not torch.compiler.is_compiling():  # a compiled graph is one node, patched or not
             loss = loss_through_logits(logits, loss, loss_of)
     if num_items_in_batch is None:

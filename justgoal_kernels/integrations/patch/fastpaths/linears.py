@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from ...._compat import any_autocast, bare_apply
 from ....runtime.dispatch.memo import PLAIN
 from ...peft import layers as adapted
-from .. import recompute, syntax
+from .. import autocast, recompute, syntax
 from ..fastpath import Callee, Guarded, Known, SitePath, child_guard, children, note
 from ..guards import is_plain_training
 
@@ -72,27 +72,24 @@ def linear_layers(module: nn.Module, forward: FunctionType) -> Guarded:
             yield Callee(f"self.{name}", "linear"), child_guard(name, adapted.obstacle)
 
 
-def _casts(x: Tensor, parameters: Sequence[Any]) -> bool:
-    """Whether autocast would change an operand."""
-    if not any_autocast():
-        return False
-    if x.is_meta or not torch.is_autocast_enabled(device := x.device.type):
-        return True
-    return any(each is not None and each.dtype != torch.get_autocast_dtype(device) for each in (x, *parameters))
-
-
 def plain_parameters(owner: Any, x: Tensor, layers: Sequence[Any]) -> list[Any] | None:
     """Each layer's weight and bias, if one node can take them."""
     parameters: list[Any] = []
     for layer in layers:
         own = layer._parameters  # pruning renames one, and a replica of DataParallel has none
         parameters += (own["weight"], own["bias"]) if "weight" in own and "bias" in own else (layer.weight, layer.bias)
-    if not _PLAIN_OR_NONE.issuperset(map(type, parameters)):
-        reason: str | None = "a weight is a tensor subclass"
-    else:
-        reason = "autocast changes a dtype" if _casts(x, parameters) else None
-    note(owner, "linears", reason)
-    return parameters if reason is None and x.is_floating_point() and x.numel() > 0 else None
+    plain = _PLAIN_OR_NONE.issuperset(map(type, parameters))
+    if len(layers) > 1:
+        note(owner, "linears", None if plain else "a weight is a tensor subclass")
+    return parameters if plain and x.is_floating_point() and x.numel() > 0 else None
+
+
+def joined(operands: Sequence[Any], heads: Any = None, untouched: Any = False) -> Sequence[Tensor]:
+    """`linears`, from the input and each layer's weight and bias, as `autocast.operands` gives them."""
+    source = recompute.source(operands[0]) if untouched else None
+    if source or heads is not None or len(operands) > 3:
+        return _apply(source, heads, *operands)
+    return [F.linear(*operands)]
 
 
 def are_plain(layers: Sequence[Any]) -> bool:
@@ -108,16 +105,15 @@ def linears(owner: Any, x: Any, *layers: Any, heads: Any = None, untouched: Any 
     if not are_plain(layers):
         if (results := adapted.projected(owner, x, layers, heads)) is not None:
             return results
-    elif is_plain_training(x):
-        source = recompute.source(x) if untouched else None
-        if (source or len(layers) > 1) and (parameters := plain_parameters(owner, x, layers)):
-            return _apply(source, heads, x, *parameters)
+    elif is_plain_training(x) and (len(layers) > 1 or any_autocast() or (untouched and recompute.pays(x))):
+        if (parameters := plain_parameters(owner, x, layers)) and (operands := autocast.operands(x, parameters)):
+            return joined(operands, heads, untouched)
     return [layer(x) if heads is None else layer(x).view(heads).transpose(1, 2) for layer in layers]
 
 
 def lone(owner: Any, x: Any, layer: Any) -> Any:
     """`layer(x)`."""
-    return layer(x) if type(layer) is nn.Linear else linears(owner, x, layer)[0]
+    return layer(x) if type(layer) is nn.Linear and not any_autocast() else linears(owner, x, layer)[0]
 
 
 def _heads_shape(places: list[tuple[Any, Any]]) -> str | None:
@@ -129,7 +125,7 @@ def _heads_shape(places: list[tuple[Any, Any]]) -> str | None:
     return shapes.pop() if len(shapes) == 1 else None
 
 
-def _joined(variable: str, places: list[tuple[Any, Any]], heads: str | None) -> syntax.Edit:
+def _joint_call(variable: str, places: list[tuple[Any, Any]], heads: str | None) -> syntax.Edit:
     outputs = [syntax.temporary("output", call) for _, call in places]
     joint = syntax.call(linears, syntax.name("self"), syntax.name(variable), *(call.func for _, call in places))
     joint.keywords = [ast.keyword("heads", syntax.name(heads))] if heads else []
@@ -151,7 +147,8 @@ def _shared_inputs(tree: ast.FunctionDef, known: Known) -> Iterator[syntax.Edit]
             assigned[syntax.target(statement)] = index
         for (variable, _), places in runs.items():
             if len(places) > 1:
-                yield from (_joined(variable, places, heads) for heads in dict.fromkeys([_heads_shape(places), None]))
+                shapes = dict.fromkeys([_heads_shape(places), None])
+                yield from (_joint_call(variable, places, heads) for heads in shapes)
 
 
 PATH = SitePath("linears", ("linears",), linear_layers, _shared_inputs)

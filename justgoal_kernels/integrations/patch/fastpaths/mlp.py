@@ -10,17 +10,17 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ...._compat import bare_apply, saved_tensors_hooks
+from ...._compat import bare_apply, current_checkpoint, saved_tensors_hooks
 from ....ops.mlp.gated_mlp import gated_mlp
 from ....runtime.dispatch.autograd import torch_gradients
 from ....runtime.dispatch.dispatcher import DISPATCHERS
 from ....runtime.dispatch.modes import state
 from ...peft.mlp import narrow_mlp
-from .. import recompute, syntax
+from .. import autocast, checkpointing, recompute, syntax
 from ..fastpath import Guarded, Known, SitePath
 from ..guards import is_plain_training
 from .activations import activations, gated
-from .linears import accumulated, are_plain, linear_layers, linears, plain_parameters
+from .linears import accumulated, are_plain, joined, linear_layers, linears, plain_parameters
 
 _GLU, _WHOLE = DISPATCHERS["glu"], DISPATCHERS[gated_mlp.__name__]
 
@@ -89,28 +89,44 @@ def _trained_weights(owner: Any, x: Tensor, layers: Sequence[Any]) -> list[Tenso
     return weights if fits else None
 
 
+def _finish_recomputation(x: Tensor, *weights: Tensor) -> None:
+    """The backward of `gated_mlp` reads neither the gated product nor the output."""
+    if checkpointing.ends_after(len(weights) + 3):
+        with torch.no_grad():
+            halves = F.linear(x, weights[0]), F.linear(x, weights[1])
+        checkpointing.finish(*weights, *halves, x)
+
+
+def _as_one_node(operands: Sequence[Tensor], kind: int, untouched: Any) -> Tensor | None:
+    """Takes x and the three weights."""
+    x, gate, up, down = operands
+    hooked = saved_tensors_hooks(True)
+    # Other hooks may stop a recomputation too, and only separate nodes save all they need ahead of the last GEMM.
+    if (hooked and current_checkpoint() is None) or not _GLU.has_kernel((x, x), (kind,), state.strict):
+        return None
+    alike = x.dtype == gate.dtype == up.dtype == down.dtype  # or else torch has an error to raise
+    whole = alike and _WHOLE.has_kernel((x, gate, up, down), (kind,), False)
+    if hooked:
+        if not whole:
+            return None
+        _finish_recomputation(*operands)
+    source = recompute.source(x) if untouched else None
+    return _apply(_Settings((kind,), untouched is not None, whole), source, *operands)
+
+
 def mlp(owner: Any, x: Any, gate: Any, up: Any, down: Any, kind: int, activation: Any, untouched: Any = None) -> Any:
     """`down(activation(gate(x)) * up(x))`. `untouched` is as in `linears`, or None where nothing is recomputed."""
-    recomputing = untouched is not None
-    # Checkpointing stops repeating a forward at its last saved tensor, which would be after the last product.
-    if (
-        is_plain_training(x)
-        and not saved_tensors_hooks(True)
-        and are_plain((gate, up, down))
-        and (weights := _trained_weights(owner, x, (gate, up, down)))
-    ):
-        if _GLU.has_kernel((x, x), (kind,), state.strict):  # for this dtype and device
-            alike = (
-                x.dtype == weights[0].dtype == weights[1].dtype == weights[2].dtype
-            )  # or else torch has an error to raise
-            whole = alike and _WHOLE.has_kernel((x, *weights), (kind,), False)
-            return _apply(
-                _Settings((kind,), recomputing, whole), recompute.source(x) if untouched else None, x, *weights
-            )
-    if (result := narrow_mlp(owner, x, gate, up, down, functools.partial(gated, kind, activation))) is not None:
-        return result
-    product = gated(kind, activation, *linears(owner, x, gate, up, untouched=untouched))
-    return linears(owner, product, down, untouched=recomputing)[0]
+    layers = gate, up, down
+    weights = _trained_weights(owner, x, layers) if is_plain_training(x) and are_plain(layers) else None
+    if not (operands := weights and autocast.operands(x, weights)):
+        if (result := narrow_mlp(owner, x, *layers, functools.partial(gated, kind, activation))) is not None:
+            return result
+        product = gated(kind, activation, *linears(owner, x, gate, up, untouched=untouched))
+        return linears(owner, product, down, untouched=untouched is not None)[0]
+    if (output := _as_one_node(operands, kind, untouched)) is not None:
+        return output
+    x, gate_weight, up_weight, down_weight = operands
+    return F.linear(gated(kind, activation, *joined((x, gate_weight, None, up_weight, None))), down_weight)
 
 
 def _callees(module: nn.Module, forward: FunctionType) -> Guarded:
