@@ -311,6 +311,16 @@ def test_a_4_bit_mlp_on_float32_inputs_keeps_its_inner_values_narrow():
     assert not [each for each in launches.seen if each.name == "_to_copy" and 100 * 128 in each.sizes]
 
 
+def test_a_4_bit_mlp_whose_last_layer_is_refused_gives_it_float32():
+    *models, report = pair(prepare=functools.partial(quantised, compute_dtype=torch.bfloat16))
+    x, mlps = torch.randn(100, 64, device=WHERE), [first_layer(each).mlp for each in models]
+    for mlp in mlps:
+        mlp.down_proj.lora_A.double()
+        mlp.down_proj.lora_B.double()
+    torch.testing.assert_close(*(mlp(x) for mlp in mlps), rtol=0.03, atol=0.05)
+    assert "differ in dtype" in reasons(report)
+
+
 def test_qlora_keeps_no_dequantised_weight_and_leaves_few_rows_to_bitsandbytes():
     *models, _ = pair(prepare=quantised)
     mlp, x = first_layer(models[0]).mlp, torch.randn(100, 64, device=WHERE, requires_grad=True)

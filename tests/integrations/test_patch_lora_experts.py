@@ -10,6 +10,7 @@ from counting import Launches, kept_bytes
 from families import assert_same_step, batch, ops_of, step
 from support import DEVICE, HALF, assert_same_function, leaf, naive_moe, weight
 from test_patch_experts import model_of
+from test_patch_lora import adapted
 
 import justgoal_kernels as jg
 from justgoal_kernels.ops.lora.experts import lora_moe
@@ -73,6 +74,18 @@ def test_several_adapters_disabling_merging_checkpointing_and_pickling():
         with change(models[0]) or contextlib.nullcontext(), change(models[1]) or contextlib.nullcontext():
             torch.testing.assert_close(*(each(**batch()).loss for each in models))
             assert "moe" in ops_of(models[0], batch())
+
+
+def test_all_linear_with_padding_and_the_balancing_loss_and_then_unloading():
+    patched, model = (model_of("mixtral", num_hidden_layers=1) for _ in range(2))
+    report, inputs = jg.patch(patched), batch("right") | {"output_router_logits": True}
+    patched, model = adapted(patched), adapted(model)
+    assert_same_step(step(patched, inputs), step(model, inputs), 3e-4)
+    assert ops_of(patched, inputs).count("grouped_mm") == 6
+    assert [entry.reason.partition(":")[0] for entry in report.left] == ["gate"]
+    patched, model = (each.merge_and_unload().requires_grad_() for each in (patched, model))
+    assert_same_step(step(patched, inputs), step(model, inputs), 3e-4)
+    assert "moe" in ops_of(patched, inputs) and "lora_moe" not in report.swapped
 
 
 @pytest.mark.parametrize("part", ["experts", "experts.base_layer", "experts.base_layer.base_layer"])
