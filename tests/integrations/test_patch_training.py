@@ -22,6 +22,7 @@ from families import (
 from support import DEVICE, assert_same_function, leaf
 
 import justgoal_kernels as jg
+from justgoal_kernels.integrations.patch.logits import Projection
 from justgoal_kernels.runtime.dispatch.modes import observed
 
 pytest.importorskip("accelerate")
@@ -216,3 +217,16 @@ def test_inductor_runs_the_kernels(family):
     with jg.strict():
         found = steps(patched, inputs)
     assert_as_close(found, steps(model, inputs), steps(exact, inputs), family)
+
+
+@pytest.mark.parametrize("bf16", [False, True])
+def test_an_evaluation_without_metrics_makes_no_logits(bf16, tmp_path, monkeypatch):
+    jg.patch(model := build("llama", num_hidden_layers=1))
+    runs = [trainer(each, tmp_path, bf16=bf16) for each in (model, build("llama", num_hidden_layers=1))]
+    monkeypatch.setattr(Projection, "compute", lambda self: pytest.fail("the logits were made"))
+    for run in runs:
+        run.compute_metrics = None
+    seen = []
+    with observed(lambda op, _: seen.append(op.name)):
+        ours, theirs = (run.evaluate()["eval_loss"] for run in runs)
+    assert "linear_cross_entropy" in seen and ours == pytest.approx(theirs, rel=1e-2 if bf16 else 1e-4)

@@ -1,14 +1,17 @@
 """Patched models under TRL's trainers: the same losses, metrics and gradients, on our head and without the padding."""
 
 import copy
+import warnings
 
 import pytest
 import torch
-from families import assert_as_close, assert_same_step, batch, build
-from trl_runs import ON_GPU, fixed_completions, make_trainer, offline, saved_model, train, trl  # noqa: F401
+from families import assert_as_close, assert_same_step, attended_rows, batch, build
+from trl_runs import ON_GPU, fixed_completions, make_trainer, offline, peft, saved_model, train, trl  # noqa: F401
 
 import justgoal_kernels as jg
 from justgoal_kernels.integrations.patch.guards import PLAN
+from justgoal_kernels.integrations.trl import head as our_head
+from justgoal_kernels.ops.lora import gemms
 from justgoal_kernels.runtime.dispatch.modes import observed
 
 ALL_OUTPUTS = ("log_probs", "entropy", "mean_logits", "is_top1")
@@ -23,7 +26,9 @@ def run(kind, folder, patch=None, dtype=torch.float32, family="llama", sample=Fa
     trainer = make_trainer(kind, model, folder, **options)
     report = jg.patch(trainer.model) if patch == "after" else report
     result = train(trainer)
-    assert patch is None or "token_logprobs" in report.swapped, report
+    assert model.is_gradient_checkpointing
+    if patch:
+        assert {"token_logprobs", *(["lora_linear"] if options.get("lora") else [])} <= set(report.swapped), report
     return result
 
 
@@ -51,8 +56,13 @@ def compared(kind, folder, patch="before", **options):
 
 @pytest.mark.parametrize("lora", [False, True], ids=["full", "lora"])
 @pytest.mark.parametrize("kind", ["SFT", "DPO", "GRPO"])
-def test_a_run_is_the_same_and_our_head_gets_the_scored_rows(kind, lora, tmp_path):
+def test_a_run_is_the_same_with_fused_adapters_no_padding_and_our_head(kind, lora, tmp_path, monkeypatch):
+    adapted, up = [], gemms.up
+    monkeypatch.setattr(gemms, "up", lambda outputs, rows, *rest: adapted.append(len(rows)) or up(outputs, rows, *rest))
     found = compared(kind, tmp_path, lora=lora)
+    queries = [each.query.shape for each in found.inputs_of("attention")]
+    assert {shape[0] for shape in queries} == {1}
+    assert not lora or {shape[0] * shape[2] for shape in queries} <= set(adapted)
     heads = found.inputs_of("token_logprobs")
     assert len(heads) == (2 if kind == "SFT" else 4)  # a pass of the reference in each step
     assert {len(each.query) for each in found.inputs_of("attention")} == {1}  # the tokens as one row
@@ -86,8 +96,20 @@ def test_a_model_that_is_patched_after_its_trainer_was_made_gains_the_same(tmp_p
 
 
 @pytest.mark.skipif(ON_GPU, reason="samples depend on rounding")
-def test_grpo_samples_the_same_completions(tmp_path):
-    compared("GRPO", tmp_path, sample=True, beta=0.0)
+def test_grpo_samples_the_same_completions_and_its_reference_is_patched_by_then(tmp_path):
+    assert len(compared("GRPO", tmp_path, "after", sample=True).inputs_of("token_logprobs")) == 4
+
+
+@pytest.mark.parametrize("precompute", [False, True])
+def test_a_reference_keeps_trls_head_if_its_model_does_so_that_the_first_rewards_are_zero(precompute, tmp_path):
+    jg.patch(model := saved_model(tmp_path))
+    seen = []
+    with observed(lambda op, _: seen.append(op.name)):
+        options = {"use_weighting": True, "precompute_ref_log_probs": precompute, "max_steps": 1}
+        trainer = make_trainer("DPO", model, tmp_path, **options)
+    found = train(trainer)
+    assert found.inputs_of("rms_norm") and not found.inputs_of("token_logprobs") and "token_logprobs" not in seen
+    assert precompute or found.logs[0]["rewards/margins"] == found.logs[0]["rewards/accuracies"] == 0
 
 
 def test_the_reference_is_patched_and_unpatched_with_its_model_also_under_mixed_precision(tmp_path):
@@ -125,7 +147,7 @@ def fused_step(model, inputs):
     output = model(**inputs, fused_lm_head=True)
     sum((each * torch.arange(each.numel()).view(each.shape).cos()).sum() for each in output.values()).backward()
     results = {name: each.detach().float() for name, each in output.items()}
-    return results | {name: p.grad for name, p in model.named_parameters()}
+    return results | {name: p.grad for name, p in model.named_parameters() if p.requires_grad}
 
 
 def ran_our_head(patched, model, inputs):
@@ -156,6 +178,27 @@ def test_our_head_follows_the_bias_scale_cap_and_temperature(family, changes, he
     assert ran_our_head(patched, model, inputs)
     assert ran_our_head(patched, model, inputs := batch("right") | {"shift_labels": predictions(model)})
     assert "is_top1" not in head.get("outputs", ALL_OUTPUTS) or fused_step(patched, inputs)["is_top1"].sum() == 16
+
+
+def test_a_frozen_head_holds_no_more_logits_than_an_unpatched_step_has_room_for(monkeypatch):
+    monkeypatch.setattr(trl.trainer.utils, "_CHUNKED_LOGPROB_CHUNK_SIZE", 64)
+    for name, value in {"_LOGITS_PER_STATE": 1, "_LEAST_ROWS": 1, "ROW_MULTIPLE": 1}.items():
+        monkeypatch.setattr(our_head, name, value)
+    patched, model, _ = with_trls_head()
+    for trains, rows in ((True, [46]), (False, [11, 11, 11, 11, 2])):  # 46 x 64 logits are 11 rows of 256
+        seen = []
+        for each in (patched, model):
+            each.lm_head.requires_grad_(trains)
+        with observed(lambda op, args, seen=seen: op.name == "token_logprobs" and seen.append(len(args.input))):
+            found = fused_step(patched, batch())
+        assert_same_step(found, fused_step(model, batch()))
+        assert seen == rows
+
+
+def test_a_float32_head_over_a_bfloat16_weight_stays_trls():
+    patched, _, report = with_trls_head(head={"cast_lm_head_to_fp32": True})
+    patched.bfloat16()(**batch(), fused_lm_head=True)
+    assert "would copy the whole weight" in str(report)
 
 
 def test_a_batch_with_no_label_gives_zero():
@@ -229,3 +272,40 @@ def test_a_compiled_model_runs_trls_head():
     found, expected = (each(**batch("right"), fused_lm_head=True) for each in (compiled, model))
     torch.testing.assert_close(found.log_probs, expected.log_probs, rtol=1e-4, atol=1e-4)
     assert "compiled whole" in str(report)
+
+
+def lora_on_the_gpu(**changes):
+    """A patched model and an unpatched one, as SFTTrainer prepares them."""
+    models = with_trls_head(width=256, num_hidden_layers=2, layer_types=["full_attention"] * 2, **changes)[:2]
+    for model in models:
+        model.to("cuda", torch.bfloat16).gradient_checkpointing_enable({"use_reentrant": False})
+    return [peft.get_peft_model(model, peft.LoraConfig(r=8, target_modules="all-linear")).train() for model in models]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("layout", ["right", "left", "packed"])
+def test_a_step_waits_for_the_gpu_at_most_once(layout):
+    (patched, _), inputs = lora_on_the_gpu(), batch(layout, 384, "cuda")
+    inputs["labels"][:, :150] = -100
+    patched(**inputs, fused_lm_head=True).loss.backward()
+    try:
+        torch.cuda.set_sync_debug_mode("warn")
+        with warnings.catch_warnings(record=True) as caught, attended_rows() as rows:
+            warnings.simplefilter("always")
+            patched(**inputs, fused_lm_head=True).loss.backward()
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert sum("called a synchronizing" in str(each.message) for each in caught) <= 1
+    assert {size for size, _ in rows} == {2 if layout == "packed" else 1}
+
+
+@pytest.mark.gpu
+def test_a_large_frozen_head_takes_no_more_memory_than_trls():
+    peaks, inputs = [], batch("plain", 2048, "cuda")
+    for model in lora_on_the_gpu(vocab_size=151_936):
+        model(**inputs, fused_lm_head=True).loss.backward()
+        torch.cuda.reset_peak_memory_stats()
+        model(**inputs, fused_lm_head=True).loss.backward()
+        peaks.append(torch.cuda.max_memory_allocated())
+        model.zero_grad()
+    assert peaks[0] <= peaks[1]

@@ -41,6 +41,14 @@ def fused_forward(module: nn.Module) -> FunctionType | None:
     return next(filter(versions.is_fused_forward, _decorators(module)), None)
 
 
+def _policy_for(module: nn.Module, trainer: Any) -> head.Policy | None:
+    """That of the trainer's model, if the module is its reference."""
+    if (reference := versions.reference_of(trainer)) is None or module not in reference.modules():
+        return None
+    forwards = ((each, fused_forward(each)) for each in trainer.model.modules())
+    return next((head.policy_of(model, forward) for model, forward in forwards if forward is not None), None)
+
+
 class FusedForward:
     """The part of a module's plan that stands for TRL's forward."""
 
@@ -55,7 +63,8 @@ class FusedForward:
             self._refusal = str(refusal)
         self._reason = self._refusal  # why our head did not serve the latest call
         self._reference: weakref.ref[nn.Module] | None = None  # if it was patched here
-        self._has_run = False
+        self._policy: head.Policy | None = None  # if the module is a trainer's reference
+        self._has_met_trainer = False
 
     def __call__(self, module: nn.Module, *args: Any, **options: Any) -> Any:
         function = self.function
@@ -64,16 +73,21 @@ class FusedForward:
             return function(module, *args, **options)
         if torch.compiler.is_compiling():
             self._tell("the model is compiled whole, with TRL's head in it")
-        else:
-            if not self._has_run:  # a model that is patched after its trainer was made meets it only now
-                self._has_run = True
-                self.patch_reference(module)
-            if not self._skips_head:
-                function = head.with_our_head(function, options, self._tell)
+        elif not self._skips_head:
+            policy = self._policy or head.policy_of(module, function)
+            function = head.with_our_head(function, options, policy, self._tell)
         return function(module, *args, **_with_scored_mask(options))
 
     def _tell(self, reason: str | None) -> None:
         self._reason = reason
+
+    def meet_trainer(self, module: nn.Module) -> None:
+        """At every call. A model that is patched after its trainer was made meets it only then, in GRPO to sample."""
+        if self._has_met_trainer or intercepted() or not (trainers := list(versions.running_trainers())):
+            return
+        self._has_met_trainer = True
+        self.patch_reference(module)
+        self._policy = next(filter(None, (_policy_for(module, trainer) for trainer in trainers)), None)
 
     def patch_reference(self, module: nn.Module) -> None:
         """Its log-probabilities are subtracted from the model's, so it must also round as the model does."""
@@ -116,6 +130,7 @@ def _wrapper(function: FunctionType) -> Any:
             return function(self, *args, **options)
         if not torch.compiler.is_compiling():
             plan.reached_through = id(self.__dict__.get("forward"))
+            plan.adopted.meet_trainer(self)
         return (plan.adopted if options.get(versions.FUSED) else function)(self, *args, **options)
 
     setattr(forward, _TRLS_FORWARD, (forward, function))

@@ -3,13 +3,13 @@
 import functools
 from collections.abc import Callable
 from types import FunctionType, SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from ...ops.losses.logprobs import token_logprobs
-from ...ops.losses.scored import ScoredRows
+from ...ops.losses.scored import ROW_MULTIPLE, ScoredRows
 from ...runtime.dispatch.memo import PLAIN
 from ...runtime.dispatch.modes import disabled_ops
 from ...runtime.plans.target import target_of
@@ -19,20 +19,43 @@ from . import versions
 from .versions import HeadInputs, HeadResults
 
 OP = "token_logprobs"
+# Logits that our backward may hold, for each element of the batch's hidden states. An unpatched decoder layer holds
+# more than this for its own backward, even under checkpointing.
+_LOGITS_PER_STATE = 16
+_LEAST_ROWS = 512  # with fewer, a GEMM would wait for the weight's memory
 Tell = Callable[[str | None], None]  # takes the reason why TRL's own head ran, or None
 
 
-def _obstacle(a: HeadInputs) -> str | None:
+class Policy(NamedTuple):
+    """What decides how a model's head runs. Its reference goes by the same, so that the two round alike."""
+
+    outputs: tuple[str, ...]
+    head_trains: bool
+
+
+def policy_of(model: Any, forward: FunctionType) -> Policy:
+    head = model.get_output_embeddings()
+    return Policy(versions.outputs_of(forward), any(each.requires_grad for each in head.parameters()))
+
+
+def _gemm_dtype(a: HeadInputs) -> torch.dtype:
+    device = a.hidden.device.type
+    return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else a.hidden.dtype
+
+
+def _obstacle(a: HeadInputs, policy: Policy) -> str | None:
     """Ours would need another pass over the vocabulary, or could not compute it at all."""
     served = {"log_probs", "entropy", "is_top1", *(["mean_logits"] if a.softcap is None else [])}
     given = [name for name in ("support_ids", "score_ids") if getattr(a, name) is not None]
-    if others := [*given, *(name for name in a.outputs if name not in served)]:
+    if others := [*given, *(name for name in (*a.outputs, *policy.outputs) if name not in served)]:
         return f"TRL's own head is the one for {others[0]}"
     if not (a.logit_scale > 0 and (a.softcap is None or a.softcap > 0)):
         return "the scale or the cap of its logits is not positive"
     operands = [each for each in (a.hidden, a.weight, a.bias) if each is not None]
     if any(type(each) not in PLAIN or versions.is_partitioned(each) for each in operands):
         return "its head's weight or its input is no plain tensor"
+    if a.weight.itemsize < _gemm_dtype(a).itemsize:
+        return "its head runs in a wider dtype than its weight's, and ours would copy the whole weight"
     if not a.hidden.is_cpu and (target_of(a.hidden.device) is None or OP in disabled_ops()):
         return "our kernels do not run here, and TRL's are faster than torch"
     return None
@@ -46,13 +69,27 @@ def _mean_logits(a: HeadInputs) -> Tensor:
     return mean * (a.logit_scale / a.temperature)
 
 
-def _ours(a: HeadInputs) -> HeadResults:
+def _rows_per_call(a: HeadInputs, tokens: int) -> int:
+    """For a frozen head, whose block of logits could otherwise raise a checkpointed step's peak memory.
+
+    `tokens` counts all of the batch, also those that `a` leaves out.
+    """
+    rows, (classes, width) = len(a.hidden), a.weight.shape
+    most = max(versions.tile_logits(a), _LOGITS_PER_STATE * tokens * width) // classes
+    return min(max(most // ROW_MULTIPLE * ROW_MULTIPLE, _LEAST_ROWS), rows)
+
+
+def _ours(a: HeadInputs, rows_per_call: int) -> HeadResults:
     # cap * tanh(scale * z / cap) is scale times z under a cap of cap / scale, and the temperature takes that factor.
     softcap = None if a.softcap is None else a.softcap / a.logit_scale
-    weight = a.weight if torch.is_autocast_enabled(a.hidden.device.type) else a.weight.to(a.hidden.dtype)
-    log_probs, entropy, argmax = token_logprobs(
-        a.hidden, weight, a.targets, linear_bias=a.bias, temperature=a.temperature / a.logit_scale, softcap=softcap
-    )
+    options: dict[str, Any] = {"linear_bias": a.bias, "temperature": a.temperature / a.logit_scale, "softcap": softcap}
+    hidden, weight = (each.to(_gemm_dtype(a)) for each in (a.hidden, a.weight))
+    if rows_per_call == len(hidden):
+        log_probs, entropy, argmax = token_logprobs(hidden, weight, a.targets, **options)
+    else:
+        pieces = zip(hidden.split(rows_per_call), a.targets.split(rows_per_call), strict=True)
+        parts = [token_logprobs(x, weight, targets, **options) for x, targets in pieces]
+        log_probs, entropy, argmax = map(torch.cat, zip(*parts, strict=True))
     return HeadResults(
         log_probs.float(),
         entropy=entropy.float() if "entropy" in a.outputs else None,
@@ -61,7 +98,7 @@ def _ours(a: HeadInputs) -> HeadResults:
     )
 
 
-def _head(theirs: Any, rows: ScoredRows, tell: Tell, *inputs: Any) -> list[Tensor | None]:
+def _head(theirs: Any, rows: ScoredRows, policy: Policy, tell: Tell, *inputs: Any) -> list[Tensor | None]:
     """Takes and gives the rows of all tokens, and computes the scored ones."""
     a = HeadInputs(*inputs)
     if len(a.hidden) != rows.mask.numel():
@@ -69,19 +106,22 @@ def _head(theirs: Any, rows: ScoredRows, tell: Tell, *inputs: Any) -> list[Tenso
     by_token = {name: getattr(a, name) for name in ("hidden", "targets", "support_ids", "score_ids")}
     gathered: dict[str, Any] = {name: rows.gather(each) for name, each in by_token.items() if each is not None}
     a = a._replace(**gathered)
-    tell(obstacle := _obstacle(a))
-    results = theirs.apply(*a) if obstacle else _ours(a)
+    tell(obstacle := _obstacle(a, policy))
+    if obstacle:
+        results = theirs.apply(*a)
+    else:  # a head that trains takes one call, in which its gradient adds up in float32
+        results = _ours(a, len(a.hidden) if policy.head_trains else _rows_per_call(a, rows.mask.numel()))
     return [None if each is None else rows.scatter(each) for each in results]
 
 
-def with_our_head(forward: FunctionType, options: dict[str, Any], tell: Tell) -> FunctionType:
+def with_our_head(forward: FunctionType, options: dict[str, Any], policy: Policy, tell: Tell) -> FunctionType:
     """TRL's forward, for one call with these keyword arguments. It starts to count the scored tokens."""
     if (theirs := versions.own_head(forward)) is None:
         tell("another library has replaced TRL's head")
         return forward
     if (scored := versions.scored_positions(options)) is None:  # for which TRL raises
         return forward
-    return versions.with_head(forward, functools.partial(_head, theirs, ScoredRows(scored), tell))
+    return versions.with_head(forward, functools.partial(_head, theirs, ScoredRows(scored), policy, tell))
 
 
 def confirm(forward: FunctionType) -> None:
@@ -95,7 +135,7 @@ def confirm(forward: FunctionType) -> None:
 
     def run(replace_head: bool, options: dict[str, Any], states: Tensor) -> tuple[Tensor, ...]:
         model = versions.stand_in_model(lambda **_: SimpleNamespace(last_hidden_state=states), head)
-        function = with_our_head(forward, options, lambda reason: None) if replace_head else forward
+        function = with_our_head(forward, options, Policy((), True), lambda reason: None) if replace_head else forward
         output = function(model, **{versions.FUSED: True}, output_router_logits=False, **options)
         return tuple(torch.atleast_1d(each).double() for each in output.values())
 

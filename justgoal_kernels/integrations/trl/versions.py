@@ -16,6 +16,7 @@ IGNORE_INDEX = -100
 _FORWARD = "trl.trainer.utils", "_fused_forward"
 _HEAD, _HEAD_MODULE = "_ChunkedLogProbFunction", "trl.kernels.chunked_logprob"
 _COMPACTS = "_use_triton"  # where it says so, the forward selects the scored rows itself, and waits for the GPU
+_TILE_ROWS = 4096
 _OPTIONS = {"self", "args", "kwargs", FUSED, "labels", "shift_labels", "num_items_in_batch"}
 _OPTIONS |= {"support_ids", "score_ids", "router_aux_loss_coef"}
 
@@ -78,6 +79,11 @@ def scored_positions(options: dict[str, Any]) -> Tensor | None:
     return labels[:, 1:] != IGNORE_INDEX if isinstance(labels, Tensor) and labels.ndim == 2 else None
 
 
+def tile_logits(a: HeadInputs) -> int:
+    """How many logits TRL's head holds at once."""
+    return min(len(a.hidden), _TILE_ROWS) * a.chunk_size
+
+
 def is_partitioned(weight: Tensor) -> bool:
     """By DeepSpeed's ZeRO-3. Only TRL's head gathers it again for the backward."""
     return hasattr(weight, "ds_id")
@@ -87,9 +93,18 @@ def stand_in_model(backbone: Any, head: nn.Module) -> Any:
     return SimpleNamespace(base_model=backbone, get_output_embeddings=lambda: head)
 
 
+def _cells(forward: FunctionType) -> dict[str, CellType]:
+    return dict(zip(forward.__code__.co_freevars, forward.__closure__ or (), strict=True))
+
+
+def outputs_of(forward: FunctionType) -> tuple[str, ...]:
+    """The results that it asks of its head."""
+    return () if (cell := _cells(forward).get("outputs")) is None else tuple(cell.cell_contents)
+
+
 def fallback_cell(forward: FunctionType) -> CellType | None:
     """It holds what the model's forward was before, which serves the calls that do not ask for TRL's head."""
-    return dict(zip(forward.__code__.co_freevars, forward.__closure__ or (), strict=True)).get("original_forward")
+    return _cells(forward).get("original_forward")
 
 
 def running_trainers() -> Iterator[Any]:
