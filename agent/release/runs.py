@@ -37,7 +37,7 @@ class _Stored(TypedDict):
 
 
 class _Slots(TypedDict):
-    slots: dict[str, dict[str, Any]]
+    slots: NotRequired[dict[str, dict[str, Any]]]
 
 
 class _Unchecked(TypedDict):
@@ -47,7 +47,7 @@ class _Unchecked(TypedDict):
 def _read(path: Path) -> _Stored:
     record = records.read(path, _Unchecked, FORMAT)
     for task in record.get("tasks", {}).values():
-        for spec, slot in task["slots"].items():
+        for spec, slot in task.get("slots", {}).items():
             task["slots"][spec] = {_FORMER_KEYS.get(key, key): value for key, value in slot.items()}
     return records.parse(json.dumps(record), path, _Stored, FORMAT)
 

@@ -95,6 +95,7 @@ def holds(found, stored):
 def test_a_file_of_the_first_release_opens_whole(name, saved, tmp_path):
     text = (RELEASED / name).read_text()
     (tmp_path / name).write_text(text, **saved)
+    text = text.replace('"holder":', '"replaces":').replace('"rival":', '"incumbent":')  # a run's slots, as read
     stored = list(map(json.loads, text.splitlines())) if name.endswith("l") else json.loads(text)
     assert holds(json.loads(json.dumps(READERS[name](tmp_path / name), default=dataclasses.asdict)), stored)
 
