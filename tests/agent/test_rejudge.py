@@ -18,8 +18,20 @@ pytestmark = pytest.mark.slow
 EDITED = "value = 0.5f;"
 
 
+@pytest.fixture(scope="module")
+def plans_before():
+    """Every test asks the same of the other checkout, whose process takes seconds to start."""
+    ask, answers = rejudge._plans_before, []
+
+    def once(*request):
+        answers[:] = answers or [ask(*request)]
+        return answers[0]
+
+    return once
+
+
 @pytest.fixture
-def kernel(tmp_path, monkeypatch):
+def kernel(tmp_path, monkeypatch, plans_before):
     """The only shipped kernel, after an edit of a primitive. The repository is the checkout from before."""
     copy_kernels(tree := tmp_path / "generated", "rms_norm", "sm90")
     for path in tree.glob("rms_norm/*/backward*"):
@@ -27,6 +39,7 @@ def kernel(tmp_path, monkeypatch):
     primitive = shutil.copytree(ROOT / "csrc", tmp_path / "csrc") / "reduce.cuh"
     primitive.write_text(primitive.read_text().replace("value = 0.0f;", EDITED))
     monkeypatch.setattr(sources, "CSRC", primitive.parent)
+    monkeypatch.setattr(rejudge, "_plans_before", plans_before)
     for module in (rejudge, evidence):
         monkeypatch.setattr(module, "GENERATED", tree)
     for module in (rejudge, verify):
