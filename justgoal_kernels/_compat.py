@@ -260,6 +260,18 @@ def is_compiled(module: Any) -> bool:
     return module.__dict__.get("_compiled_call_impl") is not None or "_orig_mod" in module._modules
 
 
+def is_plain_call(state: dict[str, Any]) -> bool:
+    """From a module's `__dict__`, quickly: it has no forward of its own, and neither `has_hooks` nor `is_compiled`."""
+    try:
+        if state["_forward_hooks"] or state["_forward_pre_hooks"] or state["_backward_hooks"]:
+            return False
+        if state["_backward_pre_hooks"] or _after_forward or _before_forward or _after_backward or _before_backward:
+            return False
+    except KeyError:
+        return False
+    return not ("forward" in state or "_compiled_call_impl" in state or "_orig_mod" in state["_modules"])
+
+
 def forward_hooks(module: Any) -> Any:
     """All that may read the module's result."""
     return [*getattr(module, "_forward_hooks", _UNKNOWN).values(), *_after_forward.values()]

@@ -23,7 +23,8 @@ from torch import nn
 
 import justgoal_kernels as jg
 from justgoal_kernels import _compat
-from justgoal_kernels.integrations.transformers import padding
+from justgoal_kernels.integrations.patch.probe import Refused
+from justgoal_kernels.integrations.transformers import known_modules, padding
 from justgoal_kernels.runtime.dispatch.modes import observed
 
 ON = DEVICE or "cpu"
@@ -218,6 +219,24 @@ def test_what_is_put_into_the_layers_after_a_step_gets_the_padding(monkeypatch):
     for each in (model, patched):
         each.model.layers[0].mlp.act_fn = nn.Softmax(1)
     assert_padded(model, patched, report, "other results")
+
+
+@pytest.mark.parametrize(
+    ("change", "reason"),
+    [
+        (lambda layer: layer.register_forward_pre_hook(print), "hooks"),
+        (lambda layer: layer.register_full_backward_hook(print), "hooks"),
+        (lambda layer: layer.register_full_backward_pre_hook(print), "hooks"),
+        (lambda layer: setattr(layer, "forward", print), "replaced its forward"),
+        (lambda layer: layer.compile(backend="eager"), "compiled"),
+        (lambda layer: layer.append(torch.compile(nn.Identity(), backend="eager")), "compiled"),
+    ],
+)
+def test_each_step_looks_for_calls_that_do_more_than_a_forward(change, reason):
+    known_modules.outline(backbone := nn.Sequential(nn.Sequential(layer := nn.Sequential())))
+    change(layer)
+    with pytest.raises(Refused, match=rf"0\.0.*{reason}"):
+        known_modules.outline(backbone)
 
 
 def test_skip_and_dense_steps_run_no_probe(monkeypatch):

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import nn
 
-from ..._compat import all_hooks, has_hooks, is_compiled
+from ..._compat import all_hooks, has_hooks, is_compiled, is_plain_call
 from ..patch import assumptions, subclass
 from ..patch.assumptions import Assumptions, is_library_code
 from ..patch.guards import BASE, HOOKED, REPLACED_FORWARD, base_class
@@ -43,10 +43,10 @@ def _is_known_hook(hook: Any) -> bool:
 
 
 def _call_obstacle(module: nn.Module) -> str | None:
-    if "forward" in module.__dict__:
-        return REPLACED_FORWARD
     if is_compiled(module):
         return "it is compiled, for the shapes that it has seen"
+    if "forward" in module.__dict__:
+        return REPLACED_FORWARD
     if type(module) is nn.Dropout and module.training and module.p:
         return DRAWS
     return HOOKED if has_hooks(module) and not all(map(_is_known_hook, all_hooks(module))) else None
@@ -58,13 +58,16 @@ def _name_of(backbone: nn.Module, module: nn.Module) -> str:
 
 def outline(backbone: nn.Module) -> tuple[Any, ...]:
     """The class and mode of each module, which is read at every step. Raises `Refused` for a call that does more."""
-    modules: list[Any] = [backbone]
+    modules: list[Any] = [*backbone._modules.values()]
+    found: list[Any] = [type(backbone), backbone.training]
     for module in modules:  # `modules()` takes several times as long
         if module is not None:
-            modules += module._modules.values()
-            if module is not backbone and (reason := _call_obstacle(module)):
+            state = module.__dict__  # a module's `__getattr__` slows the reading of all its attributes
+            modules += state["_modules"].values()
+            found += type(module), module.training
+            if (type(module) is nn.Dropout or not is_plain_call(state)) and (reason := _call_obstacle(module)):
                 raise Refused(f"{_name_of(backbone, module)}: {reason}")
-    return tuple([(type(module), module.training) for module in modules if module is not None])
+    return tuple(found)
 
 
 class _Code:

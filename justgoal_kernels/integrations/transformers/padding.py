@@ -68,15 +68,16 @@ def _verdict(backbone: Any, forward: Any, form: Form) -> _Verdict:
     """A backbone is probed at its first padded step, and again when its modules, code or config have changed."""
     key = (forward, form, known_modules.outline(backbone), repr(vars(backbone.config)))
     verdicts = _verdicts.setdefault(backbone, {})
-    if key not in verdicts or verdicts[key].code.broken(backbone):
+    if (verdict := verdicts.get(key)) is None or verdict.code.broken(backbone):
         if len(verdicts) >= _MAX_VERDICTS:
             verdicts.clear()
         code = known_modules.known_code(backbone)
         try:
-            verdicts[key] = _Verdict(code, None, longest_without_holes(backbone, forward, form))
+            verdict = _Verdict(code, None, longest_without_holes(backbone, forward, form))
         except Refused as refusal:
-            verdicts[key] = _Verdict(code, str(refusal))
-    return verdicts[key]
+            verdict = _Verdict(code, str(refusal))
+        verdicts[key] = verdict
+    return verdict
 
 
 def _has_attention_kernel(backbone: Any, device: torch.device) -> bool:

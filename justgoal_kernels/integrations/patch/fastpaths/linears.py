@@ -19,7 +19,7 @@ from ....runtime.dispatch.memo import PLAIN
 from ...peft import layers as adapted
 from .. import autocast, recompute, syntax
 from ..fastpath import Callee, Guarded, Known, SitePath, child_guard, children, note
-from ..guards import is_plain_training
+from ..guards import is_plain_training, parameter
 
 _PLAIN_OR_NONE = {*PLAIN, type(None)}
 
@@ -97,6 +97,10 @@ def are_plain(layers: Sequence[Any]) -> bool:
     return all([type(layer) is nn.Linear for layer in layers])
 
 
+def _may_be_cast(layer: Any) -> bool:
+    return any_autocast() and parameter(layer, "weight").dtype is torch.float32
+
+
 def linears(owner: Any, x: Any, *layers: Any, heads: Any = None, untouched: Any = False) -> Sequence[Any]:
     """`layer(x)` for each layer, or with a shape in `heads`, `layer(x).view(heads).transpose(1, 2)`.
 
@@ -105,7 +109,7 @@ def linears(owner: Any, x: Any, *layers: Any, heads: Any = None, untouched: Any 
     if not are_plain(layers):
         if (results := adapted.projected(owner, x, layers, heads)) is not None:
             return results
-    elif is_plain_training(x) and (len(layers) > 1 or any_autocast() or (untouched and recompute.pays(x))):
+    elif is_plain_training(x) and (len(layers) > 1 or _may_be_cast(layers[0]) or (untouched and recompute.pays(x))):
         if (parameters := plain_parameters(owner, x, layers)) and (operands := autocast.operands(x, parameters)):
             return joined(operands, heads, untouched)
     return [layer(x) if heads is None else layer(x).view(heads).transpose(1, 2) for layer in layers]
@@ -113,7 +117,9 @@ def linears(owner: Any, x: Any, *layers: Any, heads: Any = None, untouched: Any 
 
 def lone(owner: Any, x: Any, layer: Any) -> Any:
     """`layer(x)`."""
-    return layer(x) if type(layer) is nn.Linear and not any_autocast() else linears(owner, x, layer)[0]
+    if type(layer) is nn.Linear and not _may_be_cast(layer):
+        return layer(x)
+    return linears(owner, x, layer)[0]
 
 
 def _heads_shape(places: list[tuple[Any, Any]]) -> str | None:
