@@ -222,6 +222,18 @@ def naive_loss(logits, target, weight=None, softcap=None, z_loss=0.0, reduction=
     return losses if reduction == "none" else losses.sum() / (total if reduction == "mean" else 1)
 
 
+def naive_jsd(x, w, teacher_x, teacher_w, beta=0.5, temperature=1.0, mask=None, reduction="mean"):
+    q, p = ((F.linear(*pair).double() / temperature).softmax(-1) for pair in ((x, w), (teacher_x, teacher_w)))
+
+    def kl(first, second):
+        return (first * (first / second).log()).sum(-1)
+
+    mixture = beta * p + (1 - beta) * q
+    losses = kl(p, q) if beta == 0 else kl(q, p) if beta == 1 else beta * kl(p, mixture) + (1 - beta) * kl(q, mixture)
+    mask = torch.ones_like(losses) if mask is None else mask
+    return {"none": losses * mask, "sum": (losses * mask).sum(), "mean": (losses * mask).sum() / mask.sum()}[reduction]
+
+
 def naive_logprobs(x, weight, target, linear_bias=None, temperature=1.0, softcap=None):
     z = F.linear(x, weight, linear_bias)
     z = (softcap * (z / softcap).tanh() if softcap else z) / temperature

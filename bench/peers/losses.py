@@ -8,6 +8,7 @@ from torch import Tensor
 
 import justgoal_kernels as jg
 from justgoal_kernels.ops.losses.softmax import MEAN
+from justgoal_kernels.runtime.specs.definition import OPS
 
 from .contest import Contest, Function, Peer, always, compiled, imported, liger, mend_quack
 
@@ -39,6 +40,10 @@ def _torch_logprobs(a: Any) -> tuple[Tensor, Tensor, Tensor]:
     return log_p.gather(-1, a.target[:, None])[:, 0], -(log_p.exp() * log_p).sum(-1), log_p.argmax(-1)
 
 
+def _liger_jsd(module: Any, a: Any) -> Tensor:
+    return module.liger_fused_linear_jsd(*a[:4], None, a.beta, temperature=a.temperature) * len(a.input)
+
+
 _HEAD = {"tokens": 64, "hidden": 64, "classes": 1024}
 CONTESTS = {
     "cross_entropy": Contest(
@@ -63,6 +68,16 @@ CONTESTS = {
                 liger(lambda m, a: m.liger_fused_linear_cross_entropy(a.input, a.linear_weight, a.target))
             ),
             "quack": _for_a_mean(_quack_head),
+        },
+        _HEAD,
+        "tokens",
+    ),
+    "linear_jsd": Contest(
+        {
+            "jg": always(lambda a: jg.linear_jsd(*a[:4], beta=a.beta, temperature=a.temperature, reduction="sum")),
+            "torch": lambda _: OPS["linear_jsd"].expression,
+            "compile": compiled("linear_jsd"),
+            "liger": liger(_liger_jsd),
         },
         _HEAD,
         "tokens",

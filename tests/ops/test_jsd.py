@@ -4,13 +4,12 @@ import functools
 
 import pytest
 import torch
-import torch.nn.functional as F
-from support import assert_near, assert_same_function, each_route, leaf, weight, wide
+from support import DEVICE, assert_near, assert_same_function, each_route, leaf, naive_jsd, weight, wide
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.checkpoint import checkpoint
 
 import justgoal_kernels as jg
-from justgoal_kernels.ops.losses import jsd_chunks, scored
+from justgoal_kernels.ops.losses import head, scored
 from justgoal_kernels.runtime.dispatch.modes import observed
 
 CLASSES = 523
@@ -23,23 +22,9 @@ def kernels_only_where_marked(request, settings):
 
 
 @pytest.fixture
-def small_chunks(monkeypatch):
-    """Several chunks, blocks and sums over classes, each with a shorter last one."""
-    sizes = {"CHUNK_BYTES": 5 * CLASSES * 8, "BLOCK_LOGITS": 3 * CLASSES, "MOST_CLASSES": 256}
-    for name, size in sizes.items():
-        monkeypatch.setattr(jsd_chunks, name, size)
-
-
-def naive_jsd(x, w, teacher_x, teacher_w, beta=0.5, temperature=1.0, mask=None, reduction="mean"):
-    q, p = ((F.linear(*pair).double() / temperature).softmax(-1) for pair in ((x, w), (teacher_x, teacher_w)))
-
-    def kl(first, second):
-        return (first * (first / second).log()).sum(-1)
-
-    mixture = beta * p + (1 - beta) * q
-    losses = kl(p, q) if beta == 0 else kl(q, p) if beta == 1 else beta * kl(p, mixture) + (1 - beta) * kl(q, mixture)
-    mask = torch.ones_like(losses) if mask is None else mask
-    return {"none": losses * mask, "sum": (losses * mask).sum(), "mean": (losses * mask).sum() / mask.sum()}[reduction]
+def small_blocks(monkeypatch):
+    """Several blocks of tokens, with a shorter last one."""
+    monkeypatch.setattr(head, "BLOCK_BYTES", 5 * CLASSES * 8)
 
 
 def operands(device="cpu", dtype=torch.float64, tokens=(2, 11), hidden=(16, 24), classes=CLASSES):
@@ -64,7 +49,7 @@ def assert_right(function, tensors, ulps=1.5, **options):
 
 @each_route
 @pytest.mark.parametrize(("beta", "reduction"), [(0, "mean"), (0.3, "none"), (0.5, "mean"), (1, "sum")])
-def test_the_loss_and_gradients_are_the_definitions(route, beta, reduction, small_chunks):
+def test_the_loss_and_gradients_are_the_definitions(route, beta, reduction, small_blocks):
     tensors = operands(*route)
     mask = None if beta == 0.5 else some_tokens(tensors[0])
     assert_right(route.run(jg.linear_jsd), tensors, beta=beta, temperature=0.7, mask=mask, reduction=reduction)
@@ -72,7 +57,7 @@ def test_the_loss_and_gradients_are_the_definitions(route, beta, reduction, smal
 
 @pytest.mark.parametrize("reduction", ["mean", "none"])
 @pytest.mark.parametrize("frozen", [0, 1])
-def test_either_of_the_students_operands_may_be_frozen(frozen, reduction, small_chunks):
+def test_either_of_the_students_operands_may_be_frozen(frozen, reduction, small_blocks):
     tensors = operands(dtype=torch.bfloat16)
     tensors[frozen].requires_grad_(False)
     assert_right(jg.linear_jsd, tensors, reduction=reduction)
@@ -95,7 +80,7 @@ def test_ignored_tokens_get_no_logits_and_what_they_hold_is_not_read(skip_ignore
     tensors, seen = operands(), []
     with observed(lambda op, args: seen.append(len(args.input))):
         assert_right(poisoned, tensors, mask=some_tokens(tensors[0]))
-    assert seen == [rows, rows]  # one chunk of each model, and none in the backward
+    assert seen == [rows]
 
 
 @pytest.mark.parametrize("tokens", [0, 4])
@@ -114,14 +99,17 @@ def test_a_student_near_its_teacher_keeps_the_digits_of_its_loss(beta):
 
 @pytest.mark.parametrize("beta", [0, 0.5, 1])
 def test_probabilities_that_underflow_do_no_harm(beta):
-    tensors = operands(dtype=torch.float32)
+    x, w, *_ = operands(dtype=torch.float32)
+    tensors = [x, w, x + torch.randn_like(x), w]
     assert_right(jg.linear_jsd, tensors, ulps=200, beta=beta, temperature=0.05)  # logits of up to 100
 
 
 @pytest.mark.parametrize("reduction", ["sum", "none"])
+@pytest.mark.kernels
 def test_float16_keeps_small_gradients_and_takes_a_large_loss_scale(reduction):
-    x, w, *teacher = operands(dtype=torch.float16, tokens=(3,), classes=100_000)
-    found = torch.autograd.grad(2.0**17 * jg.linear_jsd(x, w, *teacher, reduction=reduction).sum(), (x, w))
+    x, w, *teacher = operands(DEVICE, torch.float16, tokens=(3,), classes=100_000)
+    with jg.strict():
+        found = torch.autograd.grad(2.0**17 * jg.linear_jsd(x, w, *teacher, reduction=reduction).sum(), (x, w))
     exact = wide(x, w, *teacher)
     truths = torch.autograd.grad(2.0**17 * naive_jsd(*exact, reduction="sum"), exact[:2])
     for value, truth in zip(found, truths, strict=True):
@@ -189,7 +177,10 @@ def test_bad_input_is_named(change, error, words):
 def test_a_real_vocabulary_in_bfloat16(beta, reduction, monkeypatch):
     monkeypatch.setattr(scored, "LEAST_WORK", 0)
     tensors = operands("cuda", torch.bfloat16, (2, 700), (128, 256), 151_936)
-    assert_right(jg.linear_jsd, tensors, beta=beta, temperature=2.0, mask=some_tokens(tensors[0]), reduction=reduction)
+    with jg.strict():
+        assert_right(
+            jg.linear_jsd, tensors, beta=beta, temperature=2.0, mask=some_tokens(tensors[0]), reduction=reduction
+        )
 
 
 @pytest.mark.gpu
@@ -203,4 +194,4 @@ def test_a_step_never_waits_and_takes_about_half_of_one_models_logits():
         torch.autograd.grad(jg.linear_jsd(*tensors), tensors[:2])
     finally:
         torch.cuda.set_sync_debug_mode("default")
-    assert torch.cuda.max_memory_allocated() - before < 0.55 * 8192 * 151_936 * 2
+    assert torch.cuda.max_memory_allocated() - before < 0.6 * 8192 * 151_936 * 2

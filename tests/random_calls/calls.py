@@ -150,6 +150,15 @@ def token_logprobs(dice):
     return Call(lambda *args, **options: jg.token_logprobs(*args, **options)[:2], oracle, args, options)
 
 
+@drawn
+def linear_jsd(dice):
+    dtype, tokens, classes = dice.dtype(half=True), dice.leading(9, 1700), dice.width(300, 20000)
+    widths = dice.width(40, 2100), dice.width(40, 2100)
+    x, head, *teacher = (t for h in widths for t in (dice.data(dtype, *tokens, h), dice.weight(dtype, classes, h)))
+    options = dice.some(beta=[0.0, 0.1, 1.0], temperature=[0.6, 2.0], reduction=["sum", "none"])
+    return Call(jg.linear_jsd, support.naive_jsd, (x, head, *(each.detach() for each in teacher)), options)
+
+
 def _attention(dice):
     """The dtype, the heads and dimensions of q, k and v, and the options that both functions take."""
     dtype, key_heads, group = dice.dtype(half=True), dice.randint(1, 2), dice.size(3, 8)

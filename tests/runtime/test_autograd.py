@@ -306,6 +306,7 @@ def test_export_keeps_the_op_and_its_gradients(call, dynamo):
         ("cross_entropy", {"tokens": 3, "classes": 20}),
         ("linear_cross_entropy", {"tokens": 3, "hidden": 8, "classes": 20}),
         ("token_logprobs", {"tokens": 3, "hidden": 8, "classes": 20}),
+        ("linear_jsd", {"tokens": 3, "hidden": 8, "classes": 20}),
         ("attention", {"length": 20, "dim": 16, "heads": 2, "sinks": torch.float32}),
         ("attention", {"sequences": (3, 9), "dim": 16, "heads": 2}),
     ],

@@ -1,30 +1,40 @@
 """Distillation: the Jensen-Shannon divergence between two heads, without all the logits of either."""
 
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ...runtime.dispatch.memo import PLAIN
-from ...runtime.dispatch.routing import transforming, unusual
-from ...runtime.dispatch.storage import require_storage
+from ...runtime.dispatch.dispatcher import register
+from ...runtime.dispatch.routing import validate
+from ...runtime.specs.cases import Draw
+from ...runtime.specs.definition import OPS, Op, Spec, Tensors
+from ...runtime.stored.records import POSITIVE
+from ..cases import cases_in
 from ..common import (
     compute_dtype,
+    empty,
+    not_half,
     number,
     one_of,
     positive,
     require_floating,
     require_shape,
     require_tensor,
+    rows,
+    total_bytes,
     with_autocast,
 )
-from . import head, jsd_chunks
+from . import head, options
+from .divergence import divergences, logit_gradients, plain_divergences
 from .scored import ScoredRows, is_worth_counting
 from .softmax import MEAN, NONE, SUM
 
 _REDUCTIONS = {"none": NONE, "mean": MEAN, "sum": SUM}
+LIFT = 256.0  # of the logits' gradients, which can pass 1 where a KL divergence is large
 
 
 def linear_jsd(
@@ -45,170 +55,257 @@ def linear_jsd(
     1 the reverse. `mask` [...] is nonzero for the tokens that count, and with `skip_ignored` the others get no logits,
     as in `linear_cross_entropy`. The teacher gets no gradient, and its hidden size may differ.
     """
-    if not 0 <= (beta := number("beta", beta)) <= 1:
-        raise ValueError(f"beta must lie in [0, 1], not {beta}")
-    scalars = beta, positive("temperature", temperature), one_of("reduction", reduction, _REDUCTIONS), skip_ignored
-    _check(_Operands(input, linear_weight, teacher_input, teacher_weight, mask))
-    tensors = input, linear_weight, teacher_input.detach(), teacher_weight.detach(), mask
-    return with_autocast(_call, tensors, scalars, 4)
-
-
-class _Operands(NamedTuple):
-    input: Tensor
-    linear_weight: Tensor
-    teacher_input: Tensor
-    teacher_weight: Tensor
-    mask: Tensor | None
-
-
-def _check(a: _Operands) -> None:
-    given = {name: tensor for name, tensor in a._asdict().items() if tensor is not None or name != "mask"}
-    for name, tensor in given.items():
+    scalars = number("beta", beta), positive("temperature", temperature), one_of("reduction", reduction, _REDUCTIONS)
+    operands = input, linear_weight, teacher_input, teacher_weight
+    for name, tensor in zip(Forward._fields, operands, strict=False):
         require_tensor(name, tensor)
-        if tensor.device != a.input.device:
-            raise ValueError(f"{name} is on {tensor.device}, but input is on {a.input.device}")
-    require_floating(a, *a._fields[:4])
-    for hidden, name in (("input", "linear_weight"), ("teacher_input", "teacher_weight")):
-        x, weight = given[hidden], given[name]
-        if weight.ndim != 2 or weight.shape[1:] != x.shape[-1:] or weight.shape[0] == 0:
-            raise ValueError(f"{name} must be [V, H] for {hidden} {list(x.shape)}, not {list(weight.shape)}")
-    tokens, hidden_size = a.input.shape[:-1], a.teacher_input.shape[-1]
-    require_shape("teacher_input", a.teacher_input, (*tokens, hidden_size), "input's tokens by its own hidden size")
-    require_shape("teacher_weight", a.teacher_weight, (len(a.linear_weight), hidden_size), "[the student's V, H]")
-    require_shape("mask", a.mask, tokens, "shaped as input's tokens")
-    if a.mask is not None and (a.mask.is_floating_point() or a.mask.is_complex()):
-        raise TypeError(f"mask must hold booleans or integers, not {a.mask.dtype}: it selects tokens, and weighs none")
-    if not torch.compiler.is_compiling():
-        require_storage(given, given.values())
+    if mask is not None:
+        _check_mask(mask, input)
+    tensors = input, linear_weight, teacher_input.detach(), teacher_weight.detach(), mask
+    return with_autocast(_call, tensors, (*scalars, skip_ignored), 4)
 
 
-def _weight_for(input: Tensor, weight: Tensor, names: tuple[str, str]) -> Tensor:
-    if (weight := head.narrowed(input, weight)).dtype != input.dtype:
-        raise TypeError(f"{names[1]} is {weight.dtype}, but {names[0]} is {input.dtype}")
-    return weight
+def _check_mask(mask: Tensor, input: Tensor) -> None:
+    require_tensor("mask", mask)
+    require_shape("mask", mask, input.shape[:-1], "shaped as input's tokens")
+    if mask.is_floating_point() or mask.is_complex():
+        raise TypeError(f"mask must hold booleans or integers, not {mask.dtype}: it selects tokens, and weighs none")
+    if mask.device != input.device:
+        raise ValueError(f"mask is on {mask.device}, but input is on {input.device}")
 
 
 def _call(tensors: tuple[Any, ...], scalars: tuple[Any, ...]) -> Tensor:
-    a, (beta, temperature, reduction, skip_ignored) = _Operands(*tensors), scalars
-    weight = _weight_for(a.input, a.linear_weight, ("input", "linear_weight"))
-    teacher_weight = _weight_for(a.teacher_input, a.teacher_weight, ("teacher_input", "teacher_weight"))
-    tokens = a.input.shape[:-1]
-    x, teacher_x = (each.reshape(math.prod(tokens), each.shape[-1]) for each in (a.input, a.teacher_input))
-    mask, rows = None if a.mask is None else a.mask.flatten() != 0, None
+    (x, weight, teacher_x, teacher_weight, mask), (beta, temperature, reduction, skip_ignored) = tensors, scalars
+    weight, teacher_weight = head.narrowed(x, weight), head.narrowed(teacher_x, teacher_weight)
+    needs = [torch.is_grad_enabled() and each.requires_grad for each in (x, weight)]
+    scalars, tokens, scored = _scalars(beta, temperature, reduction != NONE, needs), x.shape[:-1], None
     if mask is not None:
-        if skip_ignored and is_worth_counting(a.input, weight):
-            rows = ScoredRows(mask)
-            x, teacher_x, mask = rows.gather(x), rows.gather(teacher_x), rows.gather(mask)
-        # A row of zeros adds nothing to the weight's gradient, whatever an ignored token held.
+        args = Forward(x, weight, teacher_x, teacher_weight, *scalars)
+        if torch.compiler.is_compiling():
+            _check(args)
+        else:
+            validate(OPS["linear_jsd"], args)
+        x, teacher_x, mask = _flat(x), _flat(teacher_x), mask.flatten() != 0
+        if skip_ignored and is_worth_counting(x, weight):
+            scored = ScoredRows(mask)
+            x, teacher_x, mask = scored.gather(x), scored.gather(teacher_x), scored.gather(mask)
+        # Two rows of zeros have no divergence and add nothing to the weight's gradient, whatever the token held.
         x, teacher_x = (torch.where(mask.unsqueeze(-1), each, 0) for each in (x, teacher_x))
 
-    loss = _loss((x, weight, teacher_x, teacher_weight), mask, beta, temperature, summed=reduction != NONE)
+    loss = _run((x, weight, teacher_x, teacher_weight), scalars)[0]
     if reduction == NONE:
-        return (loss if rows is None else rows.scatter(loss)).view(tokens)
+        return (loss if scored is None else scored.scatter(loss)).view(tokens)
     if reduction != MEAN:
         return loss
-    count = loss.new_full((), x.shape[0]) if mask is None else mask.sum()
+    count = loss.new_full((), math.prod(tokens)) if mask is None else mask.sum()
     # Where no token counts, the loss is NaN and the gradients are zero, as for cross-entropy.
     return loss / count.clamp(min=1) + 0 / count
 
 
-def _needs_reference(*tensors: Tensor) -> bool:
-    if torch.compiler.is_dynamo_compiling():
-        return transforming() or any(type(each) not in PLAIN for each in tensors)
-    return transforming() or unusual(tensors) is not None
+def _scalars(beta: float, temperature: float, summed: bool, needs: Sequence[bool]) -> tuple[Any, ...]:
+    """A sum's gradients are made early. The lift undoes the factors by which they shrink."""
+    lift = LIFT * temperature / (beta * (1 - beta) or 1)
+    return beta, temperature, summed, *(bool(summed and need) for need in needs), lift
 
 
-def _loss(operands: tuple[Tensor, ...], mask: Tensor | None, beta: float, temperature: float, summed: bool) -> Tensor:
-    if _needs_reference(*operands):
-        return reference(*operands, mask, beta, temperature, summed)
-    # A sum's gradients are made with it, which spares the backward both heads' GEMMs.
-    early = [summed and torch.is_grad_enabled() and each.requires_grad for each in operands[:2]]
-    return _chunked(*operands, mask, None, beta, temperature, summed, *early)[0]
+class Forward(NamedTuple):
+    """input is [tokens, H] and linear_weight [V, H], of one dtype and with any row stride. So are the teacher's.
 
+    Fills loss in float32: [1] if `summed`, or else [tokens]. The logits are rounded to their head's dtype.
 
-def _reduced(losses: Tensor, mask: Tensor | None, summed: bool) -> Tensor:
-    losses = losses if mask is None else torch.where(mask, losses, 0)
-    return losses.sum() if summed else losses
-
-
-def reference(*args: Any) -> Tensor:
-    """The definition, with all the logits. It takes four operands, the mask, beta, the temperature and `summed`."""
-    x, weight, teacher_x, teacher_weight, mask, beta, temperature, summed = args
-    student, teacher = (
-        (F.linear(*pair).to(compute_dtype(x)) / temperature).log_softmax(-1)
-        for pair in ((x, weight), (teacher_x, teacher_weight))
-    )
-
-    def kl(first: Tensor, second: Tensor) -> Tensor:
-        return (first.exp() * (first - second)).sum(-1)
-
-    if beta in (0, 1):
-        return _reduced(kl(student, teacher) if beta else kl(teacher, student), mask, summed)
-    mixture = torch.stack([student + math.log1p(-beta), teacher + math.log(beta)]).logsumexp(0)
-    return _reduced(beta * kl(teacher, mixture) + (1 - beta) * kl(student, mixture), mask, summed)
-
-
-@torch.library.custom_op("justgoal::linear_jsd_chunks", mutates_args=())
-def _chunked(
-    x: Tensor,
-    weight: Tensor,
-    teacher_x: Tensor,
-    teacher_weight: Tensor,
-    mask: Tensor | None,
-    grad_losses: Tensor | None,
-    beta: float,
-    temperature: float,
-    summed: bool,
-    make_input: bool,
-    make_weight: bool,
-) -> tuple[Tensor, Tensor, Tensor]:
-    """The loss, and the gradients of x and the weight in float32 or wider. One that is not to be made is empty.
-
-    As a library op it stays one node under torch.compile, whose graph could keep the logits of many chunks at once.
+    early_input and early_linear_weight, unless None, take the float32 gradients of `lift` times the sum of the losses.
+    That spares the backward two products. The lift keeps float16 gradients of logits from underflowing.
+    Scratch must not grow with the number of tokens times V.
     """
-    with torch.autocast(x.device.type, enabled=False):
-        losses, *gradients = jsd_chunks.losses_and_gradients(
-            (x, weight), (teacher_x, teacher_weight), beta, temperature, grad_losses, (make_input, make_weight)
-        )
-    grad_x, grad_weight = (losses.new_empty(0) if each is None else each for each in gradients)
-    return _reduced(losses, mask, summed), grad_x, grad_weight
+
+    input: Tensor
+    linear_weight: Tensor
+    teacher_input: Tensor
+    teacher_weight: Tensor
+    beta: float
+    temperature: float
+    summed: bool
+    make_input: bool
+    make_linear_weight: bool
+    lift: float
 
 
-@_chunked.register_fake
-def _(x: Tensor, weight: Tensor, *others: Any) -> tuple[Tensor, ...]:
-    summed, make_input, make_weight = others[-3:]
-    shapes = () if summed else x.shape[:1], x.shape if make_input else (0,), weight.shape if make_weight else (0,)
-    return tuple(x.new_empty(shape, dtype=compute_dtype(x)) for shape in shapes)
+class Backward(NamedTuple):
+    """grad_loss is shaped as the loss. The rest is the forward's: it may or may not have made the early gradients.
+
+    Fills grad_input and grad_linear_weight, contiguous, except one that is None.
+    """
+
+    grad_loss: Tensor
+    input: Tensor
+    linear_weight: Tensor
+    teacher_input: Tensor
+    teacher_weight: Tensor
+    early_input: Tensor | None
+    early_linear_weight: Tensor | None
+    beta: float
+    temperature: float
+    summed: bool
+    lift: float
+    need_input: bool
+    need_linear_weight: bool
 
 
-def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    ctx.save_for_backward(*inputs[:5], *output[1:])
-    ctx.beta, ctx.temperature, ctx.summed, *ctx.made = inputs[6:]
-    ctx.mark_non_differentiable(*output[1:])
-    ctx.set_materialize_grads(False)
+class _Student(NamedTuple):
+    """The student's head, for `head`'s loops over blocks. Each token's `target` is its own index."""
+
+    input: Tensor
+    linear_weight: Tensor
+    linear_bias: None
+    target: Tensor
 
 
-def _backward(ctx: Any, grad: Tensor | None, *_: Any) -> tuple[Tensor | None, ...]:
-    unused = (None,) * 9
-    if grad is None:
-        return None, None, *unused
-    *tensors, early_x, early_weight = ctx.saved_tensors
-    operands, needs, scalars = tensors[:2], ctx.needs_input_grad[:2], (ctx.beta, ctx.temperature, ctx.summed)
-    differentiable = torch.is_grad_enabled() or _needs_reference(grad)
-    recompute = any(need and not made for need, made in zip(needs, ctx.made, strict=True))
-    if (differentiable or recompute) and not torch.compiler.is_compiling():
-        require_storage(["a tensor that linear_jsd saved"] * 4, tensors[:4])
-    if differentiable:
-        with torch.autocast(grad.device.type, enabled=False):
-            pull_back = torch.func.vjp(lambda *own: reference(*own, *tensors[2:], *scalars), *operands)[1]
-            gradients = list(pull_back(grad))
-    elif not recompute:  # scaled and rounded in one pass, with no second copy in float32
-        found = zip(operands, (early_x, early_weight), needs, strict=True)
-        gradients = [torch.mul(early, grad, out=t.new_empty(t.shape)) if need else None for t, early, need in found]
-    else:
-        grad = _reduced(grad.expand(operands[0].shape[0]), tensors[4], summed=False)
-        gradients = list(_chunked(*tensors, grad, *scalars, *needs)[1:])
-    return *(g.to(x.dtype) if need else None for g, x, need in zip(gradients, operands, needs, strict=True)), *unused
+def _flat(hidden: Tensor) -> Tensor:
+    return hidden.reshape(math.prod(hidden.shape[:-1]), hidden.shape[-1])
 
 
-_chunked.register_autograd(_backward, setup_context=_setup_context)
+def _student(a: Forward | Backward) -> _Student:
+    return _Student(a.input, a.linear_weight, None, torch.arange(math.prod(a.input.shape[:-1]), device=a.input.device))
+
+
+def _both_logits(a: Forward | Backward, logits: Tensor, tokens: Tensor) -> tuple[Tensor, Tensor]:
+    teachers = F.linear(_flat(a.teacher_input)[tokens], a.teacher_weight)
+    return logits / a.temperature, teachers.to(logits.dtype) / a.temperature
+
+
+def _reduced(losses: Tensor, a: Forward) -> Tensor:
+    return losses.sum() if a.summed else losses.view(a.input.shape[:-1])
+
+
+def _loss(a: Forward) -> Sequence[Tensor]:
+    def block(logits: Tensor, tokens: Tensor) -> Sequence[Tensor]:
+        return [divergences(*_both_logits(a, logits, tokens), a.beta)]
+
+    return [_reduced(head.over_tokens(block, _student(a))[0], a)]
+
+
+def _gradients(a: Forward | Backward, grad_loss: Tensor, needs: Sequence[bool]) -> Tensors:
+    """Not yet rounded."""
+    factors = (grad_loss / a.temperature).expand(a.input.shape[:-1]).reshape(-1, 1)
+
+    def block(logits: Tensor, tokens: Tensor, _: slice) -> Tensor:
+        return logit_gradients(*_both_logits(a, logits, tokens), a.beta) * factors[tokens]
+
+    return head.head_gradients(block, _student(a), (*needs, False))[:2] if any(needs) else (None, None)
+
+
+def _forward(a: Forward) -> Tensors:
+    (loss,) = _loss(a)
+    return loss, *_gradients(a, loss.new_full((), a.lift), (a.make_input, a.make_linear_weight))
+
+
+def _backward(a: Backward) -> Tensors:
+    found = _gradients(a, a.grad_loss, (a.need_input, a.need_linear_weight))
+    return [None if grad is None else grad.to(a.input.dtype) for grad in found]
+
+
+def _expression(a: Forward) -> Sequence[Tensor]:
+    logits, teachers = (F.linear(*pair).to(compute_dtype(a.input)) / a.temperature for pair in (a[:2], a[2:4]))
+    return [_reduced(plain_divergences(logits, teachers, a.beta), a)]
+
+
+def _allocate_forward(a: Forward) -> Tensors:
+    dtype, pairs = compute_dtype(a.input), ((a.input, a.make_input), (a.linear_weight, a.make_linear_weight))
+    early = [tensor.new_empty(tensor.shape, dtype=dtype) if wanted else None for tensor, wanted in pairs]
+    return a.input.new_empty(() if a.summed else a.input.shape[:-1], dtype=dtype), *early
+
+
+def _allocate_backward(a: Backward) -> Tensors:
+    return empty(a.input, a.need_input), empty(a.linear_weight, a.need_linear_weight)
+
+
+def _check(a: Forward) -> None:
+    require_floating(a, *a._fields[:4])
+    for hidden, name in (("input", "linear_weight"), ("teacher_input", "teacher_weight")):
+        x, weight = getattr(a, hidden), getattr(a, name)
+        if weight.ndim != 2 or weight.shape[1:] != x.shape[-1:] or weight.shape[0] == 0:
+            raise ValueError(f"{name} must be [V, H] for {hidden} {list(x.shape)}, not {list(weight.shape)}")
+        if weight.dtype != x.dtype:
+            raise TypeError(f"{name} is {weight.dtype}, but {hidden} is {x.dtype}")
+    tokens, hidden_size = a.input.shape[:-1], a.teacher_input.shape[-1]
+    require_shape("teacher_input", a.teacher_input, (*tokens, hidden_size), "input's tokens by its own hidden size")
+    require_shape("teacher_weight", a.teacher_weight, (len(a.linear_weight), hidden_size), "[the student's V, H]")
+    if not 0 <= a.beta <= 1:
+        raise ValueError(f"beta must lie in [0, 1], not {a.beta}")
+
+
+def _classify(a: Forward | Backward) -> str:
+    if a.linear_weight.shape[0] >= 2**22:
+        return "kernels take fewer than 2**22 classes"
+    return not_half(a.input) or not_half(a.teacher_input) or "any"
+
+
+def _example(
+    draw: Draw,
+    tokens: int,
+    hidden: int,
+    classes: int,
+    teacher_hidden: int | None = None,
+    dtype: torch.dtype = torch.bfloat16,
+    teacher_dtype: torch.dtype | None = None,
+    batch: int | None = None,
+    beta: float = 0.5,
+    temperature: float = 1.0,
+    summed: bool = True,
+    early: bool = True,
+) -> Forward:
+    """With no `teacher_hidden`, the teacher is the student with a little noise."""
+    shape, teacher_dtype = (tokens,) if batch is None else (batch, tokens), teacher_dtype or dtype
+    x, weight, _ = head.draw_head(draw, shape, hidden, classes, dtype, None)
+    teacher_x, teacher_weight, _ = head.draw_head(draw, shape, teacher_hidden or hidden, classes, teacher_dtype, None)
+    if teacher_hidden is None:
+        teacher_x, teacher_weight = x + teacher_x / 8, weight.clone()
+    needs = [early and name not in draw.frozen for name in ("input", "linear_weight")]
+    return Forward(x, weight, teacher_x, teacher_weight, *_scalars(beta, temperature, summed, needs))
+
+
+def _work(a: Forward | Backward) -> tuple[int, int]:
+    if isinstance(a, Forward):
+        teachers = 2 * a.teacher_input.numel() * a.teacher_weight.shape[0]
+        return teachers + head.product_flops(a, 1 + a.make_input + a.make_linear_weight), total_bytes(*a[:4])
+    early = a.early_input is not None or a.early_linear_weight is not None
+    products = 0 if early else a.need_input + a.need_linear_weight
+    return head.product_flops(a, products), total_bytes(*_allocate_backward(a))
+
+
+_run = register(
+    Op(
+        name="linear_jsd",
+        functions={"linear_jsd": linear_jsd},
+        forward=Spec(
+            "forward",
+            Forward,
+            ("loss", "early_input", "early_linear_weight"),
+            _allocate_forward,
+            _forward,
+            _work,
+            products=True,
+        ),
+        backward=Spec(
+            "backward",
+            Backward,
+            ("grad_input", "grad_linear_weight"),
+            _allocate_backward,
+            _backward,
+            _work,
+            products=True,
+        ),
+        results=1,
+        check=_check,
+        domains={"temperature": POSITIVE, "lift": POSITIVE},
+        fallback=_loss,
+        expression=_expression,
+        classes={"any": "both heads in half precision"},
+        classify=_classify,
+        example=_example,
+        load_cases=cases_in("linear_jsd"),
+        layouts=head.LAYOUTS
+        | dict.fromkeys(("teacher_input", "teacher_weight"), rows)
+        | dict.fromkeys(("loss", "grad_loss"), options.flat),
+    )
+)
