@@ -8,9 +8,10 @@ import random
 import emulator
 import pytest
 import test_delta
+import test_isolation
 import torch
 from random_calls import check, draw
-from support import assert_same_function, leaf, naive_grouped_mm, patch_kernel_file, pretend_admitted, strictly
+from support import Route, assert_same_function, leaf, naive_grouped_mm, patch_kernel_file, pretend_admitted, strictly
 
 import justgoal_kernels as jg
 from justgoal_kernels import launch
@@ -89,3 +90,14 @@ def test_the_delta_rule_follows_the_recurrence(name, emulate):
     call = test_delta.draw("cpu", torch.float16, states=True, unused=3, **DELTA_CALLS[name])
     test_delta.check(strictly(jg.gated_delta_rule), call)
     assert "gradients" in [args[1] for args in launched]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("packing", [test_isolation.on_documents, test_isolation.on_sequences])
+@pytest.mark.parametrize("softcap", [None, 3.0], ids=["fused backward", "two passes"])
+def test_attention_keeps_nan_in_its_document(packing, softcap, emulate):
+    launched, route = emulate("attention", 0), Route("cpu", torch.float16)
+    attend = packing(route, is_causal=True, softcap=softcap)
+    place, counts = (test_isolation.MIDDLE, True) if softcap is None else (test_isolation.TAIL, False)
+    test_isolation.check(attend, test_isolation.heads(route), place, counts)
+    assert {"attention_forward", "attention_backward"} <= {args[1] for args in launched}

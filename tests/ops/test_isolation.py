@@ -33,13 +33,6 @@ def route(request, settings):
     return Route("cpu", torch.float64) if request.param == "fallback" else Route(DEVICE, HALF)
 
 
-@pytest.fixture
-def attention_route(route):
-    if route.dtype != torch.float64 and not isinstance(route, Unforced):
-        pytest.skip("attention's kernels do not isolate; pending/ has ones that do")
-    return route
-
-
 class Unforced(Route):
     def run(self, function):
         return function
@@ -100,20 +93,17 @@ def heads(route, dim=16):
     [(on_documents, {}), (on_documents, {"softcap": 3.0, "window_size": (9, 4)}), (on_sequences, {"is_causal": True})],
     ids=["documents", "softcap", "sequences"],
 )
-def test_attention(attention_route, place, packing, options):
-    route = attention_route
+def test_attention(route, place, packing, options):
     check(packing(route, **options), heads(route), place, counts=place is MIDDLE)
 
 
-def test_attention_with_a_mask(attention_route):
-    route = attention_route
+def test_attention_with_a_mask(route):
     mask = torch.rand(TOKENS, TOKENS, device=route.device) > 0.3
     check(on_documents(route, attn_mask=mask), heads(route), MIDDLE)
 
 
 @pytest.mark.parametrize("packing", [on_documents, on_sequences])
-def test_the_gradient_of_padding_does_not_reach_the_sinks(attention_route, packing):
-    route = attention_route
+def test_the_gradient_of_padding_does_not_reach_the_sinks(route, packing):
     (*tensors, grad), sinks = heads(route), route.leaf(2)
     output = packing(route, sinks=sinks)(*tensors)
     (clean,) = torch.autograd.grad(output, sinks, grad, retain_graph=True)

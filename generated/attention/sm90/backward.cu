@@ -12,6 +12,7 @@
 //   steps       The streamed tiles with their statistics, likewise. Only the consumers read them.
 //   exchanged   If FUSED: each consumer waits until both have stored their dS, which the GEMM for dQ needs whole.
 #include "attention/sm90/common.cuh"
+#include "attention/sm90/nan_flag.cuh"
 #include "attention/sm90/ordered_sum.cuh"
 
 constexpr int ROWS = 128;
@@ -204,6 +205,7 @@ struct QueryGradient {
   const int group;
   const Output<T>& output;
   const float scale;
+  int* const nan_flag;
   Contributor contributor = {shared.sum, group};
   u32 exchanges = 1;  // their parity
   Step before;
@@ -220,6 +222,7 @@ struct QueryGradient {
     contributor.hand_over(part, before.place());
     if (before.place().ends) {
       const int row = before.column + (STEP > 64 ? 64 * group : 0) + fragment_row();
+      flag_nan(nan_flag, part);
       output.store(task.batch, before.head(), row, STEP > 64 ? 0 : 64 * group, part, {scale, scale});
     }
   }
@@ -240,12 +243,12 @@ struct Statistics {
 
 DEVICE void run_consumer(Shared& shared, int group, const Problem& p, const float* all_stats, const Output<T>& grad_own,
                          const Output<T>& grad_value, const Output<T>& grad_query, float scale, float factor,
-                         float softcap) {
+                         float softcap, int* nan_flag) {
   const Turns<TURNS ? 2 : 0> turns = {group};
   Cursor<HELD_STAGES> task_at;
   Cursor<STAGES> step_at;
 #if FUSED
-  QueryGradient queries = {shared, group, grad_query, scale};
+  QueryGradient queries = {shared, group, grad_query, scale, nan_flag};
 #endif
   for (int steps; (steps = next_task(shared, task_at)) >= 0;) {
     const Task& task = shared.task[task_at.slot];
@@ -345,6 +348,8 @@ DEVICE void run_consumer(Shared& shared, int group, const Problem& p, const floa
 #endif
     const int batch = task.batch, head = task.head, first = task.first + 64 * group;
     shared.tasks.release(task_at);
+    if (OWN) flag_nan(nan_flag, own_acc);
+    if (VALUES) flag_nan(nan_flag, value_acc);
     if (OWN) grad_own.store(batch, head, first + fragment_row(), 0, own_acc, {scale, scale});
     if (VALUES) grad_value.store(batch, head, first + fragment_row(), 0, value_acc, {1.0f, 1.0f});
   }
@@ -361,7 +366,7 @@ extern "C" __global__ void __launch_bounds__(384, 1) attention_backward(
     T* query, i64 query_batch, i64 query_head, i64 query_row, int query_columns,                          //
     const int* table, int before, int after, int length, int other_length, const int* end, const int* query_end,
     int* counter, int batches, int tiles, int heads, int members, int sharing, int by_member, int section,
-    int last_section, float scale, float factor, float softcap) {
+    int last_section, float scale, float factor, float softcap, int* nan_flag) {
   Shared& shared = *reinterpret_cast<Shared*>(shared_bytes);
   if (threadIdx.x == 0) {
     shared.tasks.init(256 + FUSED * 32 * WRITERS), shared.steps.init(256);
@@ -387,7 +392,8 @@ extern "C" __global__ void __launch_bounds__(384, 1) attention_backward(
     take_registers<240>();
     run_consumer(shared, warp / 4 - 1, problem, stats, {own, own_batch, own_head, own_row, length, own_columns},
                  {value, value_batch, value_head, value_row, length, value_columns},
-                 {query, query_batch, query_head, query_row, other_length, query_columns}, scale, factor, softcap);
+                 {query, query_batch, query_head, query_row, other_length, query_columns}, scale, factor, softcap,
+                 nan_flag);
   }
 }
 static_assert(sizeof(Shared) <= 227 * 1024);

@@ -4,6 +4,7 @@ A first kernel leaves each query's lse and delta. Then one block on each SM take
 queries past, over the heads of the group, for the key and value gradients. Up to 128 channels that pass also makes the
 query gradient, to which the key tiles add their shares in a fixed order. Otherwise the same kernel runs again, with the
 sides exchanged. Packed tiles are laid so that one ends with the last sequence, since the rows after it may hold NaN.
+With packed documents Triton kernels follow, which recompute the tiles that another document's NaN has reached.
 """
 
 from typing import Any, NamedTuple
@@ -16,13 +17,14 @@ from torch import Tensor
 from generated._shared.common.arithmetic import LOG2E
 from generated._shared.heads.tiles import load_rows, matrices, padded, store_rows
 from generated._shared.heads.tma import panels, readable, writable
+from generated.attention.portable.kernel_backward import AttentionBackward, row_delta
 from generated.attention.portable.tiles import row_spans
 from generated.attention.sm90.arguments import mask_fields, panel_width, query_sections
 from justgoal_kernels.launch import CudaFile, cdiv, run_triton, scratch, target, tiles
 
 CUDA = CudaFile(__file__)
 ROWS = 128
-COUNTERS = 4  # of tasks, one for each pass; the flags of the sums follow them
+COUNTERS = 4  # of tasks, one for each of three passes, and the NaN flag; the flags of the sums follow them
 
 
 class Config(NamedTuple):
@@ -82,13 +84,17 @@ def attention_statistics(
     pitch,
     DIM: tl.constexpr,
     WIDTH: tl.constexpr,
+    PADDED: tl.constexpr,
 ):
-    """Each query's lse in base 2 and its delta, and the tile's share of the sink's gradient. Clears the counters."""
+    """Each query's lse in base 2 and its delta, and the tile's share of the sink's gradient. Clears the counters.
+
+    PADDED keeps the gradient of padding out of that share. It costs registers, and nothing else needs it.
+    """
     batch, head, column, first = _place(end, heads, length, pitch)
     rows, index = first + tl.arange(0, 64), (batch * heads + head).to(tl.int64)
     inside = (rows >= 0) & (rows < length)
-    grad = load_rows(grad_output, batch, head, first, length, 64, DIM, WIDTH).to(tl.float32)
-    delta = tl.sum(grad * load_rows(output, batch, head, first, length, 64, DIM, WIDTH).to(tl.float32), 1)
+    grad = load_rows(grad_output, batch, head, first, length, 64, DIM, WIDTH)
+    delta = row_delta(grad, load_rows(output, batch, head, first, length, 64, DIM, WIDTH), PADDED)
     if grad_lse is not None:
         delta -= tl.load(grad_lse + index * length + rows, inside, 0.0)
     row_lse = tl.load(lse + index * length + rows, inside, 0.0) * LOG2E
@@ -169,6 +175,8 @@ def launch(
     programs, where = batch * heads * pitch // 64, (query_end, heads, length, pitch)
     stats, counters = scratch(2 * batch * heads, pitch), scratch(COUNTERS + programs, dtype=torch.int32)
     flags, shares = counters[COUNTERS:], None if grad_sinks is None else scratch(heads, programs // heads)
+    packed = document_ids is not None or cu_seq_q is not None
+    nan_flag = counters[COUNTERS - 1 :] if packed else None
     run_triton(
         attention_statistics,
         programs,
@@ -184,6 +192,7 @@ def launch(
         *where,
         value_dim,
         padded(value_dim),
+        packed and shares is not None,
         num_warps=4 if value_dim <= 64 else 8,
     )
     if shares is not None:
@@ -244,6 +253,7 @@ def launch(
                 scale,
                 (softcap or scale) * LOG2E.value,
                 scale / (softcap or 1.0),
+                nan_flag,
                 threads=384,
                 shared=target().shared_memory,
                 overlap=True,
@@ -265,20 +275,25 @@ def launch(
     both = width + value_width
     passes = PASSES_128 if both == 128 else PASSES_256 if both <= 256 else PASSES_512
     passes = PASSES_320 if both == 320 and not softcap else passes
+    query_spans = row_spans(length, key_length, left, right, bottom_right, document_ids, cu_seq_q, cu_seq_k)
     if grad_query is not None and not fused:
-        spans = row_spans(length, key_length, left, right, bottom_right, document_ids, cu_seq_q, cu_seq_k)
-        run(0, passes[0], spans, grad_query, None)
-    if grad_key is None:
-        return
-    spans = row_spans(key_length, length, right, left, bottom_right, document_ids, cu_seq_k, cu_seq_q)
-    if fused and grad_query is not None:
-        config = FUSED_64 if width == 64 else FUSED_128
-        run(1, config, spans, grad_key, grad_value)
-        if len(spans) == 1 or spans[0] < 0 or key_length + spans[1] < length:  # some queries may meet no key
-            view = matrices(grad_query, 8, tma=False)
-            run_triton(attention_clear_unmet, programs, view, flags, *where, dim, padded(dim), config.step, num_warps=1)
-    elif len(passes) == 2:
-        run(1, passes[1], spans, grad_key, grad_value)
-    else:
-        run(1, passes[1], spans, grad_key, None)
-        run(2, passes[2], spans, None, grad_value)
+        run(0, passes[0], query_spans, grad_query, None)
+    key_spans = None
+    if grad_key is not None:
+        key_spans = row_spans(key_length, length, right, left, bottom_right, document_ids, cu_seq_k, cu_seq_q)
+        if fused and grad_query is not None:
+            config = FUSED_64 if width == 64 else FUSED_128
+            run(1, config, key_spans, grad_key, grad_value)
+            if packed or key_spans[0] < 0 or key_length + key_spans[1] < length:  # some queries may meet no key
+                view, sizes = matrices(grad_query, 8, tma=False), (dim, padded(dim), config.step)
+                run_triton(attention_clear_unmet, programs, view, flags, *where, *sizes, num_warps=1)
+        elif len(passes) == 2:
+            run(1, passes[1], key_spans, grad_key, grad_value)
+        else:
+            run(1, passes[1], key_spans, grad_key, None)
+            run(2, passes[2], key_spans, None, grad_value)
+    if packed:
+        call = AttentionBackward(
+            grad_output, grad_lse, query, key, value, None, cu_seq_q, output, lse, scale, softcap, nan_flag
+        )
+        call.repair(query_spans, key_spans, grad_query, grad_key, grad_value)

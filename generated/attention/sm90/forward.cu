@@ -6,6 +6,7 @@
 // Three pipelines join them: `queries`, with the task that they belong to, `keys` and `values`. In each, the producer
 // waits for a stage's `empty` barrier, and the consumers for its `full`. The turns use the named barriers from 1 on.
 #include "attention/sm90/common.cuh"
+#include "attention/sm90/nan_flag.cuh"
 
 constexpr int BLOCK_M = 64 * CONSUMERS;
 
@@ -87,6 +88,7 @@ struct Consumer {
   const Mask& mask;
   const int group;
   const float factor, softcap;
+  int* const nan_flag;
   const Turns<CONSUMERS> turns = {group};
   Cursor<QUERY_STAGES> query_at;
   Cursor<STAGES> key_at, value_at;
@@ -203,6 +205,7 @@ struct Consumer {
         lse[8 * h] = (row_max + __log2f(row_sum)) * (1 / LOG2E);
       }
     }
+    flag_nan(nan_flag, acc);
     output.store(done.batch, done.head, done.row, 0, acc, scale);
   }
 
@@ -235,7 +238,7 @@ extern "C" __global__ void __launch_bounds__(128 * (CONSUMERS + 1), 1)
                       T* output, i64 batch_stride, i64 head_stride, i64 row_stride, int columns,  //
                       const int* table, int before, int after, int length, int key_length,        //
                       int* counter, int batches, int heads, int group, int section, int last_section,
-                      float factor, float softcap) {
+                      float factor, float softcap, int* nan_flag) {
   Shared& shared = *reinterpret_cast<Shared*>(shared_bytes);
   if (threadIdx.x == 0) {
     shared.queries.init(128 * CONSUMERS), shared.keys.init(4 * CONSUMERS), shared.values.init(4 * CONSUMERS);
@@ -251,7 +254,7 @@ extern "C" __global__ void __launch_bounds__(128 * (CONSUMERS + 1), 1)
     if (warp == 0) run_producer(shared, query, key, value, mask, schedule, heads, group);
   } else {
     take_registers<CONSUMERS == 2 ? 232 : 160>();
-    Consumer consumer = {shared, mask, warp / 4 - 1, factor, softcap};
+    Consumer consumer = {shared, mask, warp / 4 - 1, factor, softcap, nan_flag};
     consumer.run({output, batch_stride, head_stride, row_stride, length, columns}, lse, sinks, heads);
   }
 }

@@ -4,7 +4,8 @@ One block stays on each SM and takes tiles of queries, longest first. One warp l
 warpgroups of 64 queries take turns on the tensor cores. Each starts a tile's scores together with the values' GEMM
 of the tile before, also across tasks, and computes its softmax during the others' turns. A row's maximum is only
 renewed when its weights grow large. Key tiles are counted from the end of the span that the queries see, so nothing
-past it is read, and only tiles on its edges are masked.
+past it is read, and only tiles on its edges are masked. With packed documents a Triton kernel follows, which recomputes
+the tiles that another document's NaN has reached.
 """
 
 from typing import Any, NamedTuple
@@ -14,6 +15,8 @@ from torch import Tensor
 
 from generated._shared.common.arithmetic import LOG2E
 from generated._shared.heads.tma import panels, readable, writable
+from generated.attention.portable.kernel_forward import AttentionForward
+from generated.attention.portable.repair import new_nan_flag
 from generated.attention.portable.tiles import row_spans
 from generated.attention.sm90.arguments import mask_fields, panel_width, query_sections
 from justgoal_kernels.launch import CudaFile, cdiv, scratch, target
@@ -67,6 +70,7 @@ def launch(
     consumers, keys, stages, query_stages = NARROW if widest == 64 and 0 <= left < 512 else TILES[widest]
     tasks, blocks = batch * heads * cdiv(length, 64 * consumers), target().sm_count
     operands = panels(readable(query), 64 * consumers), panels(readable(key), keys), panels(readable(value), keys)
+    nan_flag = new_nan_flag(document_ids, cu_seq_q)
     spans = row_spans(length, key_length, left, right, bottom_right, document_ids, cu_seq_q, cu_seq_k)
     defines: dict[str, Any] = {
         "T": query.dtype,
@@ -102,8 +106,10 @@ def launch(
             *query_sections(query, key, value),
             (softcap or scale) * LOG2E.value,
             scale / (softcap or 1.0),
+            nan_flag,
             threads=128 * (consumers + 1),
             overlap=True,
             shared=2 * (query_stages * 64 * consumers * width + stages * keys * (width + value_width)) + 1024,
             **defines,
         )
+    AttentionForward(query, key, value, None, sinks, spans, scale, softcap, output, lse, nan_flag).repair()

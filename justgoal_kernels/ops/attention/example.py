@@ -76,11 +76,13 @@ def example(
     mask_axes: str = "b1qk",
     mask_dtype: torch.dtype = torch.bool,
     lowest: bool = False,
+    spoiled_padding: bool = False,
 ) -> Forward:
     """`sequences` packs sequences of these lengths, or so many of random lengths, followed by `tail` rows of NaN.
 
     `mask` names a pattern of `_mask`. `mask_axes` ends "bhqk", with 1 for each axis that is broadcast. With `lowest`
     an additive mask hides keys by its lowest finite value, as transformers does, rather than by -inf.
+    With `spoiled_padding`, the rows whose document id is -1 hold NaN and infinity.
     """
     offsets: list[Tensor | None] = [None, None]
     longest = [0, 0]
@@ -107,7 +109,7 @@ def example(
         attn_mask = _mask(draw, mask, sizes, mask_dtype, torch.finfo(mask_dtype).min if lowest else -torch.inf)
         attn_mask = attn_mask.view(sizes[4 - len(mask_axes) :])
         attn_mask = attn_mask.mT.contiguous().mT if draw.layout == "transposed" else attn_mask
-    return Forward(
+    args = Forward(
         query=query,
         key=key,
         value=value,
@@ -126,3 +128,7 @@ def example(
         dropout_p=0.0,
         return_lse=return_lse,
     )
+    if spoiled_padding and args.document_ids is not None and draw.device != "meta":
+        for tensor, junk in ((query, torch.inf), (key, torch.nan), (value, -torch.inf)):
+            tensor.masked_fill_(args.document_ids[:, None, :, None] == -1, junk)
+    return args

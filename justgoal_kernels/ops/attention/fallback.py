@@ -16,7 +16,6 @@ from ...runtime.dispatch.routing import transforming
 from ...runtime.specs.offsets import Offsets, assert_offsets
 from ..common import compute_dtype, is_real
 from . import reference
-from .documents import Documents, finite
 from .reference import Backward, Forward, Problem
 
 MAX_MASK_ELEMENTS = 2**28
@@ -118,7 +117,8 @@ def _masked(a: Forward) -> Tensor | None:
         if mask.is_cuda:  # its keys must be adjacent, and not broadcast
             mask = mask.expand(*mask.shape[:-1], problem.keys.size)
             mask = mask if is_real(mask) and mask.stride(-1) == 1 and mask.storage_offset() % 8 == 0 else _copy(mask)
-    q, k, v = map(_aligned, problem.operands())
+    operands = problem.operands()
+    q, k, v = map(_aligned, problem.cleaned(*operands))
     if q.ndim == k.ndim == v.ndim == 4 and k.shape[1] == v.shape[1] == 1:
         k, v = (t.expand(-1, q.shape[1], -1, -1) for t in (k, v))
     # No float16 is low enough to matter.
@@ -128,7 +128,7 @@ def _masked(a: Forward) -> Tensor | None:
     # With a mask, cuDNN gives NaN for very negative scores, and no zeros for rows that see nothing.
     with sdpa_kernel(_NOT_CUDNN):
         output = F.scaled_dot_product_attention(q, k, v, mask, a.dropout_p, scale=a.scale)
-    return problem.queries.unpad(output)
+    return problem.queries.unpad(problem.tainted(output, *operands))
 
 
 def _fused(a: Forward) -> Tensor | None:
@@ -166,20 +166,6 @@ def fallback(a: Forward) -> Sequence[Tensor]:
         grouped = a.key.size(1) != a.query.size(1)
         return (F.scaled_dot_product_attention(*a[:4], a.dropout_p, a.right == 0, scale=a.scale, enable_gqa=grouped),)
     assert_offsets(a, declared_offsets(a))
-    return _attend(a) if a.document_ids is None else _attend_apart(a, Documents(a.document_ids))
-
-
-def _attend_apart(a: Forward, documents: Documents) -> Sequence[Tensor]:
-    """Keeps NaN and infinity inside their document. Sequences need none of this, since each has its own product."""
-    query, key, value = (finite(tensor).where(documents.real, 0.0) for tensor in a[:3])
-    output, *lse = _attend(a._replace(query=query, key=key, value=value))
-    q, k, v = Problem(a).operands()
-    sinks = [] if a.sinks is None else [finite(a.sinks)[:, None, None]]  # their gradient is tainted too
-    output = documents.tainted(output, documents.taint(q, k, v, *sinks))
-    return output, *(documents.tainted(each[..., None], documents.taint(q, k, *sinks))[..., 0] for each in lse)
-
-
-def _attend(a: Forward) -> Sequence[Tensor]:
     training = is_real(a.query) and not transforming() and torch.is_grad_enabled()
     if (output := _fused(a)) is not None:
         if training and output.requires_grad and not a.dropout_p and not torch.jit.is_tracing():

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ...runtime.specs.definition import Tensors
 from ..common import compute_dtype
+from .documents import Documents, finite
 
 SCORES_PER_BLOCK = 2**27
 SWAMPED = -(2.0**14)  # an lse below this is too coarse to normalise its row
@@ -21,8 +22,10 @@ class Forward(NamedTuple):
     -left <= j - (i + shift) <= right, where a limit of -1 is no limit, and shift is Sk - Sq if bottom_right, else 0.
     document_ids [B, S] also confines it to its run of equal ids, and id -1 sees nothing. With cu_seq_q and cu_seq_k
     ([N + 1] offsets, of which max_q and max_k bound the differences) B is 1, the rule holds within each sequence, and
-    rows outside every sequence see nothing. Rows past the last offset may hold NaN. softcap is 0 for none. sinks is
-    [H]. Kernels are never given dropout_p.
+    rows past the last offset see nothing. softcap is 0 for none. sinks is [H]. Kernels are never given dropout_p.
+
+    Padding, the rows past the last offset, and any document or sequence may hold NaN or infinity, also in the incoming
+    gradients. It must reach no other document, though a weight of zero times NaN is NaN. Its own gets NaN.
 
     attn_mask is [B or 1, H or 1, Sq or 1, Sk or 1] in any strides, and never comes with cu_seq_q. A boolean one also
     hides the keys where it is False. Any other, in float32 or the query's dtype, is added to the capped scores in
@@ -123,6 +126,7 @@ class Problem:
     def __init__(self, a: Forward | Backward) -> None:
         self.a, self.dtype = a, compute_dtype(a.query)
         self.queries, self.keys = Side(a.query, a.cu_seq_q, a.max_q), Side(a.key, a.cu_seq_k, a.max_k)
+        self.documents = None if a.document_ids is None else Documents(a.document_ids)
 
     def operands(self) -> tuple[Tensor, Tensor, Tensor]:
         q, k, v = self.queries.pad(self.a.query), self.keys.pad(self.a.key), self.keys.pad(self.a.value)
@@ -133,6 +137,17 @@ class Problem:
             for t in (k, v)
         )
         return q, k, v
+
+    def cleaned(self, *tensors: Tensor) -> list[Tensor]:
+        """For products that span several documents."""
+        return [finite(t).where(self.documents.real, 0.0) if self.documents else t for t in tensors]
+
+    def tainted(self, result: Tensor, *sources: Tensor) -> Tensor:
+        """A result of cleaned `sources`, with NaN in each document in which one of them was not finite."""
+        if self.documents is None:
+            return result
+        sinks = [] if self.a.sinks is None else [finite(self.a.sinks)[:, None, None]]  # their gradient is tainted too
+        return self.documents.tainted(result, self.documents.taint(*sources, *sinks))
 
     def blocks(self, q: Tensor) -> list[slice]:
         scores = q.shape[:-2].numel() * self.keys.size
@@ -153,9 +168,8 @@ class Problem:
             rules.append(j <= diagonal + a.right)
         if a.cu_seq_q is not None:
             rules.append((i < self.queries.lengths) & (j < self.keys.lengths))
-        if (ids := a.document_ids) is not None:
-            run = (ids != ids.roll(1, -1)).cumsum(-1)
-            rules.append(((run[:, rows, None] == run[:, None]) & (ids[:, rows, None] != -1))[:, None])
+        if documents := self.documents:
+            rules.append((documents.numbers[:, :, rows] == documents.numbers.mT) & documents.real[:, :, rows])
         mask = None
         for rule in rules:
             mask = rule if mask is None else mask & rule
@@ -197,11 +211,13 @@ def _attend(problem: Problem, a: Forward, rows: slice, q: Tensor, k: Tensor, v: 
 def forward(a: Forward, wrap: Callable[..., tuple[Tensor, Tensor]] | None = None) -> tuple[Tensor, Tensor]:
     """`wrap(function, *args)` runs each block, if it is given."""
     problem = Problem(a)
-    q, k, v = problem.operands()
+    operands = problem.operands()
+    q, k, v = problem.cleaned(*operands)
     k, v = k.to(problem.dtype), v.to(problem.dtype)
     blocks = [(problem, a, rows, q, k, v) for rows in problem.blocks(q)]
     outputs, lses = zip(*[wrap(_attend, *block) if wrap else _attend(*block) for block in blocks], strict=True)
-    output, lse = problem.queries.unpad(torch.cat(outputs, -2)), torch.cat(lses, -1)
+    output = problem.queries.unpad(problem.tainted(torch.cat(outputs, -2), *operands))
+    lse = problem.tainted(torch.cat(lses, -1).unsqueeze(-1), *operands[:2]).squeeze(-1)
     if a.cu_seq_q is not None:
         lse = problem.queries.unpad(lse, -torch.inf if a.sinks is None else a.sinks.to(lse.dtype)).T.contiguous()
     return output, lse
@@ -210,11 +226,14 @@ def forward(a: Forward, wrap: Callable[..., tuple[Tensor, Tensor]] | None = None
 def backward(a: Backward) -> Tensors:
     problem = Problem(a)
     queries, keys, dtype = problem.queries, problem.keys, problem.dtype
-    q, k, v = (t.to(dtype) for t in problem.operands())
+    operands = [t.to(dtype) for t in problem.operands()]
     packed = a.cu_seq_q is not None
     lse = a.lse.T if packed else a.lse
     lse = lse.masked_fill(lse == -torch.inf, 0.0)
-    delta = (a.grad_output.to(dtype) * a.output.to(dtype)).sum(-1)
+    grad = a.grad_output.to(dtype)
+    if packed or problem.documents:  # padding has zero output, and any gradient
+        grad = grad.where((a.output != 0) | grad.isfinite(), 0.0)
+    delta = (grad * a.output.to(dtype)).sum(-1)
     if a.grad_lse is not None:
         delta = delta - (a.grad_lse.T if packed else a.grad_lse)
     grad_sinks = None
@@ -223,16 +242,18 @@ def backward(a: Backward) -> Tensors:
         share = torch.exp(sink - lse)
         grad_sinks = (-share * delta).sum(0 if packed else (0, 2)).to(a.sinks.dtype)
 
-    grad, lse, delta = queries.pad(a.grad_output).to(dtype), queries.pad(lse), queries.pad(delta)
+    for_values = queries.pad(a.grad_output).to(dtype), queries.pad(lse).unsqueeze(-1)
+    sources = *operands, *for_values, queries.pad(delta).unsqueeze(-1)
+    q, k, v, grad, lse, delta = problem.cleaned(*sources)
     pieces, grad_k, grad_v = [], k.new_zeros(()), v.new_zeros(())
     for rows in problem.blocks(q):
         scores = problem.scores(_take(q, rows), k)
-        row_lse = _take(lse.unsqueeze(-1), rows)
+        row_lse = _take(lse, rows)
         weights = torch.exp(problem.masked(scores, rows) - row_lse)
         if a.attn_mask is not None and a.attn_mask.is_floating_point():
             total = weights.sum(-1, keepdim=True)
             weights = weights / torch.where((row_lse < SWAMPED) & (total > 0), total, 1.0)
-        grad_scores = weights * (_take(grad, rows) @ v.mT - _take(delta.unsqueeze(-1), rows))
+        grad_scores = weights * (_take(grad, rows) @ v.mT - _take(delta, rows))
         if a.softcap:
             grad_scores = grad_scores * (1 - (scores / a.softcap).square())
         grad_scores = problem.rounded(grad_scores)
@@ -244,5 +265,7 @@ def backward(a: Backward) -> Tensors:
         grouped = tensor.reshape(tensor.shape[0], a.key.shape[1], -1, *tensor.shape[2:]).sum(2)
         return keys.unpad(grouped.to(a.key.dtype)) if a.need_key or a.need_value else None
 
-    grad_q = queries.unpad(torch.cat(pieces, -2).to(a.query.dtype)) if a.need_query else None
-    return grad_q, for_keys(grad_k), for_keys(grad_v), grad_sinks
+    grad_q, grad_k = (problem.tainted(each, *sources) for each in (torch.cat(pieces, -2), grad_k))
+    grad_v = problem.tainted(grad_v, *for_values)
+    for_queries = queries.unpad(grad_q.to(a.query.dtype)) if a.need_query else None
+    return for_queries, for_keys(grad_k), for_keys(grad_v), grad_sinks

@@ -42,6 +42,7 @@ def _parity(dim: int, odd_dim: int) -> list[Case]:
     size = range(130, 700)
     few, many = range(3, 120), range(300, 900)
     case = _family(f"d{dim}", dim=dim)
+    padded = functools.partial(case, documents=torch.int64, batch=5, spoiled_padding=True)
     return [
         case("causal", length=range(1025, 1200)),
         case("full", "swapped", right=-1, key_length=size, scale=0.05),
@@ -64,13 +65,16 @@ def _parity(dim: int, odd_dim: int) -> list[Case]:
         case("sequences", sequences=7, tail=range(1, 200)),
         case("sequences, full", "sliced", sequences=5, right=-1),
         case("empty sequences", sequences=(0, 1, 0, 1, 200, 3, 150), key_sequences=(0, 3, 0, 5, 70, 0, 400), left=90),
+        padded("NaN in padding", "swapped", length=range(1100, 1500)),
+        padded("NaN in padding, window and sinks", left=range(100, 300), sinks=f32),
+        padded("NaN in padding, frozen keys", frozen=("key", "value"), softcap=5.0),
         case("frozen query", frozen=("query",)),
         case("frozen keys", frozen=("key", "value"), left=range(50, 300)),
     ]
 
 
 def _widest() -> list[Case]:
-    kept = ("causal", "full", "more queries", "window", "sinks and lse", "sequences", "frozen keys")
+    kept = ("causal", "full", "more queries", "window", "sinks and lse", "sequences", "NaN in padding", "frozen keys")
     case = _family("d512", dim=512)
     return [each for each in _parity(512, 512) if each.name.removeprefix("d512 ") in kept] + [
         case("narrower, float16", "ragged", dim=320, value_dim=264, dtype=torch.float16, softcap=5.0)
@@ -83,6 +87,7 @@ def _masks() -> list[Case]:
     even, odd = range(304, 900, 8), range(301, 900, 2)
     case = _family("mask", mask="blocks", right=-1, key_length=odd)
     additive = functools.partial(case, mask_dtype=bf16)
+    padded = functools.partial(additive, documents=torch.int64, key_length=None, spoiled_padding=True)
     return [
         case("blocks", "swapped"),
         case("per head, causal", mask_axes="bhqk", right=0, key_length=even),
@@ -99,6 +104,7 @@ def _masks() -> list[Case]:
         additive("float32", mask_dtype=f32, dtype=f16, dim=256, key_length=even, softcap=5.0),
         case("window, sinks and lse", left=range(50, 300), right=0, bottom_right=True, sinks=f32, return_lse=True),
         case("documents", documents=torch.int64, key_length=None, length=range(700, 1400), dim=64),
+        padded("NaN in padding", batch=5, dim=64, lowest=True, return_lse=True),
     ]
 
 
