@@ -96,8 +96,9 @@ class CudaFile:
         """Launches the kernel `name`, with `shared` bytes of dynamic shared memory.
 
         Tensors and None arrive as pointers, integers as `i64` (or `int`), floats as `float`. `defines` become macros,
-        and dtypes their types in prelude.cuh. With `overlap` the kernel may start before the previous one ends, and
-        must call `wait_for_previous_kernel()` before it touches global memory.
+        and dtypes their types in prelude.cuh. The macros reach the headers too, which use names such as `T` and `N`.
+        Clusters are declared with `__cluster_dims__`. With `overlap` the kernel may start before the previous one
+        ends, and must call `wait_for_previous_kernel()` before it touches global memory.
         """
         values = [_argument(value) for value in args]
         current().steps.append(

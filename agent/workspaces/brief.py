@@ -98,7 +98,7 @@ included; a list of such tables tries each table in turn. A file may have {most}
 ## How to check
 
 ```
-jg-agent evaluate . --compile-only   # needs no GPU; reports registers and spills
+jg-agent evaluate . --compile-only   # needs no GPU; the timed cases only; reports registers and spills
 jg-agent evaluate . --screen-only    # parity on the timed cases, and their times
 jg-agent evaluate .                  # the whole gate, for the fastest of each class
 ```

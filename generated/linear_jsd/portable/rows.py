@@ -2,8 +2,8 @@
 
 q is the student's distribution, p the teacher's, and m their mixture. A program takes one token in three passes: the
 log-sum-exps; the loss; the gradient, which overwrites the student's logits. The second runs backwards, so that it and
-the third start on what L2 still holds. Each class's term is taken relative to whichever of p and q leads, by adding more
-to m. With expm1 and log1p, nothing then overflows, and a student near its teacher keeps the digits of its loss.
+the third start on what L2 still holds. Each class's term is taken relative to whichever of p and q leads, by adding
+more to m. With expm1 and log1p, nothing then overflows, and a student near its teacher keeps the digits of its loss.
 """
 
 import math
