@@ -1,6 +1,7 @@
 """Optimizers with the arguments and the state_dict of `torch.optim`."""
 
 import functools
+import inspect
 import itertools
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
@@ -141,8 +142,6 @@ class AdamW(torch.optim.AdamW):
             self._set_default("stochastic_rounding", True)
         self._check_groups()
         self.grad_norm: Tensor | None = None
-        # GradScaler then sets `grad_scale` and `found_inf`, and does not synchronise.
-        setattr(self, SUPPORTS_AMP_SCALING, not self.defaults["differentiable"])
 
     def _set_default(self, name: str, value: Any) -> None:
         for options in (self.defaults, *self.param_groups):
@@ -158,8 +157,7 @@ class AdamW(torch.optim.AdamW):
         super().add_param_group(param_group)
 
     def __getstate__(self) -> dict[str, Any]:
-        names = ("grad_norm", SUPPORTS_AMP_SCALING)
-        return super().__getstate__() | {name: getattr(self, name) for name in names}
+        return super().__getstate__() | {"grad_norm": self.grad_norm}
 
     def __setstate__(self, saved: dict[str, Any]) -> None:
         """Also the last part of `load_state_dict`, where a group keeps the options that the saved one lacks.
@@ -265,6 +263,21 @@ class AdamW(torch.optim.AdamW):
         validate(adamw.updater.op, step)
         require_storage(itertools.repeat("max_exp_avg_sq"), lists["max_exp_avg_sq"])
         return functools.partial(adamw.step_in_torch, step, lists["max_exp_avg_sq"])
+
+
+def _takes_loss_scale(optimizer: AdamW) -> bool:
+    """True for GradScaler alone, which then hands `grad_scale` and `found_inf` to the step and does not synchronise.
+
+    Lightning reads the same attribute as "its gradients cannot be unscaled before the step", and refuses to clip them,
+    even with no scaler. Ours can be. False is right for any reader, so it is the answer to all others.
+    """
+    frame = inspect.currentframe()
+    reader = frame.f_back.f_globals.get("__name__") if frame and frame.f_back else None
+    return reader == torch.amp.GradScaler.__module__ and not optimizer.defaults["differentiable"]
+
+
+# torch's constructor assigns it for `fused=True`, which changes nothing here.
+setattr(AdamW, SUPPORTS_AMP_SCALING, property(_takes_loss_scale, lambda optimizer, value: None))
 
 
 def _muon_options(group: dict[str, Any]) -> tuple[Any, ...]:

@@ -112,6 +112,17 @@ def test_grad_scaler_skips_an_overflow(device, limit):
     assert optimizers[0].state[sets[0][0]]["step"] == 2
 
 
+@pytest.mark.parametrize("fused", [None, True])
+def test_only_the_scaler_is_told_that_the_step_unscales(fused):
+    """Lightning clips nothing for an optimizer that tells it so. A scaler that is not told synchronises."""
+    (param,) = twins("cpu", [(5,)])[0]
+    optimizer, scaler, given = jg.optim.AdamW([param], fused=fused), torch.amp.GradScaler("cpu", 8.0), []
+    optimizer.register_step_pre_hook(lambda optimizer, *_: given.append(float(optimizer.grad_scale)))
+    scaler.scale(param.sum()).backward()
+    scaler.step(optimizer)
+    assert given == [8.0] and not optimizer._step_supports_amp_scaling
+
+
 def test_half_parameters_round_once(device):
     ours = twins(device, SHAPES[1:3], HALF)[0]
     theirs = [param.detach().double().requires_grad_() for param in ours]
