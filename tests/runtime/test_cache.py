@@ -8,8 +8,14 @@ import pytest
 from support import python, write_files
 
 from justgoal_kernels.cli import main
-from justgoal_kernels.runtime.compilers import cache, cuda_backend, triton_backend
+from justgoal_kernels.gate.samples import Sample
+from justgoal_kernels.runtime.compilers import cache, cuda_backend, notice, triton_backend
 from justgoal_kernels.runtime.compilers.cache import Binary
+from justgoal_kernels.runtime.dispatch import selection
+from justgoal_kernels.runtime.plans.target import TARGETS
+from justgoal_kernels.runtime.plans.trace import Trace, meta_inputs
+from justgoal_kernels.runtime.specs.definition import OPS
+from justgoal_kernels.runtime.stored.tree import installed
 
 BINARY = Binary(b"\x7fELF\n" + bytes(range(256)), {"name": "kernel"})
 
@@ -55,6 +61,30 @@ def test_a_cache_that_cannot_be_written_warns_and_works(settings, tmp_path, monk
     monkeypatch.setattr(cache, "_unsaved", {})
     with pytest.warns(UserWarning, match="JG_CACHE_DIR"):
         assert cache.fetch("key", lambda: BINARY) == cache.fetch("key", never) == BINARY
+
+
+def test_a_call_that_compiles_says_so_once(tmp_path, monkeypatch, caplog):
+    def call(op):
+        """What dispatch does for a new signature on an H100, but for the compiler and the driver."""
+        sample = Sample(op, "forward", OPS[op].cases[0], 0)
+        kernel = next(each for each in installed(op, "portable") if each.evidence["spec"] == "forward")
+        trace = Trace(*sample.definition, meta_inputs(sample.inputs("meta")), TARGETS["sm90"])
+        selection.runner_of(trace, kernel, None)
+
+    monkeypatch.setattr(triton_backend.TritonProgram, "build", lambda program: BINARY)
+    monkeypatch.setattr(triton_backend.TritonProgram, "step", lambda program, binary: {"shared": 0})
+    monkeypatch.setattr(selection, "load_plan", lambda plan, device: None)
+    notice._announce.cache_clear()
+    cache.fetch("key", lambda: BINARY)  # as the gate and `jg precompile` do
+    assert not caplog.records
+    call("glu")
+    call("rms_norm")
+    (record,) = caplog.records
+    assert record.levelname == "WARNING" and "compiling" in record.message and str(tmp_path) in record.message
+
+    notice._announce.cache_clear()  # a later run finds them in the cache
+    call("glu")
+    assert len(caplog.records) == 1
 
 
 RANKS = """

@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 from ..errors import LockError
 from ..stored.files import PREBUILT, cache_dir, locked, read_text, write_atomically
 from ..stored.fingerprint import file_hash
+from . import notice
 
 FORMAT = 1
 
@@ -79,6 +80,7 @@ def fetch(key: str, build: Callable[[], Binary]) -> Binary:
     """The cached binary, built first if it is absent or damaged."""
     if binary := load(key):
         return binary
+    notice.report_miss()  # before the lock, since a rank that waits for another's build pauses too
     with contextlib.ExitStack() as stack:
         with contextlib.suppress(LockError):
             stack.enter_context(locked(cache_dir() / "locks" / key))

@@ -13,6 +13,7 @@ from torch import Tensor
 from typing_extensions import NotRequired, TypedDict
 
 from ..._compat import same_minor
+from ..compilers.notice import caller_waiting
 from ..errors import FallbackError, Postponed, UsageError, lacks_memory
 from ..plans.plan import Plan
 from ..plans.target import INTERPRETER, Target, is_capturing, missing_compilers, target_of, triton_version
@@ -185,7 +186,8 @@ def runner_of(trace: Trace, kernel: Kernel, device: torch.device) -> Runner:
         from ..plans.interpreter import interpret
 
         return functools.partial(interpret, trace)
-    return load_plan(trace.compile(), device)
+    with caller_waiting():
+        return load_plan(trace.compile(), device)
 
 
 def load_plan(plan: Plan, device: torch.device) -> Runner:

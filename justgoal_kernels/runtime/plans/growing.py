@@ -12,6 +12,7 @@ from typing import Any, Literal
 import torch
 
 from ..._compat import is_zero_tensor, without_modes
+from ..compilers.notice import caller_waiting
 from ..dispatch import memo, routing, selection
 from ..dispatch.selection import Runner
 from ..errors import KernelError, Postponed, lacks_memory
@@ -160,7 +161,8 @@ class GrowingPlans:
                 return lambda length: False
             if not selection.is_usable(op, kernel, op.classify(ends[0]), device, target, strict):
                 return None
-            plan = family.shared_plan(kernel.module, target, lengths)
+            with caller_waiting():
+                plan = family.shared_plan(kernel.module, target, lengths)
             return runners_of(plan, device) if plan else None
         except Exception as error:  # the ordinary route reports it
             if isinstance(error, Postponed) or lacks_memory(error):
