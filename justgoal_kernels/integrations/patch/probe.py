@@ -69,8 +69,13 @@ def remembered(key: Hashable, probe: Callable[[], _Result]) -> _Result:
     return verdict
 
 
+def whole_shape(parameter: Tensor) -> torch.Size:
+    """DeepSpeed's ZeRO-3 leaves a parameter empty except while its module runs."""
+    return torch.Size(getattr(parameter, "ds_shape", parameter.shape))
+
+
 def parameter_shapes(module: nn.Module) -> Hashable:
-    return tuple((name, tuple(tensor.shape)) for name, tensor in module.named_parameters())
+    return tuple((name, whole_shape(tensor)) for name, tensor in module.named_parameters())
 
 
 def noise(*shape: int) -> Tensor:
@@ -142,6 +147,6 @@ def twin(module: nn.Module, training: bool = False) -> Any:
     """A copy on the CPU with the module's settings and no children. Its small parameters are random, in float64."""
     copy = bare_twin(module, training)
     for name, tensor in module._parameters.items():
-        if tensor is None or tensor.numel() <= MAX_ELEMENTS:
-            copy._parameters[name] = None if tensor is None else noise(*tensor.shape).requires_grad_()
+        if tensor is None or whole_shape(tensor).numel() <= MAX_ELEMENTS:
+            copy._parameters[name] = None if tensor is None else noise(*whole_shape(tensor)).requires_grad_()
     return copy

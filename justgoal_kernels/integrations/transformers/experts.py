@@ -52,7 +52,7 @@ class Gate(NamedTuple):
 
 def _small_twin(module: Any) -> Any:
     """With few experts and narrow tokens. The gate keeps its width, which its code may know."""
-    copy, inner = twin(module), module.down_proj.shape[1 if module.is_transposed else 2]
+    copy, inner = twin(module), probe.whole_shape(module.down_proj)[1 if module.is_transposed else 2]
     vars(copy).update(versions.EXPERTS_SIZES)
     copy._modules.update({name: twin(child) for name, child in module.named_children()})
     experts, width = copy.num_experts, copy.hidden_size

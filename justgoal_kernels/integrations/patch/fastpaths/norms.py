@@ -72,7 +72,7 @@ def eps_names(module: nn.Module) -> list[str]:
 
 
 def probe_width(module: nn.Module) -> int:
-    shapes = {tuple(tensor.shape) for tensor in module.parameters()} or {(24,)}
+    shapes = {tuple(probe.whole_shape(tensor)) for tensor in module.parameters()} or {(24,)}
     if len(shapes) != 1 or len(shape := shapes.pop()) != 1 or shape[0] < 2:
         raise Refused("its parameters are not vectors of one length")
     return shape[0]
