@@ -187,6 +187,18 @@ def async_collective_tensor() -> Any:
     return _find("torch.distributed._functional_collectives:AsyncCollectiveTensor", _Absent)
 
 
+def _blocking_all_to_all(flat: Tensor, expected: list[int], sent: list[int], group: Any) -> Tensor:
+    received = flat.new_empty(sum(expected))
+    torch.distributed.all_to_all_single(received, flat, expected, sent, group)
+    return received
+
+
+def all_to_all(flat: Tensor, expected: list[int], sent: list[int], group: Any) -> Tensor:
+    """The functional form, which compilers can trace. Its result may still be under way."""
+    collective = _find("torch.distributed._functional_collectives:all_to_all_single", _blocking_all_to_all)
+    return collective(flat, expected, sent, group)
+
+
 # For overrides of torch's ops, which are left out unless compilers can be told of them.
 
 _frames = [

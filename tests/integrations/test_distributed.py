@@ -1,5 +1,7 @@
 """Real ranks, in processes of their own. The checks are in tests/ranks/, and share one start of the ranks."""
 
+import importlib.util
+
 import pytest
 import torch
 from support import ROOT, python
@@ -11,6 +13,7 @@ FOR_OLDER_TORCH = [
     "check_inference",
     "check_a_loss_on_two_mesh_dimensions",
     "check_plain_hidden_states_beside_a_sharded_head",
+    "check_every_way_to_deal_heads",
     "check_fsdp2",
     "check_adamw_on_every_placement",
 ]
@@ -28,8 +31,22 @@ def test_two_gloo_ranks():
     assert output.count("check_fsdp2 passed") == 2
 
 
+@pytest.mark.slow
+@pytest.mark.skipif(not importlib.util.find_spec("deepspeed"), reason="needs DeepSpeed")
+def test_deepspeed_zero_on_two_gloo_ranks():
+    output = run_ranks(2, "zero", TRITON_INTERPRET=1, CUDA_VISIBLE_DEVICES="", DS_ACCELERATOR="cpu")
+    assert output.count("check_zero_3_with_checkpointing passed") == 2
+
+
 @pytest.mark.gpu
-@pytest.mark.parametrize("module", ["layers", "losses", "matrices", "training", "patched"])
+def test_two_gloo_ranks_on_one_gpu():
+    """Real kernels meet real collectives. The same command runs on the CPU with TRITON_INTERPRET=1."""
+    checks = ["check_a_sharded_sequence_on_the_kernels", "check_ddp", "check_fsdp2"]
+    assert run_ranks(2, *checks, "--one-device").count(" passed in ") == 2 * len(checks)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("module", ["layers", "losses", "matrices", "sequences", "training", "patched"])
 def test_one_nccl_rank(module):
     if module == "patched":
         pytest.importorskip("transformers")

@@ -1,21 +1,23 @@
-"""`python -m ranks COUNT [MODULE or CHECK...]` runs checks on that many ranks: gloo on the CPU, or one NCCL rank."""
+"""`python -m ranks COUNT [MODULE or CHECK...]` runs checks on that many ranks: gloo on the CPU, or one NCCL rank.
 
-import datetime
+With `--one-device`, gloo ranks share one GPU. They are spawned, as CUDA needs, and so they are on the CPU.
+"""
+
+import argparse
 import importlib.util
 import os
 import sys
 import tempfile
-import time
-import traceback
 
 import torch
-import torch.distributed as dist
-from support import DEVICE
-from torch.distributed.device_mesh import init_device_mesh
+
+from .launch import run
 
 
 def find(chosen):
-    names = ["layers", "losses", "matrices", "training", *["patched"] * bool(importlib.util.find_spec("transformers"))]
+    names = ["layers", "losses", "matrices", "sequences", "training"]
+    names += ["patched"] * bool(importlib.util.find_spec("transformers"))
+    names += ["zero"] * ("zero" in chosen)  # DeepSpeed changes torch's functions, so it runs only when it is named
     modules = {name: importlib.import_module(f"ranks.{name}") for name in names}
     found = [(title, name, check) for title, module in modules.items() for name, check in vars(module).items()]
     assert set(chosen) <= {word for title, name, _ in found for word in (title, name)}
@@ -23,33 +25,20 @@ def find(chosen):
     return [check for title, name, check in found if not chosen or title in chosen or name in chosen]
 
 
-def run(rank, count, store, checks):
-    if DEVICE == "cuda":
-        torch.cuda.set_device(rank)
-    backend, timeout = "nccl" if DEVICE == "cuda" else "gloo", datetime.timedelta(seconds=120)
-    dist.init_process_group(backend, f"file://{store}", timeout, count, rank)
-    mesh, failed = init_device_mesh(DEVICE, (count,)), []
-    for check in checks:
-        torch.manual_seed(0)
-        start = time.process_time()
-        try:
-            check(mesh)
-            os.write(1, f"rank {rank}: {check.__name__} passed in {time.process_time() - start:.1f} s\n".encode())
-        except Exception:
-            if count > 1:  # the others would wait for this rank in a collective
-                raise
-            failed.append(check.__name__)
-            traceback.print_exc()
-    dist.destroy_process_group()
-    assert not failed
-
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("count", type=int)
+parser.add_argument("chosen", nargs="*")
+parser.add_argument("--one-device", action="store_true")
+options = parser.parse_args()
 
 assert "justgoal_kernels" in sys.modules and "torch.distributed.tensor" not in sys.modules, "it is slow to import"
 os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
 with tempfile.TemporaryDirectory() as folder:
-    count, checks = int(sys.argv[1]), find(sys.argv[2:])
-    if count == 1:
-        run(0, 1, f"{folder}/store", checks)
+    args = options.count, f"{folder}/store", find(options.chosen), options.one_device
+    if options.count == 1:
+        run(0, *args)
+    elif options.one_device:
+        torch.multiprocessing.start_processes(run, args, options.count, start_method="spawn")
     else:  # forked, so that the ranks share the imports
-        importlib.import_module("torch._inductor.compile_fx" if not sys.argv[2:] else "torch._dynamo")
-        torch.multiprocessing.start_processes(run, (count, f"{folder}/store", checks), count, start_method="fork")
+        importlib.import_module("torch._dynamo" if options.chosen else "torch._inductor.compile_fx")
+        torch.multiprocessing.start_processes(run, args, options.count, start_method="fork")

@@ -94,7 +94,6 @@ def check_head_parallel_attention(mesh):
     same(*operands(3, 3, torch.float64, Shard(1)), strict=False)
     same(*operands(4, 1, torch.float64, Shard(1)), strict=False, result=Shard(1))
     same(*operands(6, 3, torch.float64, Shard(1)), strict=False)  # two ranks would cut a group in half
-    same(*operands(4, 2, torch.float64, Shard(2)), strict=False)
 
     offsets = torch.tensor([0, 2, 5], device=DEVICE)
     assert_sharded(

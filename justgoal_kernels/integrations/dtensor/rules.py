@@ -9,7 +9,7 @@ from torch.distributed.tensor import DTensor, Partial, Replicate
 from ..._compat import async_collective_tensor
 from ...runtime.dispatch.dispatcher import Dispatcher
 from ...runtime.specs.definition import map_tensors
-from . import losses
+from . import attention, losses
 from .split import Axes, Split, arrived, to_local
 
 Rule = tuple[Mapping[str, Axes], Sequence[Axes]]  # the axes of the inputs by name, and of the results
@@ -27,14 +27,6 @@ def _rotary(a: Any) -> Rule:
     axes: Axes = {axis: dim for axis, dim in places.items() if a.q.size(dim) != 1 and a.k.size(dim) != 1}
     table: Axes = {axis: dim for axis, dim in (("batch", -3), ("sequence", -2)) if axis in axes}
     return {"q": axes, "k": axes, "cos": table, "sin": table}, [axes, axes]
-
-
-def _attention(a: Any) -> Rule:
-    dense = a.cu_seq_q is None
-    axes: Axes = {"batch": -4, "heads": -3} if dense else {"heads": 1}
-    lse: Axes = {"batch": -3, "heads": -2} if dense else {"heads": 0}
-    others: dict[str, Axes] = {"sinks": {"heads": 0}, "document_ids": {"batch": 0}}
-    return dict.fromkeys(("query", "key", "value", "attn_mask"), axes) | others, [axes, lse][: 1 + a.return_lse]
 
 
 def _recurrent_axes(a: Any, inner: str) -> tuple[Axes, Axes, Axes]:
@@ -76,7 +68,6 @@ _RULES: dict[str, Callable[[Any], Rule]] = {
     "glu": lambda a: _pointwise(a, ["gate", "up"], 0, 1),
     "rope": _rotary,
     "qk_norm_rope": _rotary,
-    "attention": _attention,
     "token_logprobs": _token_logprobs,
     "moe": _moe,
     "grouped_mm": lambda a: ({}, [{}]),
@@ -104,11 +95,11 @@ def run(dispatcher: Dispatcher, args: Any) -> Sequence[Tensor] | None:
         return dispatcher(*op.forward.split(map_tensors(_whole, args)))
     if op.name in ("cross_entropy", "linear_cross_entropy"):
         return (losses.loss(dispatcher, args),)
+    if op.name == "attention":
+        return attention.attend(dispatcher, args)
     if op.name not in _RULES:
         return None
     inputs, outputs = _RULES[op.name](args)
     split = Split(args, inputs)
-    if getattr(args, "dropout_p", 0) and split.dims(None):  # only DTensor's own random state gives replicas one mask
-        return None
     results = dispatcher(*op.forward.split(split.local_inputs()))
     return [split.result(result, axes) for result, axes in zip(results, outputs, strict=False)]

@@ -43,7 +43,7 @@ def to_local(tensor: DTensor, placements: Sequence[Placement], gradient: Sequenc
     return arrived(tensor.redistribute(placements=placements).to_local(grad_placements=gradient))
 
 
-def _pieces(size: int, ranks: int) -> list[int]:
+def shard_sizes(size: int, ranks: int) -> list[int]:
     """The sizes of the shards, as `torch.chunk` makes them."""
     step = -(-size // ranks)
     return [max(min(step, size - rank * step), 0) for rank in range(ranks)]
@@ -83,20 +83,25 @@ class Split:
         if any(size != sizes[0] for size in sizes):
             return all(size % math.prod(ranks) == 0 for size in sizes)
         for count in ranks:
-            sizes = [piece for size in sizes for piece in _pieces(size, count)]
+            sizes = [piece for size in sizes for piece in shard_sizes(size, count)]
         return all(size > 0 for size in sizes)
 
     def dims(self, *axes: Hashable) -> list[int]:
         """The dimensions of the mesh that divide these axes."""
         return [index for index, axis in enumerate(self.axes) if axis in axes]
 
+    def nested_sizes(self, axis: Hashable, size: int) -> list[list[int]]:
+        """For each of `dims(axis)`, the sizes that this rank and its peers cut from their shard of the one before."""
+        levels = []
+        for index in self.dims(axis):
+            levels.append(shard_sizes(size, self.mesh.size(index)))
+            size = levels[-1][self.mesh.get_local_rank(index)]
+        return levels
+
     def offset(self, axis: Hashable) -> int:
         """Where this rank's part of the axis starts."""
-        start, size = 0, self._sizes(axis)[0]
-        for index in self.dims(axis):
-            pieces, rank = _pieces(size, self.mesh.size(index)), self.mesh.get_local_rank(index)
-            start, size = start + sum(pieces[:rank]), pieces[rank]
-        return start
+        levels = zip(self.dims(axis), self.nested_sizes(axis, self._sizes(axis)[0]), strict=True)
+        return sum(sum(sizes[: self.mesh.get_local_rank(index)]) for index, sizes in levels)
 
     def local_inputs(self) -> Any:
         return self._args._make(map(self._local, self._args._fields, self._args))
