@@ -11,7 +11,9 @@ from ..._compat import has_storage
 from ..plans.plan import picker, span
 from .memo import PLAIN
 
-MAX_ADDRESSES = 512  # of one input of one plan. A model's layers come back to the same ones in every step.
+MAX_ADDRESSES = 512  # sets of them, for one plan. A model's layers come back to the same ones in every step.
+
+_data_ptr = Tensor.data_ptr
 
 
 def _has_memory(tensor: Any) -> bool:
@@ -43,24 +45,23 @@ def with_storage_check(run: Callable[..., Any], names: Sequence[str], like: Sequ
     """`run`, after `require_storage`, for tensors of the same signature as `like`.
 
     A parameter's storage is looked at in every call. Making the Python object of an activation's costs about a
-    microsecond, so there an address that has passed is trusted. Freed storage has no address, so it never passes.
+    microsecond, so there addresses that have passed are trusted. Freed storage has no address, so it never passes.
     """
     present = [(index, t) for index, t in enumerate(like) if _has_memory(t) and t.numel()]
-    parameters = [(index, t.itemsize, _extent(t)) for index, t in present if _is_parameter(t)]
-    others: list[tuple[int, set[int]]] = [(index, set()) for index, t in present if not _is_parameter(t)]
+    every = [(index, t.itemsize, _extent(t)) for index, t in present]
+    parameters = [each for each in every if _is_parameter(like[each[0]])]
+    activations, passed = picker([index for index, t in present if not _is_parameter(t)]), set[tuple[int, ...]]()
 
     def checked(tensors: Sequence[Any], numbers: Sequence[float] = ()) -> Any:
-        for index, itemsize, extent in parameters:
+        known = (addresses := tuple(map(_data_ptr, activations(tensors)))) in passed
+        for index, itemsize, extent in parameters if known else every:
             tensor = tensors[index]
             if tensor.untyped_storage().nbytes() < tensor.storage_offset() * itemsize + extent:
                 require_storage(names, tensors)
-        for index, passed in others:
-            if (address := tensors[index].data_ptr()) not in passed:
-                require_storage([names[index]], [tensors[index]])
-                if len(passed) == MAX_ADDRESSES:
-                    passed.clear()
-                if address:
-                    passed.add(address)
+        if not known:
+            if len(passed) == MAX_ADDRESSES:
+                passed.clear()
+            passed.add(addresses)
         return run(tensors, numbers)
 
     return checked
@@ -72,14 +73,18 @@ class ListCheck:
     def __init__(self, names: Sequence[str], like: Sequence[Any]) -> None:
         self._names, self._present = names, picker([index for index, t in enumerate(like) if t is not None])
         self._passed: object = None
+        self._passed_addresses: list[int] = []
         self._addresses: list[int] = []
 
     def require_storage(self, tensors: Sequence[Any]) -> None:
         present = self._present(tensors)
+        if (addresses := list(map(_data_ptr, present))) == self._passed_addresses:
+            return  # resizing a storage moves it
         sizes = list(map(torch.UntypedStorage.nbytes, map(Tensor.untyped_storage, present)))
         if (found := (sizes, list(map(Tensor.storage_offset, present)))) != self._passed:
             require_storage(self._names, tensors)
             self._passed = found
+        self._passed_addresses = addresses
 
     def overlap(self, tensors: Sequence[Tensor]) -> bool:
         if (addresses := list(map(Tensor.data_ptr, tensors))) != self._addresses:

@@ -18,7 +18,7 @@ from torch import Tensor
 from ... import _compat
 from ..compilers import cache
 from ..errors import KernelError
-from .plan import Param, Plan, Product, Step, View, aligned, launches, span, window
+from .plan import Param, Plan, Product, Step, View, aligned, launches, span
 
 _launch = cu.cuLaunchKernelEx
 
@@ -123,13 +123,22 @@ def _code(source: str) -> CodeType:
     return compile(source, "<plan>", "exec")
 
 
-def _multiply(product: Product, a: Tensor, b: Tensor, out: Tensor) -> None:
-    a, b, out = window(a.detach(), product.a), window(b.detach(), product.b), window(out, product.out)
-    options: dict[str, Any] = {"out": out} if out.dtype == a.dtype else {"out": out, "out_dtype": out.dtype}
-    if product.accumulate:
-        torch.addmm(out, a, b, **options)
-    else:
-        torch.mm(a, b, **options)
+def _window_source(view: View, plan: Plan) -> str:
+    """As `plan.window`, in the fewest calls."""
+    name, made = f"b{int(view.buffer)}", view.buffer - plan["inputs"]
+    layout = [tuple(map(int, each)) for each in (view.shape, view.stride)]
+    if made >= 0 and (whole := plan["buffers"][made]) and not view.offset:
+        if layout == [tuple(each) for each in whole[2:4]]:
+            return name
+    offset = f", {name}.storage_offset() + {int(view.offset)}" if view.offset else ""
+    return f"{name}.as_strided({layout[0]}, {layout[1]}{offset})"
+
+
+def _product_source(product: Product, plan: Plan) -> str:
+    a, b, out = (_window_source(view, plan) for view in product[:3])
+    wider = "" if product.out.dtype == product.a.dtype else ", out_dtype=out.dtype"
+    call = f"addmm(out, {a}, {b}" if product.accumulate else f"mm({a}, {b}"
+    return f"out = {out}; torch.{call}, out=out{wider})"
 
 
 class Executable:
@@ -180,7 +189,11 @@ class Executable:
         addresses = " | ".join(f"({' | '.join(read[start : start + 64])})" for start in range(0, len(read), 64))
         outputs = [f"b{index}" if index in made else "None" for index in range(first, first + plan["outputs"])]
         values = [f"p{index} + {offset}" if offset else f"p{index}" for index, offset in self._pointers]
+        products = [step for step in loaded if isinstance(step, Product)]
+        operands = sorted({int(view.buffer) for step in products for view in step[:2] if view.buffer < first})
+        detach = "; ".join(f"b{index} = b{index}.detach()" for index in operands)
         steps = [
+            *([f"if torch.is_grad_enabled(): {detach}"] if operands else []),
             "if not _thread.has_context: _ensure_context(device)",
             "stream = current_raw_stream(device)",
             "with lock:",
@@ -188,7 +201,7 @@ class Executable:
             *(f"    point{index}(p{int(each.buffer)})" for index, each in enumerate(self._maps)),
             "    if stream != self._stream: self._use_stream(stream)",
             *(
-                f"    _multiply(step{index}, {', '.join(f'b{int(view.buffer)}' for view in step[:3])})"
+                f"    {_product_source(step, plan)}"
                 if isinstance(step, Product)
                 else f"    if (status := _launch(*step{index}))[0]: checked(status)"
                 for index, step in enumerate(loaded)
