@@ -42,7 +42,7 @@ class Assumptions(NamedTuple):
             if getattr(owner, name, None) is not value:
                 return f"another library has replaced {'its code' if name == '__code__' else name}"
         for name, value in self.settings:
-            if _comparable(module.__dict__.get(name)) != value:
+            if (setting := module.__dict__.get(name)) is not value and _comparable(setting) != value:
                 return f"its {name} has changed"
         return None
 

@@ -42,6 +42,7 @@ class Callee(NamedTuple):
     kind: str
     detail: Hashable = None
     pure: bool = True  # it only computes a result, so its calls may move
+    child: bool = False  # its guard shows that it is `self._modules[name]`
 
 
 class Known(NamedTuple):
@@ -89,8 +90,8 @@ class SitePath(NamedTuple):
 
 
 def children(module: nn.Module, forward: FunctionType) -> dict[str, nn.Module]:
-    """Those that the forward names."""
-    named = forward.__code__.co_names
+    """Those that the forward names, unless an attribute of the class hides them."""
+    named = [name for name in forward.__code__.co_names if name in module._modules and not hasattr(type(module), name)]
     return {name: child for name, child in module._modules.items() if child is not None and name in named}
 
 

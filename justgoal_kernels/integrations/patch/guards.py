@@ -52,7 +52,7 @@ def intercepted() -> bool:
         if not torch.compiler.is_compiling():
             _latest_forward.intercepted = True
         return True
-    if torch.compiler.is_compiling() or not _latest_forward.intercepted:
+    if torch.compiler.is_dynamo_compiling() or not _latest_forward.intercepted or torch.compiler.is_compiling():
         return False
     _latest_forward.intercepted = _compat.graph_task_id() >= 0
     return _latest_forward.intercepted

@@ -3,6 +3,8 @@
 import inspect
 from typing import Any, NamedTuple
 
+import torch
+
 from .fastpath import Replacement, SitePath, note
 from .guards import Guard, all_of
 from .rewrite import Rewriter
@@ -76,7 +78,10 @@ class SitePlan(Plan):
         self.finish = next((path.finish for path in self.paths if path.finish), None)
 
     def choose(self, module: Any) -> Any:
-        return self._rewriter.forward(tuple([guard(module) is None for guard in self._guards]))
+        reasons = [guard(module) for guard in self._guards]
+        if any(reasons) or torch.compiler.is_dynamo_compiling():
+            return self._rewriter.forward(tuple([reason is None for reason in reasons]))
+        return self._rewriter.best.forward
 
     def status(self, module: Any) -> list[Status]:
         variant = self._rewriter.variant(tuple(guard(module) is None for guard in self._guards))

@@ -70,12 +70,28 @@ class Rewriter:
                 fused.append(path)
             elif reasons:
                 rejected.append((path, reasons[0]))
-        forward = source.rebuild(self.original, tree, syntax.bound_names(tree)) if fused else self.original
+        forward = self.original
+        if fused:
+            tree = _edited(tree, _direct_children(tree, known))
+            forward = source.rebuild(self.original, tree, syntax.bound_names(tree))
         for path in self.paths:
             if path.around and (outer := path.around(forward, known)):
                 forward = outer
                 fused.append(path)
         return Variant(forward, tuple(fused), tuple(rejected))
+
+
+def _direct_children(tree: ast.FunctionDef, known: Known) -> syntax.Edit:
+    """Spares each known child the failed lookup that leads to `nn.Module.__getattr__`, which costs a microsecond."""
+    spellings = {callee.spelling for callee in known.callees if callee.child}
+    reads = (node for node in syntax.nodes(tree) if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Load))
+    return {
+        node: ast.Subscript(
+            ast.Attribute(syntax.name("self"), "_modules", ast.Load()), ast.Constant(node.attr), ast.Load()
+        )
+        for node in reads
+        if ast.unparse(node) in spellings
+    }
 
 
 def _edited(tree: ast.FunctionDef, edit: syntax.Edit) -> ast.FunctionDef:

@@ -23,6 +23,8 @@ from .plan import Param, Plan, Product, Step, View, aligned, launches, span
 _launch = cu.cuLaunchKernelEx
 
 _MAP_TYPES = {1: "UINT8", 2: "UINT16", 4: "UINT32", 8: "UINT64"}
+_MAP_BYTES = 128
+_MAX_MAPS = 256  # that one descriptor remembers. A model's layers come back to the same addresses in every step.
 
 
 class _Thread(threading.local):
@@ -74,15 +76,16 @@ def _function(key: str, name: str, device: int) -> Any:
 
 
 class _TensorMap:
-    """A TMA descriptor, encoded once and pointed at each call's buffer."""
+    """A TMA descriptor, encoded once and pointed at each call's buffer. `known` has its bytes for earlier ones."""
 
     def __init__(self, view: View, box: Sequence[int], swizzle: int) -> None:
         self.buffer, self._offset = view.buffer, view.offset * view.itemsize
         self._memory = ctypes.create_string_buffer(256)
         self.address = (ctypes.addressof(self._memory) + 127) & ~127
+        self.descriptor = (ctypes.c_char * _MAP_BYTES).from_address(self.address)
+        self.known: dict[int, bytes] = {}
         self._view, self._box, self._swizzle = view, box, swizzle
         self._map: Any = None
-        self._base = 0
         # Drivers up to 13.1 set a bit that lets the hardware read past the end of a tensor under 128 KiB.
         self._clear_bit = span(view.shape, view.stride) * view.itemsize <= 2**17 and driver_version() <= 13010
         self._flags = ctypes.c_uint64.from_address(self.address + 8)
@@ -104,18 +107,19 @@ class _TensorMap:
                 cu.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
             )
         )
-        ctypes.memmove(self.address, encoded.getPtr(), 128)
+        ctypes.memmove(self.address, encoded.getPtr(), _MAP_BYTES)
         self._map = cu.CUtensorMap(_ptr=self.address)
 
-    def point_at(self, base: int) -> None:
-        if base != self._base:
-            if self._map is None:
-                self._encode(base + self._offset)
-            else:
-                checked(cu.cuTensorMapReplaceAddress(self._map, base + self._offset))
-            if self._clear_bit:
-                self._flags.value &= ~(1 << 21)
-            self._base = base
+    def point_at(self, base: int) -> bytes:
+        if self._map is None:
+            self._encode(base + self._offset)
+        else:
+            checked(cu.cuTensorMapReplaceAddress(self._map, base + self._offset))
+        if self._clear_bit:
+            self._flags.value &= ~(1 << 21)
+        if len(self.known) == _MAX_MAPS:
+            self.known.clear()
+        return self.known.setdefault(base, self.descriptor.raw)
 
 
 @functools.lru_cache(maxsize=256)
@@ -175,7 +179,7 @@ class Executable:
             _ensure_context(device)
             steps = [self._load(step) for step in plan["steps"]]
         names |= {f"step{index}": step for index, step in enumerate(steps)}
-        names |= {f"point{index}": tensor_map.point_at for index, tensor_map in enumerate(self._maps)}
+        names |= {f"map{index}": tensor_map for index, tensor_map in enumerate(self._maps)}
         exec(_code(self._source(plan, steps)), names)
         self.run, self.launch = names["run"], names["launch"]
 
@@ -198,7 +202,10 @@ class Executable:
             "stream = current_raw_stream(device)",
             "with lock:",
             f"    pack(table, 0, {', '.join(values + ['*numbers'] * bool(plan['numbers']))})",
-            *(f"    point{index}(p{int(each.buffer)})" for index, each in enumerate(self._maps)),
+            *(
+                f"    map{index}.descriptor.raw = map{index}.known.get({base}) or map{index}.point_at({base})"
+                for index, base in enumerate(f"p{int(each.buffer)}" for each in self._maps)
+            ),
             "    if stream != self._stream: self._use_stream(stream)",
             *(
                 f"    {_product_source(step, plan)}"

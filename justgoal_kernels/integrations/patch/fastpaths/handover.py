@@ -11,11 +11,12 @@ from collections.abc import Iterator
 from types import FunctionType
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from .. import assumptions, source, syntax
 from ..fastpath import Callee, Guarded, Known, SitePath, children, global_functions
-from ..guards import PLAN, call_obstacle, is_plain_training
+from ..guards import PLAN, call_obstacle
 from ..probe import Refused
 from .activations import gated
 from .linears import linears
@@ -34,14 +35,19 @@ class _Offer(threading.local):
 _offer = _Offer()
 
 
+def _is_eager_tensor(x: Any) -> bool:
+    """The helper that is told of an untouched input checks the rest."""
+    return not torch.compiler.is_dynamo_compiling() and type(x) is Tensor
+
+
 def offer(x: Any, child: Any) -> Any:
-    if is_plain_training(x) and isinstance(child, nn.Module) and call_obstacle(child) is None:
+    if _is_eager_tensor(x) and isinstance(child, nn.Module) and call_obstacle(child) is None:
         _offer.tensor, _offer.to = weakref.ref(x), id(child)
     return x
 
 
 def accept(x: Any, module: Any) -> bool:
-    if not is_plain_training(x):
+    if not _is_eager_tensor(x):
         return False
     offered, _offer.to = _offer.to == id(module) and _offer.tensor() is x, None
     return offered

@@ -41,7 +41,8 @@ class _Linears(torch.autograd.Function):
         # Autograd would forbid the model to change a view in place, and with a bias even the product is one.
         pairs = zip(weights, biases, strict=True)
         if heads is not None:
-            return tuple([F.linear(x, w, b).view(heads).transpose(1, 2).detach() for w, b in pairs])
+            rows = x.flatten(0, -2) if x.ndim > 2 else x
+            return tuple([F.linear(rows, w, b).view(heads).transpose(1, 2).detach() for w, b in pairs])
         return tuple([F.linear(x, w) if b is None else F.linear(x, w, b).detach() for w, b in pairs])
 
     @staticmethod
@@ -69,7 +70,7 @@ def linear_layers(module: nn.Module, forward: FunctionType) -> Guarded:
     """Of any class, since a layer may be adapted or merged later. The guards pass those that `linears` takes."""
     for name, child in children(module, forward).items():
         if hasattr(child, "in_features") and hasattr(child, "out_features"):
-            yield Callee(f"self.{name}", "linear"), child_guard(name, adapted.obstacle)
+            yield Callee(f"self.{name}", "linear", child=True), child_guard(name, adapted.obstacle)
 
 
 def plain_parameters(owner: Any, x: Tensor, layers: Sequence[Any]) -> list[Any] | None:
@@ -118,7 +119,9 @@ def linears(owner: Any, x: Any, *layers: Any, heads: Any = None, untouched: Any 
 def lone(owner: Any, x: Any, layer: Any) -> Any:
     """`layer(x)`."""
     if type(layer) is nn.Linear and not _may_be_cast(layer):
-        return layer(x)
+        if "forward" in layer.__dict__:
+            return layer(x)
+        return F.linear(x, parameter(layer, "weight"), parameter(layer, "bias"))  # its guard has passed
     return linears(owner, x, layer)[0]
 
 

@@ -102,13 +102,13 @@ def _as_one_node(operands: Sequence[Tensor], kind: int, untouched: Any) -> Tenso
     x, gate, up, down = operands
     hooked = saved_tensors_hooks(True)
     # Other hooks may stop a recomputation too, and only separate nodes save all they need ahead of the last GEMM.
-    if (hooked and current_checkpoint() is None) or not _GLU.has_kernel((x, x), (kind,), state.strict):
+    if hooked and current_checkpoint() is None:
         return None
     alike = x.dtype == gate.dtype == up.dtype == down.dtype  # or else torch has an error to raise
     whole = alike and _WHOLE.has_kernel((x, gate, up, down), (kind,), False)
+    if not whole and (not _GLU.has_kernel((x, x), (kind,), state.strict) or hooked):
+        return None
     if hooked:
-        if not whole:
-            return None
         _finish_recomputation(*operands)
     source = recompute.source(x) if untouched else None
     return _apply(_Settings((kind,), untouched is not None, whole), source, *operands)

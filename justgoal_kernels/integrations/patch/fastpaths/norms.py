@@ -139,7 +139,8 @@ def rms_norms(module: nn.Module, forward: FunctionType) -> Guarded:
     for name, child in children(module, forward).items():
         norm = getattr(child.__dict__.get(PLAN), "detail", None)
         if isinstance(norm, Norm) and norm.op == "rms_norm" and not (norm.native and _has_several_axes(child)):
-            yield Callee(f"self.{name}", "rms_norm", norm), child_guard(name, functools.partial(_other_than, norm))
+            callee = Callee(f"self.{name}", "rms_norm", norm, child=True)
+            yield callee, child_guard(name, functools.partial(_other_than, norm))
 
 
 def _other_than(norm: Norm, child: Any) -> str | None:

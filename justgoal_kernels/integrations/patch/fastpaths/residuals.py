@@ -60,8 +60,13 @@ def _route(x: Tensor, weight: Tensor | None, scalars: tuple[float, float], stric
     if not (_NORM.has_kernel((x, weight), scalars, strict) and _SUM.has_kernel((x, x, weight), scalars, strict)):
         return False
 
+    runner = None
+
     def forward(tensors: tuple[Any, ...]) -> tuple[Any, ...]:
-        output, rstd = _NORM.forward(tensors[::2], scalars, strict)
+        nonlocal runner
+        operands = tensors[::2]
+        runner = runner or _NORM.forward.loaded(operands, scalars, strict)
+        output, rstd = runner(operands) if runner else _NORM.forward(operands, scalars, strict)
         return output, tensors[0].detach(), rstd
 
     return Route(forward, _SUM.index_map, _SUM.backward.loaded, scalars, strict)
