@@ -46,7 +46,7 @@ def _gemm_dtype(a: HeadInputs) -> torch.dtype:
 def _obstacle(a: HeadInputs, policy: Policy) -> str | None:
     """Ours would need another pass over the vocabulary, or could not compute it at all."""
     served = {"log_probs", "entropy", "is_top1", *(["mean_logits"] if a.softcap is None else [])}
-    given = [name for name in ("support_ids", "score_ids") if getattr(a, name) is not None]
+    given = [name for name in ("support_ids", "score_ids", "vocab_size") if getattr(a, name) is not None]
     if others := [*given, *(name for name in (*a.outputs, *policy.outputs) if name not in served)]:
         return f"TRL's own head is the one for {others[0]}"
     if not (a.logit_scale > 0 and (a.softcap is None or a.softcap > 0)):
@@ -108,7 +108,7 @@ def _head(theirs: Any, rows: ScoredRows, policy: Policy, tell: Tell, *inputs: An
     a = a._replace(**gathered)
     tell(obstacle := _obstacle(a, policy))
     if obstacle:
-        results = theirs.apply(*a)
+        results = theirs.apply(*a[: len(inputs)])
     else:  # a head that trains takes one call, in which its gradient adds up in float32
         results = _ours(a, len(a.hidden) if policy.head_trains else _rows_per_call(a, rows.mask.numel()))
     return [None if each is None else rows.scatter(each) for each in results]

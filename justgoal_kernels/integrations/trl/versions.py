@@ -1,4 +1,4 @@
-"""All that is assumed of TRL's insides. Checked against 1.20.
+"""All that is assumed of TRL's insides. Checked against 1.20 and 1.21.
 
 A trainer gives its model a forward of TRL's own, with `add_fused_lm_head`. Called with `fused_lm_head=True`, that runs
 the backbone and then a chunked head, which it finds among its globals. TRL is never imported here.
@@ -35,6 +35,7 @@ class HeadInputs(NamedTuple):
     outputs: tuple[str, ...]  # the results that are wanted
     support_ids: Tensor | None  # [N, K]
     score_ids: Tensor | None  # [N, K]
+    vocab_size: int | None = None  # the rows of a padded head that are scored; 1.20 does not pass it
 
 
 class HeadResults(NamedTuple):
