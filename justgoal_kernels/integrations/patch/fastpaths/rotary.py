@@ -1,63 +1,29 @@
-"""Recognises a model's `rotate(q, k, cos, sin)` by what it computes, and runs it, with the norms of q and k."""
+"""Runs a model's rotary function as `rope`, or with the norms of q and k before it as `qk_norm_rope`."""
 
 import ast
 import functools
-import itertools
 import re
 from collections.abc import Collection, Iterator
-from types import FunctionType
+from types import CodeType, FunctionType
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor, nn
 
 from ...._compat import any_autocast
 from ....ops.rotary.qk_norm import qk_norm_rope
-from ....ops.rotary.rope import rope
-from .. import assumptions, probe, syntax
-from ..fastpath import Callee, Guarded, Known, SitePath, global_functions
+from .. import assumptions, probe, source, syntax
+from ..fastpath import Callee, Guarded, Known, SitePath, global_functions, note
 from ..guards import parameter
-from ..probe import Refused, noise
+from ..probe import Refused
 from .norms import Norm, rms_norms
+from .rotations import Arguments, Form, Rotation, confirm
 
 
-class Rotation(NamedTuple):
-    interleaved: bool
-    channels: int  # that one value of cos turns
-    promotes: bool = False  # a wider cos widens the results
-
-    def run(self, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> Any:
-        return rope(q, k, cos, sin, rotary_dim=self.channels * cos.shape[-1], interleaved=self.interleaved)
-
-    def takes(self, q: Any, k: Any, cos: Any, sin: Any) -> bool:
-        """Whether the tensors are like those of the probe."""
-        if not (isinstance(q, Tensor) and isinstance(k, Tensor) and isinstance(cos, Tensor)):
-            return False
-        if (q.ndim, k.ndim, cos.ndim) != (4, 4, 3) or q.dtype != k.dtype or cos.shape != sin.shape:
-            return False
-        (batch, _, length, dim), (rows, positions, _) = q.shape, cos.shape
-        if (batch, length, dim) != (k.shape[0], k.shape[2], k.shape[3]) or positions != length:
-            return False
-        # Under autocast, attention would narrow the widened results again.
-        return (rows == 1 or rows == batch) and (q.dtype == cos.dtype or not self.promotes or any_autocast())
-
-
-def _confirm(function: Any) -> Rotation:
-    """The op must agree with the function at every width of cos that the function takes."""
-    q, k = noise(2, 6, 5, 16), noise(2, 3, 5, 16)
-    tables = [(noise(2, 5, width), noise(2, 5, width)) for width in (16, 8, 4)]
-    tables = [table for table in tables if probe.accepts(function, q, k, *table)] or tables
-
-    def trials(rotation: Rotation) -> Iterator[str | None]:
-        if not all(probe.accepts(rotation.run, q, k, *table) for table in tables):
-            return iter(["results"])
-        return (probe.difference(rotation.run, function, [q, k, *table]) for table in tables)
-
-    candidates = itertools.starmap(Rotation, itertools.product((False, True), (1, 2)))
-    rotation = probe.first_match(candidates, trials, "a rotation of the form f(q, k, cos, sin)")
-    halves = q.bfloat16(), k.bfloat16(), *tables[0]
-    keeps_dtype = probe.accepts(function, *halves) and function(*halves)[0].dtype == torch.bfloat16
-    return rotation._replace(promotes=not keeps_dtype)
+@functools.lru_cache(maxsize=256)
+def _calls_of(forward: FunctionType, code: CodeType, spelling: str) -> tuple[Arguments, ...]:
+    """Each way in which the forward, while it has this code, calls the function."""
+    calls = (node for node in syntax.nodes(source.read(forward)) if syntax.is_call(node, [spelling], None))
+    return tuple(dict.fromkeys(each for each in map(Arguments.of, calls) if each is not None))
 
 
 def _rotations(module: nn.Module, forward: FunctionType) -> Guarded:
@@ -65,9 +31,14 @@ def _rotations(module: nn.Module, forward: FunctionType) -> Guarded:
     for spelling, (owner, name, function) in global_functions(forward).items():
         if re.search("rotary|rope", name) and not isinstance(function, type):
             try:
+                if not (calls := _calls_of(forward, forward.__code__, spelling)):
+                    raise Refused("no plain call of it was found outside a loop")
                 assumed = assumptions.of_global(owner, name)
-                rotation = probe.remembered(("rotation", assumed), functools.partial(_confirm, function))
-                found.append((Callee(spelling, "rotation", rotation), assumed.broken))
+                forms = tuple(
+                    probe.remembered(("rotation", assumed, call), functools.partial(confirm, function, call))
+                    for call in calls
+                )
+                found.append((Callee(spelling, "rotation", forms), assumed.broken))
             except Refused as refusal:
                 refusals.append(f"{name}: {refusal}")
     if refusals and not found:
@@ -75,25 +46,38 @@ def _rotations(module: nn.Module, forward: FunctionType) -> Guarded:
     return found
 
 
+def _form_of(node: Any, known: Known) -> Form | None:
+    """If the node calls a rotation."""
+    if not syntax.is_call(node, rotations := known.of("rotation"), None):
+        return None
+    return next((form for form in rotations[ast.unparse(node.func)] if form.arguments == Arguments.of(node)), None)
+
+
 def rotate(rotation: Rotation, function: Any, *tensors: Any) -> Any:
     """`function(q, k, cos, sin)`."""
     return rotation.run(*tensors) if rotation.takes(*tensors) else function(*tensors)
 
 
+def rotate_as(form: Form, owner: Any, function: Any, /, *args: Any, **keywords: Any) -> Any:
+    """`function(*args, **keywords)`, for any other form."""
+    operands = form.arguments.operands(args, keywords)
+    if any([isinstance(each, Tensor) and each.requires_grad for each in operands[form.layout.heads :]]):
+        note(owner, "rope", "its angles need a gradient, which no kernel gives")
+        return function(*args, **keywords)
+    result = form.fitted(operands).run(*operands)
+    note(owner, "rope", "its arguments are not like those of the probe" if result is None else None)
+    return function(*args, **keywords) if result is None else result
+
+
 def _calls(tree: ast.FunctionDef, known: Known) -> Iterator[syntax.Edit]:
-    rotations = known.of("rotation")
     for node in syntax.nodes(tree):
-        if syntax.is_call(node, rotations, 4):
-            yield {node: syntax.routed(node, rotate, syntax.bound(rotations[ast.unparse(node.func)]))}
+        if (form := _form_of(node, known)) and form.is_plain:
+            yield {node: syntax.routed(node, rotate, syntax.bound(form.rotation))}
+        elif form:
+            yield {node: syntax.routed(node, rotate_as, syntax.bound(form), syntax.name("self"))}
 
 
-def _unmatched(module: Any, known: Known, running: set[str]) -> str | None:
-    if known.of("rotation") and not running & {"rope", "qk_norm_rope"}:
-        return "it does not call its rotation as f(q, k, cos, sin) outside a loop"
-    return None
-
-
-ALONE = SitePath("rotary", ("rope",), _rotations, _calls, _unmatched)
+ALONE = SitePath("rotary", ("rope",), _rotations, _calls)
 
 
 class _Steps(NamedTuple):
@@ -130,19 +114,48 @@ def _norm_before(statements: list[Any], variable: Any, norms: Collection[str]) -
     return (call, transposed) if syntax.is_call(call, norms) else None
 
 
+def norm_rotate_one(norm: Norm, module: Any, form: Form, function: Any, x: Any, /, *args: Any, **keywords: Any) -> Any:
+    """`function(module(x), *args, **keywords)`, for a model that turns q and k one at a time."""
+    operands = form.arguments.operands((x, *args), keywords)
+    if tensors := (fitted := form.fitted(operands)).standard(operands):
+        (q, k, cos, sin), weight, rotation = tensors, parameter(module, norm.weight), fitted.rotation
+        if norm.takes(weight, x) and not norm.widens(weight, x.dtype):
+            weights, eps = (weight, None if weight is None else weight.detach()), getattr(module, norm.eps)
+            turned: Any = {"rotary_dim": rotation.channels * cos.shape[-1], "interleaved": rotation.interleaved}
+            return fitted.results(*qk_norm_rope(q, k, *weights, cos, sin, eps, weight_offset=norm.offset, **turned))
+    return rotate_as(form, None, function, module(x), *args, **keywords)
+
+
+def _normed_pair(statements: list[Any], call: ast.Call, form: Form, norms: dict[str, Norm]) -> Iterator[syntax.Edit]:
+    q, k = (_norm_before(statements, variable, norms) for variable in call.args[:2])
+    if q and k and q[1] == k[1] and q[0] is not k[0]:
+        (q_norm, transposed), (k_norm, _) = q, k
+        of_q, of_k = (norms[ast.unparse(each.func)] for each in (q_norm, k_norm))
+        steps = syntax.bound(_Steps(form.rotation, of_q, of_k, transposed))
+        fused = syntax.routed(call, norm_rotate, steps, q_norm.func, k_norm.func)
+        yield {call: fused, q_norm: q_norm.args[0], k_norm: k_norm.args[0]}
+
+
+def _normed_one(statements: list[Any], call: ast.Call, form: Form, norms: dict[str, Norm]) -> Iterator[syntax.Edit]:
+    match _norm_before(statements, call.args[0], norms):
+        case (normed, False):
+            norm = syntax.bound(norms[ast.unparse(normed.func)])
+            yield {
+                call: syntax.routed(call, norm_rotate_one, norm, normed.func, syntax.bound(form)),
+                normed: normed.args[0],
+            }
+
+
 def _normed_calls(tree: ast.FunctionDef, known: Known) -> Iterator[syntax.Edit]:
-    """`... = function(q, k, cos, sin)`, where q and k come straight from norms."""
-    rotations, norms = known.of("rotation"), known.of("rms_norm")
+    """`... = function(q, k, cos, sin)`, or that of one of them, where the heads come straight from norms."""
     for block in syntax.blocks(tree):
         for index, statement in enumerate(block):
-            if isinstance(statement, ast.Assign) and syntax.is_call(call := statement.value, rotations, 4):
-                q, k = (_norm_before(block[:index], variable, norms) for variable in call.args[:2])
-                if q and k and q[1] == k[1] and q[0] is not k[0]:
-                    (q_norm, transposed), (k_norm, _) = q, k
-                    of_q, of_k = (norms[ast.unparse(each.func)] for each in (q_norm, k_norm))
-                    steps = syntax.bound(_Steps(rotations[ast.unparse(call.func)], of_q, of_k, transposed))
-                    fused = syntax.routed(call, norm_rotate, steps, q_norm.func, k_norm.func)
-                    yield {call: fused, q_norm: q_norm.args[0], k_norm: k_norm.args[0]}
+            if isinstance(statement, ast.Assign) and (form := _form_of(statement.value, known)):
+                call: Any = statement.value
+                if form.is_plain:
+                    yield from _normed_pair(block[:index], call, form, known.of("rms_norm"))
+                elif form.layout.heads == 1 and call.args and not (form.unzips or form.trailing):
+                    yield from _normed_one(block[:index], call, form, known.of("rms_norm"))
 
 
 def _rotations_and_norms(module: nn.Module, forward: FunctionType) -> Guarded:
