@@ -209,7 +209,7 @@ def test_an_evaluation_makes_them_only_if_they_are_read(pair, mode):
 
 
 def test_they_are_made_at_once_where_a_copy_of_the_weight_would_take_more_memory(pair, monkeypatch):
-    monkeypatch.setattr("justgoal_kernels.integrations.transformers.head._LARGE_HEAD_BYTES", 0)
+    monkeypatch.setattr("justgoal_kernels.integrations.patch.projection._LARGE_HEAD_BYTES", 0)
     assert [is_lazy(pair[0](**batch(length=length)).logits) for length in (7, 8)] == [False, True]
     assert_same_step(*(step(model, batch(length=7)) for model in pair))
 

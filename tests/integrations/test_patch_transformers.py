@@ -76,7 +76,7 @@ def test_the_arguments_of_the_loss_and_a_loss_of_ones_own():
     assert_same_step(step(patched, batch()), step(model, batch()))
 
 
-@pytest.mark.parametrize(("family", "left"), [("cohere", {"head"}), ("doge", {"attention"})])
+@pytest.mark.parametrize(("family", "left"), [("cohere", set()), ("doge", {"attention"})])
 def test_what_differs_in_another_family_is_left_alone(family, left):
     report = jg.patch(patched := copy.deepcopy(model := build(family)))
     assert {entry.what for entry in report.left} == left

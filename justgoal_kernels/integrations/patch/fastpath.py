@@ -14,7 +14,7 @@ import torch
 from torch import nn
 
 from ..._compat import has_hooks
-from . import assumptions
+from . import assumptions, placement
 from .guards import PLAN, Guard, call_obstacle
 from .syntax import Edit
 
@@ -95,15 +95,24 @@ def children(module: nn.Module, forward: FunctionType) -> dict[str, nn.Module]:
     return {name: child for name, child in module._modules.items() if child is not None and name in named}
 
 
-def child_guard(name: str, guard: Guard) -> Guard:
-    """Passes while a call of the child is only a call of its forward, and the child passes `guard`."""
+def child_obstacle(module: nn.Module, child: nn.Module, moves_input: bool = False) -> str | None:
+    return call_obstacle(child, moves_input or placement.is_on_one_device(module))
+
+
+def child_guard(name: str, guard: Guard, moves_input: bool = False) -> Guard:
+    """Passes while a call of the child is only a call of its forward, and the child passes `guard`.
+
+    A fast path that `moves_input` to the child's device can stand for accelerate's hook wherever the parent is.
+    """
 
     def check(module: Any) -> str | None:
         child = module._modules.get(name)
         if child is None:
             return f"{name} is gone"
-        # `call_obstacle`, without its cost where there is none
-        reason = call_obstacle(child) if "forward" in child.__dict__ or has_hooks(child) else guard(child)
+        if "forward" in child.__dict__ or has_hooks(child):  # which spares most calls the cost of `child_obstacle`
+            reason = child_obstacle(module, child, moves_input) or guard(child)
+        else:
+            reason = guard(child)
         return reason and f"{name}: {reason}"
 
     return check

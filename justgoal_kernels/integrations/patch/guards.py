@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from ... import _compat
 from ...runtime.dispatch.routing import transforming
+from . import placement
 
 Guard = Callable[[Any], str | None]  # takes the patched module
 
@@ -35,9 +36,17 @@ def all_of(*guards: Guard) -> Guard:
     return check
 
 
-def call_obstacle(module: nn.Module) -> str | None:
-    """Why calling the module does more than run its class's forward, so that no fused op may stand for the call."""
-    if "forward" in module.__dict__:
+def forward_obstacle(module: nn.Module) -> str | None:
+    """Why the module's forward does more than its class's, but for moving its arguments to its device."""
+    return REPLACED_FORWARD if "forward" in module.__dict__ and placement.device_of(module) is None else None
+
+
+def call_obstacle(module: nn.Module, on_its_device: bool = False) -> str | None:
+    """Why calling the module does more than run its class's forward, so that no fused op may stand for the call.
+
+    If the caller sees to it that the arguments are `on_its_device`, a hook that moves them there is no obstacle.
+    """
+    if "forward" in module.__dict__ and (not on_its_device or forward_obstacle(module)):
         return REPLACED_FORWARD
     return HOOKED if _compat.has_hooks(module) else None
 

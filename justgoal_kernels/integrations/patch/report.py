@@ -9,7 +9,7 @@ from typing import NamedTuple
 from torch import nn
 
 from . import subclass
-from .guards import PLAN, REPLACED_FORWARD
+from .guards import PLAN, REPLACED_FORWARD, forward_obstacle
 from .plans import Plan, Status
 
 
@@ -30,7 +30,7 @@ class _Patched:
     def _status(module: nn.Module) -> list[Status]:
         plan: Plan = module.__dict__[PLAN]
         reason = subclass.detour(module)
-        if "forward" in module.__dict__ and id(module.__dict__["forward"]) != plan.reached_through:
+        if forward_obstacle(module) and id(module.__dict__["forward"]) != plan.reached_through:
             reason = reason or f"{REPLACED_FORWARD}, and has not called ours"
         found = [*plan.status(module), *(plan.adopted.status() if plan.adopted else ())]
         return [status._replace(reason=reason or status.reason) for status in found]

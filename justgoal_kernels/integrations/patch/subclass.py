@@ -13,12 +13,12 @@ from torch import nn
 from torch.nn.utils.parametrize import is_parametrized
 
 from ..._compat import hide_from_dynamo
+from . import placement
 from .assumptions import is_library_code
 from .guards import BASE, PLAN, REPLACED_FORWARD, base_class, intercepted
 from .plans import Plan
 
 _OURS = "_jg_forward"
-_ACCELERATES_FORWARD = "_old_forward"  # what its hooks call, under `device_map`
 
 
 def _choose(module: Any, base: Any) -> Any:
@@ -87,7 +87,7 @@ def _subclass(base: type, original: Any, finish: Any) -> type:
 def _bound_forwards(module: nn.Module, function: Any) -> list[str]:
     """The attributes in which accelerate keeps the module's forward, while it is hooked and afterwards."""
     bound = MethodType(function, module)
-    return [name for name in ("forward", _ACCELERATES_FORWARD) if module.__dict__.get(name) == bound]
+    return [name for name in ("forward", placement.OWN_FORWARD) if module.__dict__.get(name) == bound]
 
 
 def _move(module: Any, cls: Any) -> None:

@@ -65,12 +65,12 @@ def _dropout_obstacle(dropout: Any) -> str | None:
     return None if cls is nn.Identity or is_library_code(F.dropout) else "another library has replaced dropout"
 
 
-def adapter_obstacle(layer: Any, parts: Parts) -> str | None:
+def adapter_obstacle(layer: Any, parts: Parts, on_its_device: bool = False) -> str | None:
     """Why the adapter is more than `scale * B(A(dropout(x)))`."""
     if variant := versions.variant(layer, parts.name):
         return f"its adapter is a variant of LoRA, {variant}"
     for role, factor in (("lora_A", parts.a), ("lora_B", parts.b)):
-        if reason := call_obstacle(factor) or other_than_linear(factor):
+        if reason := call_obstacle(factor, on_its_device) or other_than_linear(factor):
             return f"{role}: {reason}"
         if parameter(factor, "bias") is not None:
             return f"{role}: it has a bias"
@@ -95,12 +95,12 @@ def obstacle(layer: Any) -> str | None:
     if versions.key(layer) not in versions.LORA_LINEARS:
         return _base_obstacle(layer)
     base = versions.base_layer(layer)
-    if reason := call_obstacle(base) or _base_obstacle(base):
+    if reason := call_obstacle(base, on_its_device=True) or _base_obstacle(base):
         return f"base_layer: {reason}"
     if reason := code_obstacle(layer, _confirm):
         return reason
     for parts in versions.active_adapters(layer):
-        if reason := adapter_obstacle(layer, parts):
+        if reason := adapter_obstacle(layer, parts, on_its_device=True):
             return reason
     return None
 
@@ -150,6 +150,8 @@ def _projected(x: Tensor, layers: Sequence[Any], heads: Any, like: Tensor, narro
             base, active = layer, []
         if type(base) is not nn.Linear and x.numel() <= versions.FEW_ROWS * x.shape[-1]:
             return None
+        if "forward" in base.__dict__ and parameter(base, "weight").device != x.device:
+            raise Refused("its input is on another device, from which a hook moves it")
         dtypes.add(pair := _dtypes(like, base, autocast))
         for parts in active:
             _require_factors(parts, x, pair[0], autocast)

@@ -5,9 +5,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from ..patch import syntax
-from ..patch.fastpath import Known, SitePath
+from ..patch.fastpath import Known, SitePath, child_obstacle
 from ..patch.fastpaths.linears import linear_layers, lone
-from ..patch.guards import call_obstacle
 from . import layers, versions
 from .recognise import reason_for
 
@@ -22,7 +21,10 @@ def _sites(tree: ast.FunctionDef, known: Known) -> Iterator[syntax.Edit]:
 def _status(module: Any) -> Iterator[tuple[str, str | None]]:
     for name, child in () if versions.is_adapted(module) else module.named_children():
         if versions.is_adapted_linear(child) or versions.key(child) in versions.FOUR_BIT_LINEARS:
-            yield layers.OP, reason_for(module, name, call_obstacle(child) or layers.obstacle(child), layers.OP, 1)
+            yield (
+                layers.OP,
+                reason_for(module, name, child_obstacle(module, child) or layers.obstacle(child), layers.OP, 1),
+            )
 
 
 PATH = SitePath("linears", (), linear_layers, _sites, status=_status, incidental=True)

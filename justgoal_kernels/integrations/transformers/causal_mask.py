@@ -5,7 +5,7 @@ from typing import Any, TypeGuard
 import torch
 from torch import Tensor
 
-from ..._compat import make_wrapper_subclass, tree_map_only, version_of
+from ..._compat import make_wrapper_subclass, to_copy, tree_map_only, version_of
 from ..patch.lazy import LazyTensor
 
 _PARTS = ("documents", "unpadded", "confined", "needs_keys")
@@ -58,11 +58,24 @@ class CausalMask(LazyTensor):
             self.built = self._build()
         return self.built
 
+    def destination(self, options: dict[str, Any]) -> torch.device | None:
+        """That of a copy with these options, if nothing but its device differs."""
+        same = {"dtype": self.dtype, "layout": torch.strided, "memory_format": torch.preserve_format}
+        others = (name for name, value in options.items() if value and value != same.get(name))
+        return options.get("device") if set(others) <= {"device"} else None
+
+    def moved(self, device: torch.device) -> "CausalMask":
+        parts = (self.documents, self.unpadded, self.confined)
+        documents, unpadded, confined = (None if part is None else part.to(device) for part in parts)
+        return CausalMask(self.anchor.to(device), self.window, documents, unpadded, confined, self.needs_keys)
+
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         if func is torch.ops.aten.detach.default and args[0].built is None:  # as checkpointing does
             mask = args[0]
             return CausalMask(mask.anchor, mask.window, *(getattr(mask, name) for name in _PARTS))
+        if func is to_copy and args[0].built is None and (device := args[0].destination(kwargs or {})) is not None:
+            return args[0].moved(device)  # as accelerate's hooks do for each layer
         args, kwargs = tree_map_only(cls, cls.plain, (args, kwargs or {}))
         return func(*args, **kwargs)
 

@@ -2,6 +2,7 @@
 
 import ast
 import functools
+import operator
 import re
 from collections.abc import Iterator
 from types import FunctionType
@@ -10,24 +11,17 @@ from typing import Any, TypeGuard
 import torch
 from torch import Tensor, nn
 
-from ..._compat import CAN_RESTORE_AUTOGRAD, HAS_LAZY_TENSORS, jit_tracing
-from ...ops.common import KERNEL_DTYPES
 from ...ops.losses.cross_entropy import cross_entropy
-from ...ops.losses.linear import linear_cross_entropy
-from ...ops.losses.scored import is_capturing
-from ...runtime.dispatch.memo import PLAIN
-from ...runtime.dispatch.routing import transforming
 from ..patch import assumptions, probe, syntax
-from ..patch.assumptions import other_than_linear
-from ..patch.fastpath import Callee, Guarded, Known, SitePath, child_guard, children, note
+from ..patch.fastpath import Callee, Guarded, Known, SitePath, children
 from ..patch.logits import Projection, logits_of, loss_through_logits
 from ..patch.probe import Refused, noise
+from ..patch.projection import fused_loss, head_guard, project
 from . import versions
-from .labels import Counted, counting, targets_of
+from .labels import counting, targets_of
 from .rows import with_rows
 
 _LOSS = "self.loss_function"
-_LARGE_HEAD_BYTES = 2**26
 
 
 def _causal_loss(
@@ -58,12 +52,7 @@ def _causal_loss(
         if counted and counted.is_of(labels if shift_labels is None else shift_labels, ignore_index):
             if len(hidden) == len(scored):  # or else the op raises
                 hidden, scored = counted.rows.gather(hidden), counted.rows.gather(scored, ignore_index)
-        head: dict[str, Any] = {"linear_bias": logits.bias, "softcap": logits.softcap}
-        weight = logits.weight
-        if weight.dtype != logits.dtype and weight.dtype in KERNEL_DTYPES:  # as autocast would
-            weight = weight.to(logits.dtype)
-            logits.cast_weight = weight.detach()
-        loss = linear_cross_entropy(hidden, weight, scored, skip_ignored=False, **head, **options)
+        loss = fused_loss(logits, hidden, scored, options)
         if not torch.compiler.is_compiling():  # a compiled graph is one node, patched or not
             loss = loss_through_logits(logits, loss, loss_of)
     if num_items_in_batch is None:
@@ -119,38 +108,23 @@ def _losses(tree: ast.FunctionDef, known: Known) -> Iterator[syntax.Edit]:
 LOSS = SitePath("loss", ("cross_entropy",), _loss_callee, _losses)
 
 
-def _projection_obstacle(owner: nn.Module, weight: Tensor, hidden: Tensor) -> str | None:
-    if type(hidden) is not Tensor or type(weight) not in PLAIN or hidden.is_meta or transforming():
-        return "its head's weight or its input is no plain tensor"
-    if torch.compiler.is_compiling():
-        return None
-    if not (owner.training and torch.is_grad_enabled()) and (jit_tracing() or is_capturing(hidden)):
-        return "an evaluation that is traced or captured must hold its logits"
-    # The model's own loss takes about ten bytes for each logit, and logits that are put off keep a copy of the weight.
-    few_tokens = 4 * hidden.shape[:-1].numel() < hidden.shape[-1]
-    if few_tokens and weight.nbytes >= _LARGE_HEAD_BYTES:
-        return "the logits of so few tokens take less memory than a copy of its head's weight"
-    return None
-
-
-def project(owner: Any, head: Any, hidden: Any, labels: Any, counted: Counted | None) -> Any:
-    """`head(hidden)`, put off in a call with labels."""
-    if not isinstance(hidden, Tensor) or labels is None:
-        return head(hidden)
-    note(owner, "linear_cross_entropy", obstacle := _projection_obstacle(owner, head.weight, hidden))
-    autocast = hidden.dtype != torch.float64 and not obstacle and torch.is_autocast_enabled(hidden.device.type)
-    if obstacle or not (autocast or head.weight.dtype == hidden.dtype):
-        return head(hidden)
-    dtype = torch.get_autocast_dtype(hidden.device.type) if autocast else hidden.dtype
-    return Projection(hidden, head.weight, head.bias, dtype, counted=counted)
-
-
 def softcap(logits: Any, cap: Any, tanh: Any) -> Any:
     if isinstance(logits, Projection):
         if logits.softcap is None and isinstance(cap, (int, float)) and cap > 0:
             return Projection(logits.hidden, logits.weight, logits.bias, logits.dtype, cap, logits.counted)
         logits = logits.compute()
     return tanh(logits / cap) * cap
+
+
+def scaled(logits: Any, factor: Any, divide: bool) -> Any:
+    """`logits * factor` or `logits / factor`. A product that is put off takes the factor on its input and its bias."""
+    apply = operator.truediv if divide else operator.mul
+    if isinstance(logits, Projection):
+        if logits.softcap is None and logits.logits is None and isinstance(factor, (int, float)) and factor:
+            bias = None if logits.bias is None else apply(logits.bias, factor)
+            return Projection(apply(logits.hidden, factor), logits.weight, bias, logits.dtype, None, logits.counted)
+        logits = logits.compute() if logits.logits is None else logits.logits
+    return apply(logits, factor)
 
 
 def _with_logits(output: Any) -> Any:
@@ -164,28 +138,42 @@ def _with_logits(output: Any) -> Any:
     return output
 
 
-def _head_obstacle(head: Any) -> str | None:
-    """Only a forward that a compiler starts from can be finished outside its graph."""
-    if not (HAS_LAZY_TENSORS and CAN_RESTORE_AUTOGRAD):
-        return "this torch has no way to put off the logits"
-    return "its caller is compiled" if torch.compiler.is_compiling() else other_than_linear(head)
-
-
 def _head_callees(module: Any, forward: FunctionType) -> Guarded:
     if not (found := list(_loss_callee(module, forward))):
         return []
     names = [name for name, child in children(module, forward).items() if child is module.get_output_embeddings()]
-    return found + [(Callee(f"self.{name}", "head"), child_guard(name, _head_obstacle)) for name in names]
+    return found + [(Callee(f"self.{name}", "head"), head_guard(name)) for name in names]
 
 
 def _softcaps(tree: ast.FunctionDef, logits: str) -> dict[Any, Any]:
     steps = rf"{logits} = {logits} / ([\w.]+)\n{logits} = torch\.tanh\({logits}\)\n{logits} = {logits} \* \1"
     edit: dict[Any, Any] = {}
     for block in syntax.blocks(tree):
-        if len(block) == 3 and re.fullmatch(steps, "\n".join(map(ast.unparse, block))):
-            divide, tanh, multiply = block
-            capped = syntax.call(softcap, divide.value.left, divide.value.right, tanh.value.func)
-            edit |= {divide.value: capped, tanh: [], multiply: []}
+        for divide, tanh, multiply in zip(block, block[1:], block[2:], strict=False):
+            if syntax.target(divide) == logits and re.fullmatch(
+                steps, "\n".join(map(ast.unparse, (divide, tanh, multiply)))
+            ):
+                capped = syntax.call(softcap, divide.value.left, divide.value.right, tanh.value.func)
+                edit |= {divide.value: capped, tanh: [], multiply: []}
+    return edit
+
+
+def _is_scaling(node: Any, logits: str) -> TypeGuard[ast.BinOp]:
+    """Whether it multiplies or divides by a number, a variable or an attribute."""
+    if not (isinstance(node, ast.BinOp) and isinstance(node.op, (ast.Mult, ast.Div))):
+        return False
+    named = syntax.spelling(node.right) is not None and not syntax.mentions(node.right, logits)
+    return named or isinstance(node.right, ast.Constant)
+
+
+def _scalings(tree: ast.FunctionDef, logits: str, head: ast.Call, caps: syntax.Edit) -> dict[Any, Any]:
+    """`logits = logits * factor`, and the same on the head's call."""
+    edit = {}
+    for statement in syntax.nodes(tree):
+        if syntax.target(statement) == logits and _is_scaling(value := statement.value, logits):
+            if (value.left is head or syntax.spelling(value.left) == logits) and not caps.keys() & {statement, value}:
+                divide = ast.Constant(isinstance(value.op, ast.Div))
+                edit[value] = syntax.call(scaled, value.left, value.right, divide)
     return edit
 
 
@@ -194,8 +182,8 @@ def _is_output(node: Any, known: Known) -> TypeGuard[ast.Call]:
     return isinstance(cls, type) and issubclass(cls, versions.ModelOutput)
 
 
-def _only_scored_and_returned(tree: ast.FunctionDef, known: Known, logits: str, caps: syntax.Edit) -> bool:
-    allowed: list[Any] = [use for node in caps for use in syntax.reads(node, logits)]
+def _only_scored_and_returned(tree: ast.FunctionDef, known: Known, logits: str, steps: syntax.Edit) -> bool:
+    allowed: list[Any] = [use for node in steps for use in syntax.reads(node, logits)]
     for node in syntax.nodes(tree):
         if syntax.is_call(node, known.of("loss"), None):
             allowed += [*node.args[:1], *(each.value for each in node.keywords if each.arg == "logits")]
@@ -205,22 +193,27 @@ def _only_scored_and_returned(tree: ast.FunctionDef, known: Known, logits: str, 
 
 
 def _projections(tree: ast.FunctionDef, known: Known) -> Iterator[syntax.Edit]:
-    """`logits = head(hidden)`, where the logits are only capped, given to the loss and returned in a `ModelOutput`."""
+    """`logits = head(hidden)`, whose logits are only scaled, capped, scored and returned in a `ModelOutput`."""
     losses = [node for node in syntax.nodes(tree) if syntax.is_call(node, known.of("loss"), None)]
     if not losses or "labels" not in syntax.parameters(tree) or known.decorated:
         return
     for index, statement in enumerate(tree.body):
-        if (logits := syntax.target(statement)) and syntax.is_call(call := vars(statement)["value"], known.of("head")):
+        if not (logits := syntax.target(statement)):
+            continue
+        value = vars(statement)["value"]
+        if syntax.is_call(call := value.left if _is_scaling(value, logits) else value, known.of("head")):
             # The product is made after the forward, so nothing may change the hidden states until then.
             later = [each for each in tree.body[index + 1 :] if not isinstance(each, ast.Return)]
             hidden = call.args[0].value if isinstance(call.args[0], ast.Subscript) else call.args[0]
             untouched = not any(syntax.mentions(each, syntax.spelling(hidden)) for each in later)
-            if untouched and _only_scored_and_returned(tree, known, logits, caps := _softcaps(tree, logits)):
+            caps = _softcaps(tree, logits)
+            steps = caps | _scalings(tree, logits, call, caps)
+            if untouched and _only_scored_and_returned(tree, known, logits, steps):
                 counted, options = syntax.temporary("scored", call), [tree.args.kwarg.arg] if tree.args.kwarg else []
                 count = syntax.assign(counted, syntax.call(counting, *map(syntax.name, ["labels", *options])))
                 operands = syntax.name("self"), call.func, call.args[0], syntax.name("labels"), syntax.name(counted)
                 edit = {tree.body[0]: [count, tree.body[0]], call: syntax.call(project, *operands)}
-                yield caps | edit | {node: syntax.routed(node, loss) for node in losses}
+                yield steps | edit | {node: syntax.routed(node, loss) for node in losses}
 
 
 def _unmatched(module: Any, known: Known, running: set[str]) -> str | None:

@@ -8,7 +8,7 @@ from torch import nn
 from ..._compat import all_hooks, has_hooks, is_compiled, is_plain_call
 from ..patch import assumptions, subclass
 from ..patch.assumptions import Assumptions, is_library_code
-from ..patch.guards import BASE, HOOKED, REPLACED_FORWARD, base_class
+from ..patch.guards import BASE, HOOKED, REPLACED_FORWARD, base_class, forward_obstacle
 from ..patch.probe import Refused
 from . import versions
 
@@ -45,8 +45,8 @@ def _is_known_hook(hook: Any) -> bool:
 def _call_obstacle(module: nn.Module) -> str | None:
     if is_compiled(module):
         return "it is compiled, for the shapes that it has seen"
-    if "forward" in module.__dict__:
-        return REPLACED_FORWARD
+    if reason := forward_obstacle(module):
+        return reason
     if type(module) is nn.Dropout and module.training and module.p:
         return DRAWS
     return HOOKED if has_hooks(module) and not all(map(_is_known_hook, all_hooks(module))) else None

@@ -41,7 +41,7 @@ def _is_eager_tensor(x: Any) -> bool:
 
 
 def offer(x: Any, child: Any) -> Any:
-    if _is_eager_tensor(x) and isinstance(child, nn.Module) and call_obstacle(child) is None:
+    if _is_eager_tensor(x) and isinstance(child, nn.Module) and call_obstacle(child, on_its_device=True) is None:
         _offer.tensor, _offer.to = weakref.ref(x), id(child)
     return x
 
