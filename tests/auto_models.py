@@ -93,12 +93,12 @@ def _one_of_each_kind(values):
     return (kinds * _LAYERS)[-_LAYERS:]
 
 
-def _shrunk(config):
+def _shrunk(config, changes):
     """The arguments of a small config of the same class."""
     settings, layers = config.to_dict(), getattr(config, "num_hidden_layers", None)
     for name, value in settings.items():
         if isinstance(inner := vars(config).get(name), transformers.PreTrainedConfig):
-            settings[name] = _shrunk(inner)
+            settings[name] = _shrunk(inner, changes)
         elif name in _SETTINGS and not isinstance(value, (list, dict)) and (value is not None or name in _NEEDED):
             settings[name] = _SETTINGS[name]
         elif name in _LAYER_LISTS:
@@ -116,14 +116,15 @@ def _shrunk(config):
     if isinstance(rope, dict) and ("mrope_section" in rope or "vl" in config.model_type or "4v" in config.model_type):
         pairs = int(8 * rope.get("partial_rotary_factor", 1))
         settings["rope_parameters"] = rope | {"mrope_section": [pairs - 2 * (pairs // 3), pairs // 3, pairs // 3]}
-    return settings | _PECULIAR.get(config.model_type, {})
+    settings |= _PECULIAR.get(config.model_type, {})
+    return settings | {name: value for name, value in changes.items() if name in settings}
 
 
-def build(model_type, vision):
+def build(model_type, vision, **changes):
     """On eager attention and experts, in training mode. It raises whatever a type that needs more care raises."""
     auto = transformers.AutoModelForImageTextToText if vision else transformers.AutoModelForCausalLM
     default = transformers.AutoConfig.for_model(model_type)
-    config = type(default).from_dict(_shrunk(default))
+    config = type(default).from_dict(_shrunk(default, changes))
     options = {"attn_implementation": "eager", "experts_implementation": "eager", "dtype": torch.float32}
     with torch.device("meta"):
         if (
@@ -154,9 +155,9 @@ def _image(model):
     )
 
 
-def batch_for(model, layout):
+def batch_for(model, layout, seed=1):
     """With an image in the second row's first document, for the types that `_image` knows."""
-    inputs = batch(layout)
+    inputs = batch(layout, seed=seed)
     if hasattr(model.config, "vision_config") and model.config.model_type in _WITH_IMAGES:
         image, count = _image(model)
         inputs["input_ids"][1, 2 : 2 + count] = IMAGE_TOKEN

@@ -247,7 +247,7 @@ def test_the_report_drops_the_head_under_a_forward_that_goes_around_it(calls_our
     ("model_type", "part", "cls"),
     [
         ("mamba2", "recurrent", "Mamba2Mixer"),
-        ("llama4_text", "experts", "Llama4TextExperts"),
+        ("deepseek_v4", "experts", "DeepseekV4Experts"),
         ("olmo2", "norms", "Olmo2DecoderLayer"),
     ],
 )

@@ -131,6 +131,7 @@ class _Run:
 
     def opaque(self, node: ast.AST) -> StandIn:
         """Code that is not followed, such as a loop: one unknown call on all that it names."""
+        node = syntax.unwrapped(node)
         names = [each for each in ast.walk(node) if isinstance(each, ast.Name)]
         result = self.hand_over(ast.dump(node), [self.variable(each.id) for each in names])
         if isinstance(node, _CLOSURES):
@@ -147,6 +148,8 @@ class _Run:
         match node:
             case ast.Constant():
                 return node.value
+            case ast.UnaryOp(ast.USub(), ast.Constant(int(number))):
+                return -number
             case ast.Name():
                 return node.bound if hasattr(node, "bound") else self.variable(node.id)
             case ast.Attribute():
@@ -156,6 +159,9 @@ class _Run:
             case ast.NamedExpr():
                 self.store(node.target, value := self.evaluate(node.value))
                 return value
+            case ast.BoolOp(ast.Or(), [shortcut, own]):
+                first, second = self.evaluate(shortcut), self.evaluate(own)
+                return second if first is None else self.either([first, second])
             case ast.BinOp(op=ast.Add() | ast.Mult()):
                 left, right = self.stand_in(self.evaluate(node.left)), self.evaluate(node.right)
                 return left + right if isinstance(node.op, ast.Add) else left * right

@@ -1,6 +1,7 @@
 """Finds and builds nodes in the syntax tree of a forward."""
 
 import ast
+import copy
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any, TypeGuard
 
@@ -106,6 +107,28 @@ def bound_names(tree: ast.AST) -> dict[str, Any]:
 
 def call(helper: Any, *args: ast.expr, **keywords: ast.expr) -> ast.Call:
     return ast.Call(bound(helper), list(args), [ast.keyword(*each) for each in keywords.items()])
+
+
+def wrapped(helper: Any, value: ast.expr, **keywords: ast.expr) -> ast.Call:
+    """A call of a helper that returns any value but the real thing as it is. So it may also stand in a lambda."""
+    node: Any = call(helper, value, **keywords)
+    node.wraps = True
+    return node
+
+
+class _Unwrapper(ast.NodeTransformer):
+    def visit_Call(self, node: ast.Call) -> Any:
+        return self.visit(node.args[0]) if hasattr(node, "wraps") else self.generic_visit(node)
+
+
+def unwrapped(node: ast.AST) -> ast.AST:
+    """The code without what `wrapped` has put in it."""
+    return _Unwrapper().visit(copy.deepcopy(node)) if any(hasattr(each, "wraps") for each in ast.walk(node)) else node
+
+
+def unless(shortcut: ast.expr, own: ast.expr) -> ast.BoolOp:
+    """The forward's `own` expression, which runs only if a helper's result is None."""
+    return ast.BoolOp(ast.Or(), [shortcut, own])
 
 
 def calls_helper(node: Any, *helpers: Any) -> bool:

@@ -5,10 +5,11 @@ from typing import Any
 
 def paths() -> list[Any]:
     """In the order in which they are tried. Raises ImportError under a transformers that is too old."""
-    from . import attention, documents, experts, head, masks, padding, recurrent
+    from . import attention, dense_experts, documents, experts, head, masks, padding, recurrent
 
     return [
         experts.PATH,
+        dense_experts.PATH,
         attention.PATH,
         masks.DESCRIBED,
         masks.COUNTED,

@@ -28,9 +28,14 @@ class Meaning(NamedTuple):
     softcap: bool = True
     sinks: bool = True
     weights: bool = False  # its second result is not None
+    ignored: str | None = None  # an option beyond the known ones that it does not read
 
 
-_SDPA = Meaning(causal_by_default=True, sinks=False)  # with the softcap that it drops
+def ignored_option(function: Any) -> str | None:
+    return None if versions.reads_option(function, versions.SELECTED_KEYS) else versions.SELECTED_KEYS
+
+
+_SDPA = Meaning(causal_by_default=True, sinks=False, ignored=ignored_option(versions.SDPA))  # but it drops a softcap
 _FLEX = Meaning(weights=True)
 _BY_NAME = Meaning(causal_by_default=True)
 
@@ -39,7 +44,7 @@ def _with_gaps(tensors: tuple[Any, ...], scalars: tuple[Any, ...]) -> Tensor:
     return gapped_attention(*tensors, *scalars)[0]
 
 
-def _is_causal(meaning: Meaning, module: Any, query: Tensor, mask: Any, options: dict[str, Any]) -> bool:
+def is_causal(meaning: Meaning, module: Any, query: Tensor, mask: Any, options: dict[str, Any]) -> bool:
     """With no mask, one query sees every key."""
     if mask is not None or not meaning.causal_by_default or query.shape[2] == 1:
         return False
@@ -61,7 +66,7 @@ def run_attention(
 ) -> Tensor:
     """Takes [B, H, S, D] and returns [B, S, H, D]."""
     scale, softcap, sinks = options.get("scaling"), options.get("softcap"), options.get("s_aux")
-    causal, dropout = _is_causal(meaning, module, q, mask, options), options.get("dropout") or 0.0
+    causal, dropout = is_causal(meaning, module, q, mask, options), options.get("dropout") or 0.0
     extras: dict[str, Any] = {"scale": scale, "enable_gqa": True, "softcap": softcap, "sinks": sinks}
     if not _describes(mask, q, k):
         output = attention(q, k, v, plain_mask(mask), dropout, causal, **extras)
@@ -77,16 +82,16 @@ def run_attention(
     return output.transpose(1, 2).contiguous()
 
 
-def _unknown_option(options: dict[str, Any]) -> str | None:
+def _unknown_option(options: dict[str, Any], ignored: str | None = None) -> str | None:
     for name, value in options.items():
-        if value is not None and name not in _KNOWN_OPTIONS:
+        if value is not None and name not in _KNOWN_OPTIONS and name != ignored:
             return f"it was given {name}, which our attention does not know"
     return None
 
 
-def _refusal(meaning: Meaning, module: Any, q: Any, k: Any, mask: Any, options: dict[str, Any]) -> str | None:
+def refusal(meaning: Meaning, module: Any, q: Any, k: Any, mask: Any, options: dict[str, Any]) -> str | None:
     """Why our op would not compute what the function does."""
-    if reason := _unknown_option(options):
+    if reason := _unknown_option(options, meaning.ignored):
         return reason
     if options.get("softcap") is not None and not meaning.softcap:
         return "it was given a softcap that its attention does not apply"
@@ -119,9 +124,18 @@ def _eager_function(module: Any) -> Any:
     return inspect.unwrap(type(module).forward).__globals__.get(versions.EAGER)
 
 
+def meaning_of(function: Any, module: Any, eager: Meaning | None) -> Meaning | None:
+    """None for a function that no probe has seen."""
+    if function is versions.SDPA:
+        return _SDPA
+    if function is versions.FLEX:
+        return _FLEX
+    return _BY_NAME if function is by_name else eager if function is _eager_function(module) else None
+
+
 def _with_weights(meaning: Meaning, module: Any, q: Tensor, k: Tensor, v: Tensor, mask: Any, options: Any) -> Any:
     """The model's eager attention, in the place of one that has no weights to return."""
-    if _is_causal(meaning, module, q, mask, options):
+    if is_causal(meaning, module, q, mask, options):
         mask = torch.ones(1, 1, q.shape[2], k.shape[2], dtype=torch.bool, device=q.device).tril()
     mask, eager = plain_mask(mask), _eager_function(module)
     if mask is None or mask.dtype != torch.bool:
@@ -160,14 +174,14 @@ def attend(eager: Meaning | None, weights_read: Any, function: Any, *args: Any, 
     """`function(module, q, k, v, mask, **options)`. `eager` is the meaning of the model's own eager function."""
     if not (args and isinstance(module := args[0], nn.Module)) or function is by_name:
         return function(*args, **options)
-    meaning = _SDPA if function is versions.SDPA else _FLEX if function is versions.FLEX else eager
+    meaning = _SDPA if function is versions.SDPA else meaning_of(function, module, eager)
     if len(args) == 4 and "attention_mask" in options:
         args = (*args, options.pop("attention_mask"))
-    if len(args) != 5 or meaning is None or (meaning is eager and function is not _eager_function(module)):
+    if len(args) != 5 or meaning is None:
         note(module, "attention", "it calls a function that no probe has seen")
         return function(*map(plain_mask, args), **options)
     _, q, k, v, mask = args
-    reason = _refusal(meaning, module, q, k, mask, options)
+    reason = refusal(meaning, module, q, k, mask, options)
     note(module, "attention", reason or ("no kernel takes its dropout" if options.get("dropout") else None))
     weights = _wants_weights(options) or (meaning.weights and bool(weights_read))
     if weights and meaning is not eager and not reason and _eager_function(module):

@@ -3,6 +3,7 @@
 import ast
 import functools
 import inspect
+import operator
 from collections.abc import Iterator
 from types import FunctionType
 from typing import Any
@@ -13,8 +14,8 @@ from torch import Tensor, nn
 from ..patch import assumptions, probe, syntax
 from ..patch.fastpath import Callee, Guarded, Known, SitePath, global_functions
 from ..patch.probe import Refused, noise, twin
-from . import versions
-from .attend import Meaning, attend, plain_mask, run_attention
+from . import pieces, versions
+from .attend import Meaning, attend, ignored_option, plain_mask, run_attention
 from .causal_mask import CausalMask
 from .implementations import attention_obstacle
 
@@ -27,15 +28,15 @@ def _confirm_eager(module: Any, function: FunctionType) -> Meaning:
     inputs = [6 * noise(2, heads, length, 8), *(noise(2, heads // groups, length, 8) for _ in range(2))]
     documents, real = (torch.arange(length) // 6).expand(2, -1), (torch.arange(length) != 3).expand(2, -1)
     mask = CausalMask(noise(2, length, 0), 4, documents, real)
-    meaning = Meaning(
-        softcap="softcap" in inspect.signature(function).parameters, sinks=sinks is not None, weights=True
-    )
+    caps = "softcap" in inspect.signature(function).parameters
+    meaning = Meaning(softcap=caps, sinks=sinks is not None, weights=True, ignored=ignored_option(function))
+    unread = {meaning.ignored: torch.randint(length, (2, length, 2))} if meaning.ignored else {}
 
     def ours(mask: Any, options: Any, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         return run_attention(meaning, copy, q, k, v, mask, options).flatten(1)
 
     def theirs(mask: Any, options: Any, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        return function(copy, q, k, v, plain_mask(mask), **options)[0].flatten(1)
+        return function(copy, q, k, v, plain_mask(mask), **options, **unread)[0].flatten(1)
 
     for given, softcap in ((mask, None), (None, None), *[(mask, 3.0)] * meaning.softcap):
         options = {"scaling": 0.4, "dropout": 0.0, "s_aux": sinks} | ({"softcap": softcap} if meaning.softcap else {})
@@ -94,8 +95,10 @@ def _sites(tree: ast.FunctionDef, known: Known) -> Iterator[syntax.Edit]:
             syntax.target(node) for node in ast.walk(tree) if syntax.target(node) and syntax.reads(node, registry)
         }
         calls = [node for node in ast.walk(tree) if syntax.is_call(node, chosen, None)]
-        if calls and set(calls) <= set(syntax.nodes(tree)):
-            yield {call: syntax.routed(call, attend, syntax.bound(eager), _weights_read(tree, call)) for call in calls}
+        loops, once = pieces.loops(tree, chosen), [node for node in syntax.nodes(tree) if node in calls]
+        if calls and len(calls) == len(once) + len(loops):
+            edit = {call: syntax.routed(call, attend, syntax.bound(eager), _weights_read(tree, call)) for call in once}
+            yield functools.reduce(operator.or_, (loop.edit(eager) for loop in loops), edit)
 
 
 PATH = SitePath("attention", ("attention",), _callees, _sites)

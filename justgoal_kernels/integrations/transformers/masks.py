@@ -175,13 +175,18 @@ def _guard(assumed: assumptions.Assumptions, module: Any) -> str | None:
     return assumed.broken(module) or _obstacle(getattr(module, "config", None))
 
 
+def _nodes(tree: ast.FunctionDef) -> list[Any]:
+    lambdas = [node for node in ast.walk(tree) if isinstance(node, ast.Lambda)]
+    return [node for owner in (tree, *lambdas) for node in syntax.nodes(owner)]
+
+
 def _uses(tree: ast.FunctionDef, known: Known) -> Iterator[syntax.Edit]:
-    """A maker may be called, or chosen first."""
-    nodes = list(syntax.nodes(tree))
+    """A maker may be called, or chosen first, also in a lambda."""
+    nodes = _nodes(tree)
     done = [node.args[0] for node in nodes if syntax.calls_helper(node, describing)]
     uses = [node for node in nodes if syntax.spelling(node) in known.of("mask maker") and node not in done]
     if uses:
-        yield {node: syntax.call(describing, node) for node in uses}
+        yield {node: syntax.wrapped(describing, node) for node in uses}
 
 
 DESCRIBED = SitePath("attention", ("masks",), makers, _uses)
@@ -214,7 +219,7 @@ def _given_positions(tree: ast.FunctionDef) -> list[Any]:
 
 
 def _counted_positions(tree: ast.FunctionDef, known: Known) -> Iterator[syntax.Edit]:
-    uses = [node for node in syntax.nodes(tree) if syntax.calls_helper(node, describing) and not node.keywords]
+    uses = [node for node in _nodes(tree) if syntax.calls_helper(node, describing) and not node.keywords]
     if not uses or (default := _default(tree)) is None:
         return
     stores = len(syntax.mentions(tree, default.variable)) - len(syntax.reads(tree, default.variable))
@@ -222,7 +227,7 @@ def _counted_positions(tree: ast.FunctionDef, known: Known) -> Iterator[syntax.E
         test: Any = default.statement
         flag = syntax.temporary("counted", test.test)
         edit: dict[Any, Any] = {test: [syntax.assign(flag, test.test), test]}
-        yield edit | {node: syntax.call(describing, *node.args, counted=syntax.name(flag)) for node in uses}
+        yield edit | {node: syntax.wrapped(describing, *node.args, counted=syntax.name(flag)) for node in uses}
 
 
 def _unmatched(module: Any, known: Known, running: set[str]) -> str | None:

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from ...ops.common import HALF
 from ...runtime.plans.target import current_target
-from ..patch.assumptions import Assumptions
+from ..patch.assumptions import Assumptions, global_names
 from ..patch.fastpath import Known, SitePath, note
 from ..patch.probe import Refused
 from . import known_modules, masks, versions
@@ -106,7 +106,7 @@ def _packing(backbone: Any, forward: Any, given: dict[str, Any], rows: Rows, hos
 
 def _around(forward: Any, known: Known) -> Any:
     _, *names = inspect.signature(forward).parameters
-    makers = set(versions.CAUSAL_MASK_MAKERS) & set(known.forward.__code__.co_names)
+    makers = set(versions.CAUSAL_MASK_MAKERS) & global_names(known.forward).keys()
     if not (makers and {"attention_mask", "position_ids"} <= set(names)):
         return None
 
@@ -133,4 +133,4 @@ def _around(forward: Any, known: Known) -> Any:
     return without_padding
 
 
-PATH = SitePath(PART, (), masks.makers, lambda tree, known: iter(()), also=("attention",), around=_around)
+PATH = SitePath(PART, (), masks.makers, lambda tree, known: iter(()), also=("attention", "masks"), around=_around)

@@ -28,6 +28,7 @@ _KNOWN_OPS = {
     *("new_empty", "new_zeros", "new_ones", "new_full", "fill_", "zero_", "masked_fill", "masked_fill_"),
     *("embedding", "index", "gather", "scatter", "scatter_", "topk", "mm", "addmm", "bmm"),
     *("sum", "mean", "var", "linalg_vector_norm", "_softmax", "_safe_softmax", "native_layer_norm", "softplus"),
+    "polar",
 }
 # Scored padding before a row, holes that are scored and that are not, padding after a row, and a row with none.
 _MASK = [[0, 0, 1, 1, 1, 1, 0], [1, 0, 0, 1, 1, 0, 0], [1, 1, 1, 1, 1, 1, 1]]

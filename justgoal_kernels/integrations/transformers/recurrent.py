@@ -3,6 +3,7 @@
 import ast
 import functools
 import inspect
+import re
 from collections.abc import Callable, Collection, Iterator
 from types import FunctionType
 from typing import Any, NamedTuple
@@ -42,8 +43,8 @@ def _convolve(filters: versions.Filters, activation: str | None, ids: Tensor | N
 
 
 def convolve(module: Any, function: Any, *args: Any, **options: Any) -> Any:
-    filters, activation, ids = versions.convolution_operands(*args), options.get("activation"), options.get(DOCUMENTS)
-    reason = _refusal(options, ["activation"])
+    filters, reason = versions.convolution_operands(args, options), _refusal(options, versions.CONVOLUTION_OPTIONS)
+    activation, ids = options.get("activation"), options.get(DOCUMENTS)
     if filters is None or activation not in (None, "silu", "swish"):
         reason = "its arguments are not those of the probe"
     note(module, "causal_conv1d", reason)
@@ -125,29 +126,31 @@ def _confirm_rule(function: FunctionType) -> None:
         given = {"g": g, "beta": beta, "initial_state": state, "use_qk_l2norm_in_kernel": normalise}
         return tuple(each.flatten(1) for each in rule(q, k, v, output_final_state=True, **given))
 
+    if not probe.accepts(functools.partial(run, function, False), *inputs):
+        inputs[3] = -noise(2, 5, 2, 8).abs()  # a decay for each channel, as in Kimi Delta Attention
     for normalise in (False, True):
         ours, theirs = (functools.partial(run, rule, normalise) for rule in (_apply_rule, function))
         if found := probe.difference(ours, theirs, inputs):
             raise Refused(f"a probe found other {found} than those of the gated delta rule")
 
 
-def _confirmed(forward: FunctionType, word: str, confirm: Any) -> Guarded:
+def _confirmed(forward: FunctionType, kind: str, names: str, confirm: Any) -> Guarded:
     """The functions are probed without transformers' decorators, which may send them to a package that needs a GPU."""
     for spelling, (owner, name, function) in global_functions(forward).items():
-        if word in name and "update" not in name:
+        if re.search(names, name) and "update" not in name:
             assumed = assumptions.of_global(owner, name)
-            probe.remembered((word, assumed), functools.partial(confirm, assumptions.undecorated(function)))
-            yield Callee(spelling, word, pure=False), assumed.broken
+            probe.remembered((kind, assumed), functools.partial(confirm, assumptions.undecorated(function)))
+            yield Callee(spelling, kind, pure=False), assumed.broken
 
 
 def _callees(module: nn.Module, forward: FunctionType) -> Guarded:
     """With only one of the two, documents would be kept apart only in part. So one guard serves them all."""
     if not forward.__code__.co_flags & inspect.CO_VARKEYWORDS:
         return []
-    rules = dict(_confirmed(forward, "delta_rule", _confirm_rule))
+    rules = dict(_confirmed(forward, "delta_rule", "delta_(rule|attention)", _confirm_rule))
     if not rules:
         return []
-    if not (convolutions := dict(_confirmed(forward, "conv1d", _confirm_convolution))):
+    if not (convolutions := dict(_confirmed(forward, "conv1d", "conv1d", _confirm_convolution))):
         raise Refused("it calls no causal convolution function")
     guards = rules | convolutions
     return dict.fromkeys(guards, all_of(*guards.values())).items()

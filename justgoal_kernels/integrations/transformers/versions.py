@@ -43,6 +43,20 @@ SDPA, FLEX = _own(sdpa_attention_forward), _own(flex_attention_forward)
 EAGER = "eager_attention_forward"  # each model's own, among its globals
 ATTENTION_REGISTRY = "ALL_ATTENTION_FUNCTIONS"
 ATTENTION_OPTIONS = frozenset({"dropout", "scaling", "is_causal", "softcap", "s_aux", "sliding_window"})
+# A sparse attention's choice of keys, for FlashAttention. The other functions get the same choice as their mask.
+SELECTED_KEYS = "indices"
+ATTENDS_TO_PIECES = re.compile(
+    r"(?P<pieces>\w+) = \[torch\.split\((?P<x>\w+), (?P<lengths>\w+)\.tolist\(\), dim=2\) "
+    r"for (?P=x) in \(\w+, \w+, \w+\)\]\n"
+    r"(?P<outputs>\w+) = \[\w+\(self, (?P<piece>\w+, \w+, \w+), .*\)\[0\] "
+    r"for \(?(?P=piece)\)? in zip\(\*(?P=pieces)\)\]\n"
+    r"\w+ = torch\.cat\((?P=outputs), dim=1\)"
+)
+
+
+def reads_option(function: Any, name: str) -> bool:
+    code = getattr(inspect.unwrap(function), "__code__", None)
+    return code is None or name in (*code.co_varnames, *code.co_consts)
 
 
 def attention_name(config: Any) -> str:
@@ -169,8 +183,12 @@ class Filters(NamedTuple):
     cached: bool = False  # the function has a cache to update
 
 
-def convolution_operands(*args: Any) -> Filters | None:
+CONVOLUTION_OPTIONS = ("activation", "weight", "bias")
+
+
+def convolution_operands(args: tuple[Any, ...], options: dict[str, Any]) -> Filters | None:
     """5.17 passes x, the weight and the bias; 5.27 an nn.Conv1d, x, the cache and the layer's index."""
+    args += tuple(options[name] for name in ("weight", "bias") if name in options)
     if len(args) == 4 and isinstance(conv := args[0], nn.Conv1d) and conv.dilation == (1,):
         return Filters(args[1], conv.weight.squeeze(1), conv.bias, args[2] is not None)
     return Filters(*args) if len(args) == 3 and isinstance(args[0], Tensor) else None
@@ -181,6 +199,15 @@ def convolution_operands(*args: Any) -> Filters | None:
 OWN_EXPERTS = tuple(_own(ALL_EXPERTS_FUNCTIONS.get(name)) for name in ("auto", "grouped_mm", "batched_mm"))
 BATCHED_EXPERTS = OWN_EXPERTS[-1]
 EXPERTS_SIZES = {"num_experts": 4, "hidden_size": 8, "hidden_dim": 8}  # attributes, with their values in a probe
+ROUTER_CHOICES = "top_k"  # an attribute
+# Experts that run on a copy of all tokens each.
+SCALES_COPIES = re.compile(
+    r"\(?(?P<scores>\w+), \w+\)? = (?P<router>self\.\w+)\(\w+\)\n"
+    r"(?P<copies>\w+) = \w+\.repeat\((?P=scores)\.shape\[1\], 1\)\n"
+    r"(?P=copies) = (?P=copies) \* (?P=scores)\.transpose\(0, 1\)\.reshape\(-1, 1\)\n"
+    r"(?P<results>\w+) = (?P<experts>self\.\w+)\((?P=copies)\)"
+)
+SUMS_RESULTS = "{results}.reshape({scores}.shape[1], -1, {results}.shape[-1]).sum(dim=0)"
 
 
 def experts_name(config: Any) -> str | None:
