@@ -5,18 +5,14 @@ from collections.abc import Collection
 
 from torch import nn
 
-from . import format1, subclass
+from . import format1, skipping, subclass
 from .guards import PLAN
-from .install import install
+from .install import install, is_served_nearby
 from .probe import probing
 from .report import Report
+from .skipping import Filter
 
 __all__ = ["Report", "patch", "register_attention", "unpatch"]
-
-PARTS = (
-    *("norms", "rotary", "mlp", "linears", "recompute", "experts"),
-    *("attention", "recurrent", "padding", "head", "loss"),
-)
 
 
 def _require_module(model: object) -> None:
@@ -24,30 +20,37 @@ def _require_module(model: object) -> None:
         raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
 
 
-def patch(model: nn.Module, *, skip: Collection[str] = ()) -> Report:
+def patch(model: nn.Module, *, skip: str | Filter | Collection[str | Filter] = ()) -> Report:
     """Makes the model's norms, rotary embeddings, gated MLPs, attention and loss run on our ops, in place.
 
     Its parameters, its state_dict and other models stay as they are. `skip` names parts to leave alone, out of
     "norms", "rotary", "mlp", "linears", "recompute" (keep the inputs of linear layers), "experts", "attention",
     "recurrent" (linear attention), "padding" (run the layers on it), "head" (make the logits as before) and "loss"
-    (which includes the head). The report says what was swapped, what was not and why, and what has been bypassed since.
+    (which includes the head). It also takes the ops in the report, and modules: by name, or by a function
+    `f(name, module)` that is true for them. The report says what was swapped, what was not and why, and what has been
+    bypassed since.
     """
     _require_module(model)
-    skip = (skip,) if isinstance(skip, str) else tuple(skip)
-    if unknown := [part for part in skip if part not in PARTS]:
-        raise ValueError(f"skip takes {', '.join(PARTS)}, not {unknown[0]!r}")
-    unpatch(model)
-    modules, report = dict(model.named_modules()), Report()
-    with probing():
-        children_first = sorted(modules, key=lambda name: len(list(modules[name].modules())))
-        left = {name: install(modules[name], skip) for name in children_first}
-    for name, module in modules.items():
-        if PLAN in module.__dict__:
-            report.watch(name, module)
-        for part, reason in left[name]:
-            report.leave(part, name, module, reason)
+    report = patch_with(model, skipping.resolved(model, skip))
     if not report.swapped:
         warnings.warn(f"jg.patch found nothing to swap in {type(model).__name__}.\n{report}", stacklevel=2)
+    return report
+
+
+def patch_with(model: nn.Module, skip: skipping.Skip) -> Report:
+    """`patch`, with `skip` as a plan keeps it."""
+    unpatch(model)
+    modules, report = dict(model.named_modules()), Report()
+    chosen = [name for name in modules if not skipping.leaves_out(skip, name)]
+    with probing():
+        children_first = sorted(chosen, key=lambda name: len(list(modules[name].modules())))
+        left = {name: install(modules[name], skipping.for_module(skip, name)) for name in children_first}
+    for name in chosen:
+        if PLAN in modules[name].__dict__:
+            report.watch(name, modules[name])
+        for part, reason in left[name]:
+            if not is_served_nearby(modules[name], modules[name.rpartition(".")[0]], part, reason):
+                report.leave(part, name, modules[name], reason)
     return report
 
 

@@ -10,9 +10,9 @@ from typing import Any
 from torch import nn
 
 from .. import peft
-from . import fastpaths, subclass
+from . import fastpaths, skipping, subclass
 from .fastpath import Callee, Known, ModulePath, SitePath
-from .guards import Guard
+from .guards import PLAN, Guard
 from .plans import ModulePlan, Plan, SitePlan
 from .probe import Refused, refusing
 from .rewrite import rewriter
@@ -24,9 +24,9 @@ _EXPECTED = {
     "norms": (r"Norm\w*", "it is no lone norm with an eps and up to two parameters"),
     "mlp": ("MLP|FeedForward", "no product with a SiLU or a GELU was found outside a loop"),
     "experts": ("Experts", "it does not use transformers' experts interface"),
-    "attention": ("Attention", "it does not call transformers' attention interface outside a loop"),
+    "attention": ("(?<!Delta)Attention", "it calls neither torch's attention nor transformers' outside a loop"),
     "recurrent": (
-        r"DeltaNet|Mixer|Mamba2?Layer|ShortConv",
+        r"DeltaNet|DeltaAttention|Mixer|Mamba2?Layer|ShortConv",
         "it has no gated delta rule, the only recurrence with an op",
     ),
     "loss": ("(?<!^PeftModel)ForCausalLM|LMHeadModel", "its loss is not transformers' causal language-model loss"),
@@ -42,7 +42,22 @@ def paths(skip: tuple[str, ...]) -> list[Any]:
         with contextlib.suppress(ImportError):  # an old version, whose attention and loss the report then lists
             found += transformers.paths()
     found += peft.paths()
-    return [path for path in found if not {path.part, *getattr(path, "also", ())} & set(skip)]
+    return [
+        path for path in found if not {path.part, *getattr(path, "also", ()), *getattr(path, "ops", ())} & set(skip)
+    ]
+
+
+def _runs(module: nn.Module, op: str) -> bool:
+    return any(op in path.ops for path in getattr(module.__dict__.get(PLAN), "paths", ()))
+
+
+def is_served_nearby(module: nn.Module, parent: nn.Module, part: str, reason: str) -> bool:
+    """For a part that only its class's name led us to expect: whether the op runs in its parent, or inside it."""
+    if part not in _EXPECTED or reason != _EXPECTED[part][1]:
+        return False
+    if part == "experts":
+        return _runs(parent, "moe")
+    return part == "attention" and any(_runs(each, "attention") for each in module.modules())
 
 
 def _module_plan(module: nn.Module, chosen: list[ModulePath], skip: tuple[str, ...], left: Left) -> Plan | None:
@@ -54,7 +69,7 @@ def _module_plan(module: nn.Module, chosen: list[ModulePath], skip: tuple[str, .
         except Refused as refusal:
             refusals.append((path.part, str(refusal)))
         else:
-            if replacement is not None:
+            if replacement is not None and replacement.op not in skip:
                 return ModulePlan(subclass.original_forward(module), skip, path.part, replacement)
     left += refusals
     return None
@@ -66,13 +81,16 @@ def _site_plan(module: nn.Module, chosen: list[SitePath], skip: tuple[str, ...],
         return None
     guards: dict[Callee, Guard] = {}
     needs: dict[SitePath, list[Guard]] = {}
+    cut_short = set()  # by `skip`, which is then the reason why they have no site
     for path in chosen:
         try:
             with refusing():
-                found = dict(path.callees(module, forward))
+                callees = dict(path.callees(module, forward))
         except Refused as refusal:
             left.append((path.part, str(refusal)))
         else:
+            found = {callee: guard for callee, guard in callees.items() if not skipping.reaches(skip, callee.spelling)}
+            cut_short |= {path} if len(found) < len(callees) else set()
             guards |= found
             needs[path] = list(found.values())
     if not guards:
@@ -85,7 +103,7 @@ def _site_plan(module: nn.Module, chosen: list[SitePath], skip: tuple[str, ...],
     best, known = rewritten.best, Known(rewritten.original, tuple(guards))
     running, reasons = {op for path in best.fused for op in path.ops}, dict(best.rejected)
     for path in needs:
-        if path.ops and path not in best.fused:
+        if path.ops and path not in (*best.fused, *cut_short):
             reason = None if running.issuperset(path.ops) else reasons.get(path)
             if reason := reason or path.unmatched(module, known, running):
                 left.append((path.part, reason))
@@ -117,5 +135,5 @@ def install(module: nn.Module, skip: tuple[str, ...]) -> Left:
     elif plan is not None:
         subclass.swap(module, plan)
     implied = (part for path in getattr(plan, "paths", ()) for part in path.also)
-    noted = {*skip, *parts, *implied, *(part for part, _ in left)}
+    noted = {*skipping.parts_in(skip), *parts, *implied, *(part for part, _ in left)}
     return list(dict.fromkeys([*left, *(each for each in _expected(module) if each[0] not in noted)]))

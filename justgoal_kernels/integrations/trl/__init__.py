@@ -13,10 +13,11 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..patch import patch, unpatch
+from ..patch import patch_with, unpatch
 from ..patch.guards import PLAN, base_class, intercepted
 from ..patch.plans import Status
 from ..patch.probe import Refused, probing, refusing
+from ..patch.skipping import leaves_out
 from . import head, versions
 
 _TRLS_FORWARD = "_jg_trls_forward"  # on our wrapper: itself, and the function that it wraps
@@ -52,9 +53,9 @@ def _policy_for(module: nn.Module, trainer: Any) -> head.Policy | None:
 class FusedForward:
     """The part of a module's plan that stands for TRL's forward."""
 
-    def __init__(self, function: FunctionType, skip: tuple[str, ...]) -> None:
+    def __init__(self, function: FunctionType, skip: tuple[str, ...], skips_head: bool) -> None:
         self.function, self._skip = function, skip
-        self._skips_head = "head" in skip or "loss" in skip
+        self._skips_head = skips_head
         self._refusal: str | None = None
         try:
             with probing(), refusing():
@@ -94,7 +95,7 @@ class FusedForward:
         for trainer in versions.running_trainers():
             if (reference := versions.reference_of(trainer)) is not None and module in trainer.model.modules():
                 if not any(PLAN in each.__dict__ for each in reference.modules()):
-                    patch(reference, skip=self._skip)
+                    patch_with(reference, self._skip)
                     self._reference = weakref.ref(reference)
                 return
 
@@ -149,7 +150,7 @@ def _wrap(module: nn.Module, function: FunctionType) -> None:
                 cell.cell_contents = innermost.__wrapped__ = _wrapper(function)
 
 
-def adopt(module: nn.Module) -> None:
+def adopt(module: Any) -> None:
     """For a patched module, whenever it may have been given TRL's forward."""
     plan, function = module.__dict__[PLAN], fused_forward(module)
     if function is None or (plan.adopted is not None and plan.adopted.function is function):
@@ -158,5 +159,7 @@ def adopt(module: nn.Module) -> None:
     if fallback is not None and fallback.cell_contents == MethodType(base_class(module).forward, module):
         fallback.cell_contents = MethodType(type(module).forward, module)
     _wrap(module, function)
-    plan.adopted, plan.reached_through = FusedForward(function, plan.skip), id(module.__dict__["forward"])
+    heads = (name for name, each in module.named_modules() if each is module.get_output_embeddings())
+    skips_head = "head" in plan.skip or "loss" in plan.skip or any(leaves_out(plan.skip, name) for name in heads)
+    plan.adopted, plan.reached_through = FusedForward(function, plan.skip, skips_head), id(module.__dict__["forward"])
     plan.adopted.patch_reference(module)
