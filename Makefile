@@ -5,6 +5,7 @@ NEWEST := .venv/bin
 OLDEST := .venv-oldest/bin
 PYTEST := -m pytest -q
 WORKERS := -n auto --maxprocesses 12 --dist worksteal
+ALL_MODELS := --all-models tests/integrations/test_patch_sweep.py tests/integrations/test_patch_forms.py
 
 unexport PYTHONDONTWRITEBYTECODE
 test-%: export JG_CACHE_DIR ?= $(CURDIR)/build/cache
@@ -39,8 +40,8 @@ test-oldest: .venv-oldest/ready
 
 # Every model in transformers' auto mappings, patched, on its oldest and its newest supported version.
 test-models: .venv/ready .venv-oldest/ready
-	$(NEWEST)/python $(PYTEST) $(WORKERS) --all-models tests/integrations/test_patch_sweep.py
-	$(OLDEST)/python $(PYTEST) $(WORKERS) --all-models tests/integrations/test_patch_sweep.py
+	$(NEWEST)/python $(PYTEST) $(WORKERS) $(ALL_MODELS) --family-table docs/families.md
+	$(OLDEST)/python $(PYTEST) $(WORKERS) $(ALL_MODELS)
 
 # For a GPU node with no network: it installs nothing, and needs torch, pytest and pytest-xdist in $(PYTHON).
 test-gpu:

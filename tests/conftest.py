@@ -1,9 +1,12 @@
 import contextlib
 import ctypes
 import struct
+from importlib.metadata import version
+from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
 
+import family_table
 import pytest
 import torch
 from support import DEVICE
@@ -22,6 +25,7 @@ def pytest_configure():
 def pytest_addoption(parser):
     parser.addoption("--examples", type=int, help="how many random calls each op gets; default: 40 on a GPU, or 2")
     parser.addoption("--all-models", action="store_true", help="patch every model of transformers, not a sample")
+    parser.addoption("--family-table", type=Path, help="where the sweep over models writes its table of parts")
 
 
 def pytest_generate_tests(metafunc):
@@ -31,7 +35,10 @@ def pytest_generate_tests(metafunc):
 
 def pytest_terminal_summary(terminalreporter):
     """Of the sweep over transformers' models."""
-    properties = (dict(report.user_properties) for report in terminalreporter.stats.get("passed", ()))
+    properties = [dict(report.user_properties) for report in terminalreporter.stats.get("passed", ())]
+    rows = dict(each["row"] for each in properties if "row" in each)
+    if rows and (path := terminalreporter.config.option.family_table):
+        path.write_text(family_table.page(rows, version("transformers")))
     if found := [each["unpadded"] for each in properties if "unpadded" in each]:
         terminalreporter.write_line(
             f"{sum(found)} of the {len(found)} model types that agree ran without their padding"

@@ -5,6 +5,7 @@ A few run by default, and all with `--all-models`.
 
 import copy
 
+import family_table
 import pytest
 import torch
 from auto_models import CAUSAL, VISION, batch_for, build
@@ -84,3 +85,5 @@ def test_the_loss_the_logits_and_every_gradient_match(model_type, vision, reques
                 dropped.append(bool(rows) and all(batch == 1 for batch, _ in rows))
     reasons = [entry.reason for entry in report.left if entry.what == "padding"]
     request.node.user_properties += [("unpadded", any(dropped)), ("padded because", reasons)]
+    title = f"`{model_type}`" + " (vision)" * vision
+    request.node.user_properties.append(("row", (title, family_table.cells(report, any(dropped)))))
