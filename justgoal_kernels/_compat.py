@@ -22,6 +22,7 @@ CHECKED = {"torch": ("2.11", "2.14"), "triton": ("3.6", "3.8")}  # the tests run
 NAMES: dict[str, bool] = {}  # whether each was found, as "module:attribute"
 
 
+@functools.cache
 def same_minor(first: str | None, second: str) -> bool:
     try:
         return Version(first or "").release[:2] == Version(second).release[:2]
@@ -137,6 +138,7 @@ current_raw_stream = _find(
 any_autocast = _find(
     "torch:_C._is_any_autocast_enabled", lambda: any(map(torch.is_autocast_enabled, ("cuda", "cpu", "xpu", "mps")))
 )
+set_grad_enabled = _find("torch:_C._set_grad_enabled", torch.set_grad_enabled)
 jit_tracing = _find("torch:_C._is_tracing", torch.jit.is_tracing)
 has_storage = _find("torch:_C._has_storage", _storage_is_readable)
 flash_sdp_enabled = _find("torch:_C._get_flash_sdp_enabled", torch.backends.cuda.flash_sdp_enabled)
@@ -312,11 +314,12 @@ class Checkpoint(NamedTuple):
 
     frame: Any  # the same object in its forward and its recomputation; it lives as long as what they saved
     recomputing: bool
+    saved: int  # the number of tensors so far, in this pass
     saves_left: int | None = None  # until the recomputation is stopped, if it will be
 
 
-def _closure(function: Any) -> dict[str, Any]:
-    return dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
+def _closed_over(function: Any, name: str) -> Any:
+    return function.__closure__[function.__code__.co_freevars.index(name)].cell_contents
 
 
 def current_checkpoint() -> Checkpoint | None:
@@ -325,15 +328,16 @@ def current_checkpoint() -> Checkpoint | None:
     if not isinstance(hooks, tuple) or getattr(hooks[0], "__module__", None) != "torch.utils.checkpoint":
         return None
     try:
-        cells = _closure(getattr(hooks[0], "__wrapped__", hooks[0]))
-        recomputing = "frame" not in cells
-        frame = cells["target_frame_ref"].cell_contents() if recomputing else cells["frame"].cell_contents
-        if type(_closure(frame.recompute_fn)["recompute_context"].cell_contents) is not contextlib.nullcontext:
+        pack: Any = getattr(hooks[0], "__wrapped__", hooks[0])
+        recomputing = "frame" not in pack.__code__.co_freevars
+        frame = _closed_over(pack, "target_frame_ref")() if recomputing else _closed_over(pack, "frame")
+        if type(_closed_over(frame.recompute_fn, "recompute_context")) is not contextlib.nullcontext:
             return None
-        if not (recomputing and frame.early_stop):
-            return Checkpoint(frame, recomputing)
-        return Checkpoint(frame, True, len(frame.weak_holders) - frame.recomp_counter[cells["gid"].cell_contents])
-    except (AttributeError, KeyError):
+        if not recomputing:
+            return Checkpoint(frame, False, len(frame.weak_holders))
+        saved = frame.recomp_counter[_closed_over(pack, "gid")]
+        return Checkpoint(frame, True, saved, len(frame.weak_holders) - saved if frame.early_stop else None)
+    except (AttributeError, TypeError, ValueError):
         return None
 
 

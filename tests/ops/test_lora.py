@@ -1,6 +1,7 @@
 """`lora_linear`: its values, what it launches and what it keeps."""
 
 import functools
+import gc
 import itertools
 
 import pytest
@@ -8,9 +9,11 @@ import torch
 import torch.nn.functional as F
 from counting import Launches, kept_bytes
 from support import DEVICE, HALF, assert_near, assert_same_function, leaf, weight
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
 import justgoal_kernels as jg
+from justgoal_kernels.ops.lora import gemms
 from justgoal_kernels.ops.lora.node import project
 from justgoal_kernels.ops.lora.operands import Adapter, Projection
 
@@ -133,13 +136,13 @@ def test_dropout_is_torchs_and_repeats_under_checkpointing(p, options):
 
 
 def test_only_gemms_touch_wide_tensors_and_x_is_the_only_one_kept():
-    x, w, a, b = operands(leading=(100,))
-    grad = torch.ones(100, 56, dtype=x.dtype, device=WHERE)
+    x, w, a, b = operands(leading=(128,))
+    grad = torch.ones(128, 56, dtype=x.dtype, device=WHERE)
     with Launches() as launches:
         torch.autograd.grad(ours(x, w, a, b), (x, a, b), grad)
     assert [each.is_gemm for each in launches.seen if max(each.sizes) >= w.numel()] == [True] * 8
     assert len(launches.seen) == (9 if WHERE == "cuda" else 11)
-    narrow = 2 * (100 * 8 + a.numel() + b.numel())
+    narrow = 2 * (128 * 8 + a.numel() + b.numel())
     assert kept_bytes(lambda: ours(x, w, a, b), (w, a, b)) == x.nbytes + narrow
     assert kept_bytes(lambda: ours(x, w, a.detach(), b), (w, a, b)) == narrow
 
@@ -155,12 +158,78 @@ def test_gradients_are_those_of_the_forwards_adapters(create_graph):
     torch.testing.assert_close(torch.autograd.grad(second, (x, a, b), create_graph=create_graph), expected)
 
 
-def test_a_recomputation_stops_before_the_wide_gemms():
-    x, w, a, b = operands()
-    loss = checkpoint(ours, x, w, a, b, use_reentrant=False).sum()
+checkpointed = functools.partial(checkpoint, use_reentrant=False)
+
+
+@pytest.mark.parametrize(("depth", "repeated"), [(63, 1), (64, 0)])
+def test_a_recomputation_stops_before_the_wide_gemms_and_is_given_narrow_hidden_values(depth, repeated):
+    loss = checkpointed(ours, *operands(2, depth=depth)).sum()
     with Launches() as launches:
         loss.backward()
-    assert sum(each.is_gemm for each in launches.seen) == 1 + 5
+    assert sum(each.is_gemm for each in launches.seen) == repeated + 5
+
+
+def _gradient_inside(layer, x):
+    return layer(torch.autograd.grad(layer(x).square().sum(), x, create_graph=True)[0])
+
+
+def _unrecorded_first(layer, x):
+    with torch.no_grad():
+        other = layer(x.cos())
+    return layer(x * other)
+
+
+@pytest.mark.parametrize("depth", [8, 64])
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda layer, x: checkpointed(lambda x: layer(layer(x).sin()), x),
+        lambda layer, x: checkpointed(lambda x: layer(checkpointed(layer, layer(x))), x),
+        lambda layer, x: checkpointed(lambda x: layer(layer(x)), x, early_stop=False),
+        lambda layer, x: checkpointed(_gradient_inside, layer, x),
+        lambda layer, x: checkpointed(_unrecorded_first, layer, x),
+    ],
+    ids=["twice", "nested", "no early stop", "gradient inside", "unrecorded first"],
+)
+def test_each_call_in_a_checkpoint_gets_its_own_values_in_every_backward(call, depth):
+    (x, w, a, b), found = operands(2, torch.float64, torch.float64, (3,), depth, depth), []
+    for function in (ours, naive):
+        loss = call(functools.partial(function, w=w / depth, a=a, b=b), x).square().sum()
+        first = torch.autograd.grad(loss, (x, a, b), retain_graph=True)
+        again = torch.autograd.grad(loss, (x, a, b), create_graph=True)
+        found.append([first, again, torch.autograd.grad(sum(each.norm() for each in again), (x, a, b))])
+    torch.testing.assert_close(*found)
+
+
+@pytest.mark.parametrize("backward", [False, True])
+def test_nothing_kept_for_a_recomputation_outlives_the_saved_tensors(backward, monkeypatch):
+    made, down = [], gemms.down
+
+    def watched(x, stack):
+        hidden, a, (b,) = result = down(x, stack)
+        made.extend(StorageWeakRef(each.untyped_storage()) for each in (hidden, a, b))
+        return result
+
+    monkeypatch.setattr(gemms, "down", watched)
+    gc.disable()
+    try:
+        loss = checkpointed(ours, *operands(2, depth=64)).sum()
+        assert [each.expired() for each in made] == [False] * 3
+        if backward:
+            loss.backward()
+        else:
+            del loss
+        assert [each.expired() for each in made] == [True] * 3
+    finally:
+        gc.enable()
+
+
+@pytest.mark.gpu
+def test_the_last_tokens_of_a_long_batch_reach_the_adapters():
+    x, w, a, b = operands(64, leading=(15873,), depth=4096, width=4096)
+    found = torch.autograd.grad(ours(x, w, a, b)[-1].sum(), (a, b))
+    expected = torch.autograd.grad(ours(x[-1], w, a, b).sum(), (a, b))
+    assert all((each - alone).norm() < 0.02 * alone.norm() for each, alone in zip(found, expected, strict=True))
 
 
 @pytest.mark.slow

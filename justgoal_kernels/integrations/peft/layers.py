@@ -23,13 +23,17 @@ from .recognise import code_obstacle
 from .versions import Parts
 
 OP = "lora_linear"
+_PLAIN_OR_NONE, _CASTABLE = {*PLAIN, type(None)}, set(KERNEL_DTYPES)
 
 
-def _adapter(layer: Any, parts: Parts, x: Tensor, like: Tensor) -> Adapter:
-    adapter = Adapter(parameter(parts.a, "weight"), parameter(parts.b, "weight"), parts.scale)
-    if type(parts.dropout) is nn.Identity or not parts.dropout.training:
+def _adapter(parts: Parts) -> Adapter:
+    return Adapter(parameter(parts.a, "weight"), parameter(parts.b, "weight"), parts.scale)
+
+
+def _dropped(layer: Any, dropout: Any, adapter: Adapter, x: Tensor, like: Tensor) -> Adapter:
+    if type(dropout) is nn.Identity or not dropout.training:
         return adapter
-    return with_dropout(adapter, x, parts.dropout.p, versions.dropout_dtype(layer, like, adapter.a))
+    return with_dropout(adapter, x, dropout.p, versions.dropout_dtype(layer, like, adapter.a))
 
 
 def _confirm(cls: type) -> None:
@@ -43,7 +47,7 @@ def _confirm(cls: type) -> None:
         return function(x)
 
     def ours(layer: Any, x: Tensor) -> Tensor:
-        adapters = [_adapter(layer, parts, x, x) for parts in versions.active_adapters(layer)]
+        adapters = [_dropped(layer, each.dropout, _adapter(each), x, x) for each in versions.active_adapters(layer)]
         return reference(x, Projection(base.weight, base.bias, adapters))
 
     base, settings = linear(6, 5, True), {"first": (nn.Identity(), 0.7), "second": (nn.Dropout(0.4), 3.0)}
@@ -105,67 +109,68 @@ def obstacle(layer: Any) -> str | None:
     return None
 
 
-def _dtypes(x: Tensor, base: Any, autocast: torch.dtype | None) -> tuple[torch.dtype, torch.dtype]:
+def _dtypes(x: Tensor, base: Any, weight: Any, bias: Any, autocast: torch.dtype | None) -> tuple[Any, Any]:
     """Those in which the layer multiplies, and returns its result. Raises `Refused`."""
-    weight, bias = parameter(base, "weight"), parameter(base, "bias")
-    plain = type(base) is nn.Linear
-    if not (type(weight) in PLAIN if plain else versions.is_packed(weight)) or type(bias) not in (*PLAIN, type(None)):
+    plain, dtype = type(base) is nn.Linear, x.dtype
+    if not (type(weight) in PLAIN if plain else versions.is_packed(weight)) or type(bias) not in _PLAIN_OR_NONE:
         raise Refused("a weight is a tensor subclass")
     if not plain:
         own = versions.compute_dtype(base, x)
-        if x.dtype not in (autocast or x.dtype, torch.float32) or own not in KERNEL_DTYPES:
-            raise Refused(f"its input is {x.dtype}, and it computes in {autocast or own}")
-        return autocast or own, x.dtype
-    given = {x.dtype, weight.dtype, x.dtype if bias is None else bias.dtype}
-    if not (given.issubset(KERNEL_DTYPES) if autocast else len(given) == 1 and x.is_floating_point()):
+        if dtype not in (autocast or dtype, torch.float32) or own not in KERNEL_DTYPES:
+            raise Refused(f"its input is {dtype}, and it computes in {autocast or own}")
+        return autocast or own, dtype
+    given = {dtype, weight.dtype, dtype if bias is None else bias.dtype}
+    if not (given <= _CASTABLE if autocast else len(given) == 1 and dtype.is_floating_point):
         raise Refused("its input and its weight differ in dtype")
-    if not weight.numel() or weight.shape[1:] != x.shape[-1:]:
+    if len(shape := weight.shape) != 2 or not shape[0] or shape[1] != x.shape[-1]:
         raise Refused("its weight is empty, or does not fit its input")
-    return autocast or x.dtype, autocast or x.dtype
+    return autocast or dtype, autocast or dtype
 
 
-def _require_factors(parts: Parts, x: Tensor, dtype: torch.dtype, autocast: torch.dtype | None) -> None:
-    a, b = parameter(parts.a, "weight"), parameter(parts.b, "weight")
+def _checked_adapter(parts: Parts, device: torch.device, dtype: torch.dtype, autocast: torch.dtype | None) -> Adapter:
+    a, b, _, _ = adapter = _adapter(parts)
     if type(a) not in PLAIN or type(b) not in PLAIN:
         raise Refused("an adapter's weight is a tensor subclass")
-    if a.dtype != b.dtype or (a.dtype != dtype and a.dtype not in KERNEL_DTYPES) or a.device != x.device:
+    if (own := a.dtype) is not b.dtype or (own is not dtype and own not in _CASTABLE) or a.device != device:
         raise Refused("an adapter's weights differ in dtype or device")
-    if not autocast and would_underflow(dtype, a.dtype):
+    if not autocast and would_underflow(dtype, own):
         raise Refused("without autocast, its adapters would underflow in float16")
-
-
-def _cast(tensor: Any, dtype: torch.dtype) -> Any:
-    return tensor if tensor is None or tensor.dtype == dtype else tensor.to(dtype)
+    return adapter
 
 
 def _projected(x: Tensor, layers: Sequence[Any], heads: Any, like: Tensor, narrow: bool) -> Sequence[Tensor] | None:
     """Nothing is computed or drawn before the last `Refused`."""
-    casts = any_autocast() and torch.is_autocast_enabled(x.device.type)
-    autocast, found, dtypes = torch.get_autocast_dtype(x.device.type) if casts else None, [], set()
+    device, kind, found, dtypes = x.device, "cuda" if x.is_cuda else x.device.type, [], set()
+    autocast = torch.get_autocast_dtype(kind) if any_autocast() and torch.is_autocast_enabled(kind) else None
     for layer in layers:
         if versions.is_adapted(layer):
-            versions.settle(layer)
-            base, active = versions.base_layer(layer), versions.active_adapters(layer)
+            if not (active := versions.active_adapters(layer)):
+                versions.settle(layer)
+            base = versions.base_layer(layer)
         else:
             base, active = layer, []
         if type(base) is not nn.Linear and x.numel() <= versions.FEW_ROWS * x.shape[-1]:
             return None
-        if "forward" in base.__dict__ and parameter(base, "weight").device != x.device:
+        weight, bias = parameter(base, "weight"), parameter(base, "bias")
+        if "forward" in base.__dict__ and weight.device != device:
             raise Refused("its input is on another device, from which a hook moves it")
-        dtypes.add(pair := _dtypes(like, base, autocast))
-        for parts in active:
-            _require_factors(parts, x, pair[0], autocast)
-        found.append((layer, base, active))
+        dtypes.add(pair := _dtypes(like, base, weight, bias, autocast))
+        found.append(
+            (layer, base, weight, bias, active, [_checked_adapter(p, device, pair[0], autocast) for p in active])
+        )
     if len(dtypes) > 1:
         raise Refused("its layers differ in dtype")
     (dtype, result_dtype), projections = dtypes.pop(), []
-    for layer, base, active in found:
-        plain = type(base) is nn.Linear
-        weight = _cast(parameter(base, "weight"), dtype) if plain else versions.quantised_weight(base, dtype)
-        adapters = [_adapter(layer, parts, x, like) for parts in active]
-        projections.append(Projection(weight, _cast(parameter(base, "bias"), dtype), adapters))
-    results = project(_cast(x, dtype), projections, heads)
-    return results if narrow else [_cast(result, result_dtype) for result in results]
+    for layer, base, weight, bias, active, adapters in found:
+        if type(base) is not nn.Linear:
+            weight = versions.quantised_weight(base, dtype)
+        elif weight.dtype is not dtype:
+            weight = weight.to(dtype)
+        for index, parts in enumerate(active):
+            adapters[index] = _dropped(layer, parts.dropout, adapters[index], x, like)
+        projections.append(Projection(weight, None if bias is None else bias.to(dtype), adapters))
+    results = project(x if x.dtype is dtype else x.to(dtype), projections, heads)
+    return results if narrow or result_dtype is dtype else [result.to(result_dtype) for result in results]
 
 
 def projected(

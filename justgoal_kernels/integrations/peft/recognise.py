@@ -56,9 +56,9 @@ def class_obstacle(cls: type, confirm: Confirm | None) -> str | None:
 
 def code_obstacle(layer: Any, confirm: Confirm | None = None) -> str | None:
     """For a layer of a class in `versions.KNOWN`."""
-    cls, methods = type(layer), versions.KNOWN[versions.key(layer)].methods
-    for name in methods:
-        if name in layer.__dict__:
+    cls, state = type(layer), layer.__dict__
+    for name in versions.KNOWN[cls.__module__, cls.__qualname__].methods:
+        if name in state:
             return f"another library has replaced its {name}"
     if torch.compiler.is_dynamo_compiling():
         from .traced import constant_obstacle  # which imports Dynamo

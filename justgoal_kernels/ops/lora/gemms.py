@@ -17,15 +17,16 @@ from .operands import Quantised, dense
 class Stack(NamedTuple):
     """Adapters with one scale and one dropout mask. Their A matrices are concatenated, so that x is read once."""
 
-    owners: Sequence[int]  # the projection of each
-    a: Sequence[Tensor]
-    b: Sequence[Tensor]
+    owners: list[int]  # the projection of each
+    ranks: list[int]
+    a: list[Tensor]
+    b: list[Tensor]
     scale: float
     keep: Tensor | None
 
     def split(self, tensor: Tensor, axis: int) -> Sequence[Tensor]:
         """Each adapter's part of an axis of ranks."""
-        return [tensor] if len(self.a) == 1 else tensor.split_with_sizes([a.shape[0] for a in self.a], axis)
+        return [tensor] if len(self.ranks) == 1 else tensor.split_with_sizes(self.ranks, axis)
 
     def kept(self, x: Tensor) -> Tensor:
         """`x * keep`, in a GPU kernel with wide loads, which a product of two dtypes does not get."""
@@ -34,9 +35,9 @@ class Stack(NamedTuple):
     def factors(self, dtype: torch.dtype) -> tuple[Tensor, Sequence[Tensor]]:
         """The concatenated A, and each B. Outside autograd, one launch casts them all."""
         if self.a[0].dtype == dtype or torch.is_grad_enabled():
-            stacked = self.a[0] if len(self.a) == 1 else torch.cat(list(self.a))
+            stacked = self.a[0] if len(self.a) == 1 else torch.cat(self.a)
             return stacked.to(dtype), [b.to(dtype) for b in self.b]
-        stacked = self.a[0].new_empty((sum([a.shape[0] for a in self.a]), self.a[0].shape[1]), dtype=dtype)
+        stacked = self.a[0].new_empty(sum(self.ranks), self.a[0].shape[1], dtype=dtype)
         casts = [torch.empty_like(b, dtype=dtype) for b in self.b]
         foreach_copy([*self.split(stacked, 0), *casts], [*self.a, *self.b])
         return stacked, casts
@@ -57,8 +58,10 @@ class _Sum:
         self.tensor, self.started = tensor, False
 
     def add(self, left: Tensor, right: Tensor, bias: Tensor | None = None) -> None:
-        if self.started or bias is None:
-            self.tensor.addmm_(left, right, beta=int(self.started))
+        if self.started:
+            self.tensor.addmm_(left, right)
+        elif bias is None:
+            self.tensor.addmm_(left, right, beta=0)
         else:
             torch.addmm(bias, left, right, out=self.tensor)
         self.started = True
@@ -73,7 +76,7 @@ class _Sum:
 
 def down(x: Tensor, stack: Stack) -> Down:
     a, b = stack.factors(x.dtype)
-    return Down(x.new_empty((x.shape[0], a.shape[0])).addmm_(stack.kept(x), a.t(), beta=0, alpha=stack.scale), a, b)
+    return Down(x.new_empty(x.shape[0], a.shape[0]).addmm_(stack.kept(x), a.t(), beta=0, alpha=stack.scale), a, b)
 
 
 def up(
@@ -94,9 +97,13 @@ def up(
 
 
 def _factor_gradient(left: Tensor, right: Tensor, dtype: torch.dtype) -> Tensor:
-    """`left.T @ right`. cuBLAS can write its float32 accumulator out as it is."""
+    """`left.T @ right`. cuBLAS can write its float32 accumulator out as it is.
+
+    Version 13 then drops the last terms of some sums, unless their number is a multiple of 64: see `Trace.product`.
+    """
     if dtype == torch.float32 and left.itemsize == 2 and left.is_cuda and not torch.is_grad_enabled():
-        return torch.mm(left.t(), right, out_dtype=dtype)
+        if (terms := left.shape[0]) < 64 or terms % 64 == 0:
+            return torch.mm(left.t(), right, out_dtype=dtype)
     return left.t().mm(right).to(dtype)
 
 
@@ -122,11 +129,12 @@ def _adapter_gradients(
     if not given or (for_x is None and not trains_a):
         return found
     allocate = stacked.new_zeros if any([grad is None for grad in grads]) else stacked.new_empty
-    for_hidden, start = allocate((given[0].shape[0], stacked.shape[0])), 0
-    for grad, b in zip(grads, factors, strict=True):
+    for_hidden, start = allocate(given[0].shape[0], stacked.shape[0]), 0
+    for grad, b, rank in zip(grads, factors, stack.ranks, strict=True):
         if grad is not None:
-            for_hidden.narrow(1, start, b.shape[1]).addmm_(grad, b, beta=0, alpha=stack.scale)
-        start += b.shape[1]
+            part = for_hidden if count == 1 else for_hidden.narrow(1, start, rank)
+            part.addmm_(grad, b, beta=0, alpha=stack.scale)
+        start += rank
     if grad_hidden is not None:
         for_hidden = for_hidden + stack.scale * grad_hidden
     if trains_a:
