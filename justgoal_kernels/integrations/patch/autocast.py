@@ -4,6 +4,7 @@ No copy serves a later forward, since a change through `.data` leaves no trace. 
 saved it, or until its checkpoint has been recomputed.
 """
 
+import functools
 import weakref
 from collections.abc import Sequence
 from typing import Any
@@ -11,35 +12,29 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..._compat import Checkpoint, any_autocast, current_checkpoint, saved_tensors_hooks, version_of
+from ..._compat import any_autocast, current_checkpoint, saved_tensors_hooks, version_of
 from ...ops.common import KERNEL_DTYPES
 
 _Key = tuple[int, int | None, torch.dtype]  # a copy's graph holds its weight, whose id therefore stays its own
 
-_live: weakref.WeakValueDictionary[_Key, Tensor] = weakref.WeakValueDictionary()
+_live: dict[_Key, weakref.ref[Tensor]] = {}  # a WeakValueDictionary costs several calls in Python for each entry
 _for_recomputation: weakref.WeakKeyDictionary[Any, dict[_Key, Tensor]] = weakref.WeakKeyDictionary()
 
 
-def _is_cast(tensor: Tensor | None, dtype: torch.dtype) -> bool:
-    return tensor is not None and tensor.dtype != dtype and tensor.dtype in KERNEL_DTYPES
-
-
-def _key(weight: Any, dtype: torch.dtype) -> _Key | None:
+def _copies(weights: Sequence[Tensor], dtype: torch.dtype) -> list[Tensor] | None:
     """Only for trained weights, whose copies autocast's cache would hold all at once too."""
-    cached = _is_cast(weight, dtype) and weight.requires_grad and weight.is_leaf and torch.is_autocast_cache_enabled()
-    return (id(weight), version_of(weight), dtype) if cached else None
-
-
-def _cast(weight: Any, dtype: torch.dtype, key: _Key | None, checkpoint: Checkpoint | None) -> Any:
-    if key is None:
-        return weight.to(dtype) if _is_cast(weight, dtype) else weight
+    keys, hooked = [(id(each), version_of(each), dtype) for each in weights], saved_tensors_hooks(True)
+    if not (hooked or _live.keys().isdisjoint(keys)):
+        return None
+    checkpoint = current_checkpoint() if hooked else None
+    kept = {} if checkpoint is None else _for_recomputation.setdefault(checkpoint.frame, {})
     if checkpoint is not None and checkpoint.recomputing:
-        kept = _for_recomputation.get(checkpoint.frame, {}).pop(key, None)
-        return weight.to(dtype) if kept is None else kept
-    copy = weight.to(dtype)
-    if _live.setdefault(key, copy) is copy and checkpoint is not None:
-        _for_recomputation.setdefault(checkpoint.frame, {})[key] = copy
-    return copy
+        return [kept.pop(key) if key in kept else each.to(dtype) for key, each in zip(keys, weights, strict=True)]
+    copies = [each.to(dtype) for each in weights]
+    for key, copy in zip(keys, copies, strict=True):
+        if key not in _live:
+            _live[key], kept[key] = weakref.ref(copy, functools.partial(_live.pop, key)), copy
+    return copies
 
 
 def operands(x: Tensor, parameters: Sequence[Any]) -> list[Any] | None:
@@ -49,15 +44,20 @@ def operands(x: Tensor, parameters: Sequence[Any]) -> list[Any] | None:
     all further uses with one copy. Under saved-tensor hooks the graph holds no copies, and a recomputation must take
     the path of its forward.
     """
-    if not any_autocast() or x.is_meta or not torch.is_autocast_enabled(device := x.device.type):
-        return [x, *parameters]
-    dtype = torch.get_autocast_dtype(device)
-    if x.dtype is dtype and all([each is None or each.dtype is dtype for each in parameters]):
-        return [x, *parameters]
-    keys, checkpoint = [_key(each, dtype) for each in parameters], None
-    if any(keys):
-        if not saved_tensors_hooks(True) and any([key in _live for key in keys]):
+    found, device = [x, *parameters], "cuda" if x.is_cuda else x.device.type
+    if not any_autocast() or x.is_meta or not torch.is_autocast_enabled(device):
+        return found
+    dtype, caches = torch.get_autocast_dtype(device), torch.is_autocast_cache_enabled()
+    trained: list[int] = []
+    others: list[int] = []
+    for index, each in enumerate(found):
+        if each is not None and (own := each.dtype) is not dtype and own in KERNEL_DTYPES:
+            (trained if index and caches and each.requires_grad and each.is_leaf else others).append(index)
+    if trained:
+        if (copies := _copies([found[index] for index in trained], dtype)) is None:
             return None
-        checkpoint = current_checkpoint()
-    casts = [_cast(each, dtype, key, checkpoint) for each, key in zip(parameters, keys, strict=True)]
-    return [x.to(dtype) if _is_cast(x, dtype) else x, *casts]
+        for index, copy in zip(trained, copies, strict=True):
+            found[index] = copy
+    for index in others:
+        found[index] = found[index].to(dtype)
+    return found
