@@ -96,6 +96,26 @@ def test_counts_are_rounded_up_and_scored_padding_is_computed():
     assert rows_of_the_same_step(model, patched, inputs | {"labels": inputs["input_ids"]}) == {(3, 36)}
 
 
+def test_long_rows_come_in_few_lengths():
+    lengths = {count: padding.packed_length(torch.ones(count, dtype=torch.bool)) for count in range(2040, 5121, 7)}
+    assert all(count <= length <= 1.1 * count for count, length in lengths.items()) and len(set(lengths.values())) == 15
+
+
+def test_modules_are_checked_ahead_of_the_wait_only_after_a_packed_batch(monkeypatch):
+    (model, patched, _), inputs, events = pair(), padded("right"), []
+    full = inputs | {"attention_mask": torch.ones_like(inputs["attention_mask"])}
+    patched(**inputs)
+    outline, on_host = known_modules.outline, padding.Rows.on_host
+    monkeypatch.setattr(known_modules, "outline", lambda each: events.append("check") or outline(each))
+    monkeypatch.setattr(padding.Rows, "on_host", lambda rows: events.append("wait") or on_host(rows))
+    for batch, expected in ((inputs, "check wait"), (full, "check wait"), (full, "wait"), (inputs, "wait check")):
+        events.clear()
+        patched(**batch)
+        assert list(dict.fromkeys(events)) == expected.split() and events.count("check") <= 1
+    patched.model.norm.register_forward_hook(lambda *_: None)
+    assert rows_of_the_same_step(model, patched, inputs) == {tuple(inputs["input_ids"].shape)}
+
+
 def test_outputs_keep_their_shapes_and_the_balancing_loss_its_value():
     model, patched, _ = pair("qwen3_moe")
     inputs = padded("both") | {"output_hidden_states": True, "output_router_logits": True}

@@ -10,10 +10,12 @@ from . import versions
 from .causal_mask import CausalMask
 from .rows import OnHost, Rows
 
+_TILE = 256  # the rows of a large GEMM's tile
+
 
 def _rounded_up(count: int) -> int:
-    """By at most a sixteenth, so that counts repeat. Each op makes a launch plan for each new one."""
-    step = 2 ** max(count.bit_length() - 5, 0)
+    """By at most a tenth, so that counts repeat. A new one costs each op a launch plan, and each GEMM a search."""
+    step = max(2 ** max(count.bit_length() - 5, 0), _TILE if count >= 10 * _TILE else 1)
     return -(-count // step) * step
 
 
@@ -41,9 +43,11 @@ class Packing(Rows):
         self.shape, length = kept.shape, kept.shape[1]
         index, rest = kept.flatten().nonzero().flatten(), (~kept).flatten().nonzero().flatten()
         index = torch.cat([index, rest[: packed_length(kept) - len(index)]])[None]
-        inside = (kept & (host.mask.cumsum(-1) > 0)).take(index)
+        # `take` would wake the CPU's other threads.
+        by_position = kept & (host.mask.cumsum(-1) > 0), *host
+        inside, *others = (each.flatten().index_select(0, index[0])[None] for each in by_position)
+        packed = OnHost(*others)
         documents = (index // length).int().masked_fill(~inside, -1)
-        packed = OnHost(host.mask.take(index), host.scored.take(index))
         self.needs_keys, self.full = bool((inside & (packed.mask == 0)).any()), bool(packed.mask.all())
         on_device = (each.to(device, non_blocking=True) for each in (index[0], index % length, documents, *packed))
         self.index, self.columns, self.documents, mask, scored = on_device

@@ -1,5 +1,6 @@
 """Runs a backbone on a padded batch's tokens alone, as one row of documents, where labels leave the rest unread."""
 
+import contextlib
 import inspect
 import weakref
 from collections.abc import Hashable
@@ -30,6 +31,7 @@ class _Verdict(NamedTuple):
 
 
 _verdicts: weakref.WeakKeyDictionary[nn.Module, dict[Hashable, _Verdict]] = weakref.WeakKeyDictionary()
+_packed_last: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 
 
 def _setting(backbone: Any, given: dict[str, Any], name: str) -> Any:
@@ -64,9 +66,21 @@ def _form(given: dict[str, Any], mask: Tensor) -> Form:
     return Form(embeds.shape[-1] if ids is None else None, None if positions is None else positions.shape[:-2], options)
 
 
-def _verdict(backbone: Any, forward: Any, form: Form) -> _Verdict:
+def _makeup(backbone: Any) -> Hashable:
+    """Raises `Refused`."""
+    return known_modules.outline(backbone), repr(vars(backbone.config))
+
+
+def _makeup_ahead(backbone: Any) -> Hashable:
+    """Ahead of the wait, while the GPU still has work, for a backbone whose latest batch was packed. Or else None."""
+    with contextlib.suppress(Refused):  # which matters only if this batch has padding too
+        return _makeup(backbone) if backbone in _packed_last else None
+    return None
+
+
+def _verdict(backbone: Any, forward: Any, form: Form, makeup: Hashable) -> _Verdict:
     """A backbone is probed at its first padded step, and again when its modules, code or config have changed."""
-    key = (forward, form, known_modules.outline(backbone), repr(vars(backbone.config)))
+    key = (forward, form, makeup or _makeup(backbone))
     verdicts = _verdicts.setdefault(backbone, {})
     if (verdict := verdicts.get(key)) is None or verdict.code.broken(backbone):
         if len(verdicts) >= _MAX_VERDICTS:
@@ -86,13 +100,15 @@ def _has_attention_kernel(backbone: Any, device: torch.device) -> bool:
     return (torch.get_autocast_dtype("cuda") if torch.is_autocast_enabled("cuda") else backbone.dtype) in HALF
 
 
-def _packing(backbone: Any, forward: Any, given: dict[str, Any], rows: Rows, host: OnHost) -> Packing | None:
+def _packing(
+    backbone: Any, forward: Any, given: dict[str, Any], rows: Rows, host: OnHost, makeup: Hashable
+) -> Packing | None:
     """None where too little would be dropped. Raises `Refused` where the padding may be needed."""
     kept = kept_positions(host, keep_holes=False)
     if packed_length(kept) >= kept.numel():
         return None
     _require_plain_call(backbone, given, rows, host)
-    verdict, (batch, length) = _verdict(backbone, forward, _form(given, rows.mask)), kept.shape
+    verdict, (batch, length) = _verdict(backbone, forward, _form(given, rows.mask), makeup), kept.shape
     if verdict.refusal:
         raise Refused(verdict.refusal)
     if length > verdict.longest_without_holes:
@@ -116,18 +132,21 @@ def _around(forward: Any, known: Known) -> Any:
         given, packing = dict(zip(names, args, strict=False)) | kwargs, None
         rows = rows_of(given.get("attention_mask"))
         if rows is not None and not isinstance(rows, Packing) and len(given) == len(args) + len(kwargs):
+            makeup = _makeup_ahead(self)
+            _packed_last.discard(self)
             try:
                 if (host := rows.on_host()) is None:
                     raise Refused("a graph is being captured or traced")
                 if not host.mask.all():
                     if not known.of("mask maker"):
                         raise Refused("its attention does not take our masks")
-                    packing = _packing(self, forward, given, rows, host)
+                    packing = _packing(self, forward, given, rows, host, makeup)
             except Refused as refusal:
                 note(self, PART, str(refusal))
         if packing is None:
             return forward(self, *args, **kwargs)
         note(self, PART, None)
+        _packed_last.add(self)
         return packing.outputs(forward(self, **packing.inputs(given) | {"use_cache": False}))
 
     return without_padding
