@@ -155,29 +155,36 @@ def _give_up(
 
 def choose(op: Op, spec: Spec, args: Any, device: torch.device, strict: bool) -> Choice:
     """The first kernel that accepts the call. `args` holds stand-ins. Nothing is compiled."""
+    found = _accepted(op, spec, args, device, strict)
+    return Choice(None, found) if isinstance(found, str) else Choice(found[0])
+
+
+def _accepted(op: Op, spec: Spec, args: Any, device: torch.device, strict: bool) -> tuple[Kernel, Trace] | str:
+    """That kernel and the trace in which it accepted the call, or why there is none."""
     if (target := target_of(device)) is None:
-        return Choice(None, f"kernels need an NVIDIA GPU of sm_80 or later, and the tensors are on {device}")
+        return f"kernels need an NVIDIA GPU of sm_80 or later, and the tensors are on {device}"
     if reason := _missing_compilers():
-        return Choice(None, reason)
+        return reason
     if target is INTERPRETER and any(t is not None and t.dtype == torch.bfloat16 for t in spec.split(args)[0]):
-        return Choice(None, "Triton's interpreter computes bfloat16 wrongly")
+        return "Triton's interpreter computes bfloat16 wrongly"
     if (shape_class := op.classify(args)) not in op.classes:
-        return Choice(None, shape_class)
+        return shape_class
     refusals, kernels = [], [kernel for kernel in _kernels(op, target) if kernel.evidence["spec"] == spec.name]
     seen = signature(op, spec, args) if any(kernel.shape for kernel in kernels) else None
     for kernel in kernels:
         # The gate has seen a kernel for one shape on nothing else, so its own `supports` is not believed.
         if seen in kernel.evidence.get("signatures", ()) if kernel.shape else kernel.serves(spec.name, shape_class):
             try:
-                reason = _fault(kernel, shape_class, target) or Trace(op, spec, args, target).refusal(kernel.module)
+                if not (reason := _fault(kernel, shape_class, target)):
+                    trace = Trace(op, spec, args, target)
+                    if (reason := trace.refusal(kernel.module)) is None:
+                        return kernel, trace
             except Exception as error:
                 if lacks_memory(error):
                     raise
                 reason = _give_up(kernel, shape_class, error, strict)
-            if reason is None:
-                return Choice(kernel)
             refusals.append(f"{kernel.label}: {reason}")
-    return Choice(None, "; ".join(refusals) or f"there is no {spec.name} kernel for the class {shape_class}")
+    return "; ".join(refusals) or f"there is no {spec.name} kernel for the class {shape_class}"
 
 
 def runner_of(trace: Trace, kernel: Kernel, device: torch.device) -> Runner:
@@ -227,12 +234,12 @@ def check_backward(op: Op, shape_class: str, device: torch.device, target: Targe
 def load(op: Op, spec: Spec, args: Any, device: torch.device, strict: bool) -> Runner | str:
     """Compiles and loads the first kernel that accepts the call, or says why there is none."""
     while True:
-        kernel, reason = choose(op, spec, args, device, strict)
-        if kernel is None or (target := target_of(device)) is None:
-            return reason
-        if is_usable(op, kernel, op.classify(args), device, target, strict):
+        if isinstance(found := _accepted(op, spec, args, device, strict), str):
+            return found
+        kernel, trace = found
+        if is_usable(op, kernel, op.classify(args), device, trace.target, strict):
             try:
-                return runner_of(Trace(op, spec, args, target), kernel, device)
+                return runner_of(trace, kernel, device)
             except Exception as error:
                 if lacks_memory(error):
                     raise
