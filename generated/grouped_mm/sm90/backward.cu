@@ -1,2 +1,1 @@
-// The kernels are shared. mainloop.cuh and epilogue_warps.cuh give their warps' roles and barriers.
-#include "_shared/gemm/grouped.cuh"
+#include "grouped_mm/sm90/persistent.cuh"

@@ -1,20 +1,23 @@
-"""The backward of a grouped GEMM: two more, on Hopper's persistent mainloop. Other layouts run in Triton."""
+"""Both operands' gradients are grouped products, which share one launch of a persistent kernel (persistent.cuh).
 
-from torch import Tensor
+Float32, layouts that the kernel does not take, and the gradient of the bias go to plain Triton kernels (strided.py).
+"""
 
-from generated._shared.gemm.grouped import grouped_backward
-from generated._shared.gemm.hopper import HopperGemm
-from generated._shared.gemm.portable import GemmConfig, gemm_options
+from generated.grouped_mm.sm90.products import Tensor, run_products
+from generated.grouped_mm.sm90.strided import column_sums
 from justgoal_kernels.launch import CudaFile
 
-CLUSTER = 2
-TRITON_CONFIG = GemmConfig(block_m=128, block_n=256, block_k=64, warps=8, stages=4)
+CUDA = CudaFile(__file__)
+LEFT_BOX = 32
+BAND_MIB = 16
+STORE_EVERY = 2
+STREAM_OUTPUT = 0
+EVEN_CUT = 1
+INTERLEAVE = 1
 
-kernels = CudaFile(__file__)
 
-
-def supports() -> str | None:
-    return None
+def supports(offs: Tensor | None) -> str | None:
+    return "needs offs" if offs is None else None
 
 
 def launch(
@@ -26,7 +29,9 @@ def launch(
     grad_mat_b: Tensor | None,
     grad_bias: Tensor | None,
 ) -> None:
-    gradients = [grad_mat_a, grad_mat_b, grad_bias]
-    grouped_backward(
-        grad_output, mat_a, mat_b, offs, gradients, gemm_options(TRITON_CONFIG), HopperGemm(kernels, CLUSTER)
-    )
+    products = [(grad_output, mat_b.mT, grad_mat_a), (mat_a.mT, grad_output, grad_mat_b)]
+    tuning = dict(LEFT_BOX=LEFT_BOX, BAND_MIB=BAND_MIB, STORE_EVERY=STORE_EVERY, STREAM_OUTPUT=STREAM_OUTPUT)
+    tuning.update(EVEN_CUT=EVEN_CUT, INTERLEAVE=INTERLEAVE)
+    run_products(CUDA, [each for each in products if each[2] is not None], offs, None, tuning)
+    if grad_bias is not None:
+        column_sums(grad_output if mat_a.ndim == 2 else grad_output.T, grad_bias, offs)

@@ -1,21 +1,25 @@
-"""A grouped GEMM on Hopper's persistent mainloop, which walks the groups' ends. Other layouts run in Triton."""
+"""A persistent wgmma kernel whose clusters draw blocks of up to 256 x 256 results from a queue (persistent.cuh).
 
-from torch import Tensor
+Ragged rows lie along wgmma's N, so groups are padded only to 16 rows. Ragged sums are cut off by TMA's zero fill.
+Float32, and layouts that the kernel does not take, go to plain Triton kernels (strided.py).
+"""
 
-from generated._shared.gemm.grouped import grouped_gemm
-from generated._shared.gemm.hopper import HopperGemm
-from generated._shared.gemm.portable import GemmConfig, gemm_options
+from generated.grouped_mm.sm90.products import Tensor, run_products
 from justgoal_kernels.launch import CudaFile
 
-CLUSTER = 2
-TRITON_CONFIG = GemmConfig(block_m=128, block_n=256, block_k=64, warps=8, stages=4)
+CUDA = CudaFile(__file__)
+LEFT_BOX = 32
+BAND_MIB = 16
+STORE_EVERY = 2
+STREAM_OUTPUT = 0
+EVEN_CUT = 1
 
-kernels = CudaFile(__file__)
 
-
-def supports() -> str | None:
-    return None
+def supports(offs: Tensor | None) -> str | None:
+    return "needs offs" if offs is None else None
 
 
 def launch(mat_a: Tensor, mat_b: Tensor, offs: Tensor, bias: Tensor | None, output: Tensor) -> None:
-    grouped_gemm(mat_a, mat_b, output, offs, gemm_options(TRITON_CONFIG), bias, HopperGemm(kernels, CLUSTER))
+    tuning = dict(LEFT_BOX=LEFT_BOX, BAND_MIB=BAND_MIB, STORE_EVERY=STORE_EVERY, STREAM_OUTPUT=STREAM_OUTPUT)
+    tuning.update(EVEN_CUT=EVEN_CUT, INTERLEAVE=0)
+    run_products(CUDA, [(mat_a, mat_b, output)], offs, bias, tuning)
