@@ -23,13 +23,14 @@ from justgoal_kernels.runtime.stored.files import cache_dir
 from .translate import translate
 
 FOLDER = Path(__file__).parent
+RESIDENT = 2**30  # the most clusters that run at a time. A test may lower it, as a collective beside the kernel does.
 _FLAGS = ["-std=c++20", "-O1", "-w", "-shared", "-fPIC", "-fno-gnu-unique", "-fno-strict-aliasing", "-U_FORTIFY_SOURCE"]
 _ENTRY = """
-extern "C" const char* emulate(u32 blocks, u32 threads, u32 shared, u32 cluster, u32 ranges, u64* bounds,
+extern "C" const char* emulate(u32 blocks, u32 resident, u32 threads, u32 shared, u32 ranges, u64* bounds,
                                void** params) {{
-  launch = {{blocks, threads, shared, cluster, ranges, bounds, params}};
-  kernel = [] {{ call_with_params({name}); }};
-  return run_grid();
+  ::launch = {{blocks, resident, threads, shared, {cluster}, ranges, bounds, params}};
+  ::kernel = [] {{ call_with_params({name}); }};
+  return blocks % {cluster} ? "the grid is no multiple of the cluster" : run_grid();
 }}
 """
 
@@ -47,10 +48,11 @@ def _headers(source):
 
 @functools.cache
 def _load(text, name, headers):
-    """The function that runs the kernel, and the size of its clusters."""
+    """The function that runs the kernel. A namespace keeps the kernel's names apart from the emulator's."""
     text = _compiler(text, "-E", "-P", "-w", f"-I{headers}")
-    cluster = re.search(rf"__cluster_dims__\((\d+)[^;{{]*\b{name}\(", text)
-    source = f'#include "instructions.h"\n{translate(text)}{_ENTRY.format(name=name)}'
+    cluster = re.search(rf"__cluster_dims__\((\w+)[^;{{]*\b{name}\(", text)
+    entry = _ENTRY.format(name=name, cluster=cluster[1] if cluster else 1)
+    source = f'#include "instructions.h"\nnamespace device {{{translate(text)}{entry}}}'
     path = cache_dir() / "emulated" / key_of(source, [each.read_text() for each in sorted(FOLDER.glob("*.h"))])
     if not path.exists():
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -58,7 +60,7 @@ def _load(text, name, headers):
         draft.replace(path)
     function = ctypes.CDLL(str(path)).emulate
     function.restype = ctypes.c_char_p
-    return function, int(cluster[1]) if cluster else 1
+    return function
 
 
 def _packed(value):
@@ -83,14 +85,14 @@ class _Kernel:
 
     def run(self, values):
         program = self.program
-        function, cluster = _load(program.text, program.name, _headers(program.source))
-        assert program.grid[1:] == (1, 1) and program.grid[0] % cluster == 0
+        function = _load(program.text, program.name, _headers(program.source))
+        assert program.grid[1:] == (1, 1)
         firsts = [each[0] if isinstance(each, tuple) else each for each in values]
         storages = [each.untyped_storage() for each in firsts if isinstance(each, torch.Tensor)]
         bounds = [end for each in storages for end in (each.data_ptr(), each.data_ptr() + each.nbytes())]
         held = [torch.frombuffer(bytearray(_packed(each)), dtype=torch.uint8).clone() for each in values]  # aligned
         arrays = [(ctypes.c_uint64 * len(each))(*each) for each in (bounds, [each.data_ptr() for each in held])]
-        failure = function(program.grid[0], program.threads, program.shared, cluster, len(storages), *arrays)
+        failure = function(program.grid[0], RESIDENT, program.threads, program.shared, len(storages), *arrays)
         assert failure is None, f"{program.name}: {failure.decode()}"
 
 

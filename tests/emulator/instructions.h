@@ -22,6 +22,7 @@ inline void setp_ne_s32(bool& p, int a, int b) { p = a != b; }
 inline void setp_lt_s32(bool& p, int a, int b) { p = a < b; }
 inline void setp_lt_u32(bool& p, u32 a, u32 b) { p = a < b; }
 inline void selp_u32(u32& to, u32 a, u32 b, bool p) { to = p ? a : b; }
+inline void mov_b32(u32& to, u32 word) { to = word; }
 inline void mov_b32(unsigned short& low, unsigned short& high, u32 word) { low = word, high = word >> 16; }
 inline void prmt_b32(u32& to, u32 a, u32 b, u32 picks) {
   to = 0;
@@ -31,6 +32,7 @@ inline void cvt_f32_f16(float& to, unsigned short bits) { to = widen(bits, false
 inline void cvt_rn_f16x2_f32(u32& to, float high, float low) { to = to_f16(high) << 16 | to_f16(low); }
 inline void cvt_rn_bf16x2_f32(u32& to, float high, float low) { to = to_bf16(high) << 16 | to_bf16(low); }
 inline void ex2_approx_ftz_f32(float& to, float x) { to = exp2f(x); }
+inline void lg2_approx_ftz_f32(float& to, float x) { to = log2f(x); }
 inline void rcp_approx_ftz_f32(float& to, float x) { to = 1.0f / x; }
 inline void elect_sync(u32&, bool& p, u32) { __syncwarp(), p = self->index % 32 == 0; }
 
@@ -133,10 +135,25 @@ inline void cp_async_mbarrier_arrive_noinc_shared_cta_b64(u32 done) {
   loads.add({run, {u64(&self->copies), u64(++self->copies.group), u64(&barrier_at(done))}});
 }
 
-inline void cp_async_bulk_shared_cluster_global_mbarrier_complete_tx_bytes(u32 to, u64 from, u32 bytes, u32 done) {
-  auto run = [](const Job& job) { copy(job), ((Barrier*)job.arg[4])->add(0, -int(job.arg[2])); };
-  loads.add({run, {awaited(to, bytes), u64(in_global(from, bytes)), bytes, bytes, u64(&barrier_at(done))}});
+// The blocks of a multicast's mask, or with no mask this one.
+inline void for_each_receiver(u32 blocks, auto visit) {
+  for (u32 rank = 0; rank < launch.cluster; ++rank) {
+    Block* block = self->block->cluster + rank;
+    if (blocks ? blocks >> rank & 1 : block == self->block) visit(block);
+  }
 }
+
+#define RUN(...) cp_async_bulk_shared_cluster_global_mbarrier_complete_tx_bytes##__VA_ARGS__
+inline void RUN()(u32 to, u64 from, u32 bytes, u32 done, u32 blocks = 0) {
+  auto run = [](const Job& job) { copy(job), ((Barrier*)job.arg[4])->add(0, -int(job.arg[2])); };
+  const u64 source = u64(in_global(from, bytes));
+  for_each_receiver(blocks, [&](Block* block) {
+    loads.add({run, {awaited(to, bytes, block), source, bytes, bytes, u64(&barrier_at(done, block))}});
+  });
+}
+inline void RUN(_multicast_cluster)(auto... all) { RUN()(all...); }
+#undef RUN
+
 inline void cp_async_bulk_global_shared_cta_bulk_group(u64 to, u32 from, u32 bytes) {
   self->stores.add({copy, {u64(in_global(to, bytes)), u64(in_shared(from, bytes)), bytes, bytes}});
 }
@@ -175,11 +192,17 @@ inline void visit_box(const Job& job, auto visit) {
   }
 }
 
-inline void cp_async_bulk_tensor_3d_global_shared_cta_bulk_group(u64 map, int x, int y, int z, u32 from) {
+inline void cp_async_bulk_tensor_4d_global_shared_cta_bulk_group(u64 map, int x, int y, int z, int w, u32 from) {
   auto run = [](const Job& job) {
     visit_box(job, [](char* held, char* far, i64 bytes) { far&& memcpy(far, held, bytes); });
   };
-  self->stores.add({run, {u64(in_shared(from, ((Map*)map)->bytes())), map, 0, u64(x), u64(y), u64(z)}});
+  self->stores.add({run, {u64(in_shared(from, ((Map*)map)->bytes())), map, 0, u64(x), u64(y), u64(z), u64(w)}});
+}
+inline void cp_async_bulk_tensor_3d_global_shared_cta_bulk_group(u64 map, int x, int y, int z, u32 from) {
+  cp_async_bulk_tensor_4d_global_shared_cta_bulk_group(map, x, y, z, 0, from);
+}
+inline void cp_async_bulk_tensor_2d_global_shared_cta_bulk_group_L2_cache_hint(u64 map, int x, int y, u32 from, u64) {
+  cp_async_bulk_tensor_4d_global_shared_cta_bulk_group(map, x, y, 0, 0, from);
 }
 
 inline void load_box(u32 to, u64 map, int x, int y, int z, int w, u32 done, u32 blocks = 0) {
@@ -188,13 +211,10 @@ inline void load_box(u32 to, u64 map, int x, int y, int z, int w, u32 done, u32 
     ((Barrier*)job.arg[2])->add(0, -((Map*)job.arg[1])->bytes());
   };
   if (x * ((Map*)map)->itemsize % 16 || to % 128) fail("a box is misaligned");
-  for (u32 rank = 0; rank < launch.cluster; ++rank) {
-    Block* block = self->block->cluster + rank;
-    if (blocks ? blocks >> rank & 1 : block == self->block) {
-      const u64 target = awaited(to, ((Map*)map)->bytes(), block);
-      loads.add({run, {target, map, u64(&barrier_at(done, block)), u64(x), u64(y), u64(z), u64(w)}});
-    }
-  }
+  for_each_receiver(blocks, [&](Block* block) {
+    const u64 target = awaited(to, ((Map*)map)->bytes(), block);
+    loads.add({run, {target, map, u64(&barrier_at(done, block)), u64(x), u64(y), u64(z), u64(w)}});
+  });
 }
 #define BOX(axes, ...) cp_async_bulk_tensor_##axes##_shared_cluster_global_mbarrier_complete_tx_bytes##__VA_ARGS__
 inline void BOX(2d)(u32 to, u64 map, int x, int y, auto... rest) { load_box(to, map, x, y, 0, 0, rest...); }
@@ -202,6 +222,7 @@ inline void BOX(3d)(u32 to, u64 map, int x, int y, int z, auto... rest) { load_b
 inline void BOX(4d)(auto... all) { load_box(all...); }
 inline void BOX(2d, _multicast_cluster)(auto... all) { BOX(2d)(all...); }
 inline void BOX(3d, _multicast_cluster)(auto... all) { BOX(3d)(all...); }
+inline void BOX(4d, _multicast_cluster)(auto... all) { BOX(4d)(all...); }
 
 // Products
 inline void mma(bool bfloat, float& d0, float& d1, float& d2, float& d3, u32 a0, u32 a1, u32 a2, u32 a3, u32 b0, u32 b1,

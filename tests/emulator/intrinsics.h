@@ -8,14 +8,14 @@
 #define __forceinline__ inline
 #define __launch_bounds__(...)
 #define __cluster_dims__(...)
-#define shared_bytes (self->block->shared)
+#define shared_bytes (::self->block->shared)
 
 struct Index {
   u32 x;
 };
-#define threadIdx (Index{self->index})
-#define blockIdx (Index{self->block->index})
-#define gridDim (Index{launch.blocks})
+#define threadIdx (::Index{::self->index})
+#define blockIdx (::Index{::self->block->index})
+#define gridDim (::Index{::launch.blocks})
 
 struct float2 {
   float x, y;
@@ -28,6 +28,9 @@ struct int2 {
 };
 struct int4 {
   int x, y, z, w;
+};
+struct uint4 {
+  u32 x, y, z, w;
 };
 inline float2 make_float2(float x, float y) { return {x, y}; }
 inline float4 make_float4(float x, float y, float z, float w) { return {x, y, z, w}; }
@@ -49,6 +52,8 @@ template <typename T>
 T __ldg(const T* from) {
   return *(T*)in_global(u64(from), sizeof(T));
 }
+
+inline int atomicAdd(int* to, int value) { return std::exchange(*to, __ldg(to) + value); }
 
 inline u64 __cvta_generic_to_shared(const void* pointer) { return (const char*)pointer - shared_bytes; }
 
@@ -75,6 +80,13 @@ inline int __reduce_max_sync(u32, int value) {
   const u32* values = share(value);
   for (int lane = 0; lane < 32; ++lane) value = max(value, int(values[lane]));
   return value;
+}
+
+inline int __reduce_add_sync(u32, int value) {
+  const u32* values = share(value);
+  int sum = 0;
+  for (int lane = 0; lane < 32; ++lane) sum += values[lane];
+  return sum;
 }
 
 inline int __reduce_min_sync(u32 mask, int value) { return ~__reduce_max_sync(mask, ~value); }

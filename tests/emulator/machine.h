@@ -62,7 +62,7 @@ struct Thread {
 };
 
 struct Launch {
-  u32 blocks, threads, shared, cluster, ranges;
+  u32 blocks, resident, threads, shared, cluster, ranges;
   const u64* bounds;  // the start and end of each buffer
   void** params;
 };
@@ -144,7 +144,7 @@ __attribute__((noinline)) inline void end_a_load() {
   slot = loads.items[--loads.count], ++progress, job.run(job);
 }
 
-// All blocks are resident, as those of a persistent kernel are. Returns why it failed, if it did.
+// A cluster starts once fewer than `launch.resident` are running. Returns why the grid failed, if it did.
 inline const char* run_grid() {
   const u32 each = (launch.threads + 31) / 32 * 32, count = launch.blocks * each, lateness = 1 << roll(8);
   Block* blocks = (Block*)calloc(launch.blocks, sizeof(Block));
@@ -162,7 +162,11 @@ inline const char* run_grid() {
   for (u32 idle = 0, left = count; left && !failure;) {
     const u64 before = progress;
     left = 0;
-    for (u32 first = 0; first < count; first += 32) {
+    for (u32 first = 0, running = 0, left_before = 0; first < count; first += 32) {
+      if (first % (launch.cluster * each) == 0) {
+        running += left > left_before, left_before = left;
+        if (running == launch.resident) break;
+      }
       u64 seen = progress - 1;
       for (u32 turns = idle ? 1 : roll(2 * warps[first / 32].speed); turns && seen != progress; --turns) {
         seen = progress;

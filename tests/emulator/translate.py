@@ -56,4 +56,5 @@ def translate(text):
             operands.append((*operand.groups(), text[operand.end() : position - 1]))
         position = _END.match(text, position).end()
         parts.append(_block("".join(re.findall(r'"([^"]*)"', match[1])), operands))
-    return re.sub(r"extern __shared__ .*;|#pragma .*", "", "".join([*parts, text[position:]]))
+    text = re.sub(r"extern __shared__ .*;|#pragma .*", "", "".join([*parts, text[position:]]))
+    return text.replace('extern "C" __global__', "static")  # so that only the kernel that runs is compiled

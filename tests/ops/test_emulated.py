@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import functools
-import random
+import itertools
 
 import emulator
 import pytest
@@ -11,30 +11,46 @@ import test_delta
 import test_isolation
 import torch
 from random_calls import check, draw
-from support import Route, assert_same_function, leaf, naive_grouped_mm, patch_kernel_file, pretend_admitted, strictly
+from support import (
+    Route,
+    assert_near,
+    assert_same_function,
+    leaf,
+    naive_attention,
+    naive_grouped_mm,
+    pretend_admitted,
+    strictly,
+    wide,
+)
 
 import justgoal_kernels as jg
 from justgoal_kernels import launch
 from justgoal_kernels.gate.candidate import Candidate
-from justgoal_kernels.runtime.plans.target import INTERPRETER, INTERPRETING
+from justgoal_kernels.runtime.plans.target import INTERPRETER, INTERPRETING, Target
 from justgoal_kernels.runtime.specs.definition import find_op
+from justgoal_kernels.runtime.stored.files import GENERATED
+from justgoal_kernels.runtime.stored.sources import Source, files_in
 from justgoal_kernels.runtime.stored.tree import installed
 
 pytestmark = [pytest.mark.kernels, pytest.mark.skipif(not INTERPRETING, reason="needs TRITON_INTERPRET=1")]
 
 
+class EmulatedCard(Target):
+    interpreted = True
+
+
 @pytest.fixture
 def emulate(tmp_path, settings, monkeypatch):
-    """Has an op run on its kernels for sm90. Returns a list that gets each CUDA launch."""
+    """Has an op run on its kernels for sm90, or on those given. Returns a list that gets each CUDA launch."""
 
-    def install(op, seed):
-        launched, card = [], INTERPRETER._replace(sm_count=6 if seed % 2 else 2)
-        kernels = [Candidate.of(kernel) for kernel in installed(op) if kernel.arch == "sm90"]
-        for kernel in random.Random(seed).sample(kernels, len(kernels)):
-            pretend_admitted(tmp_path, dataclasses.replace(kernel, name=kernel.spec, arch="portable"))
+    def install(op, seed, kernels=None):
+        launched, card = [], EmulatedCard(*INTERPRETER._replace(sm_count=6 if seed % 2 else 2))
+        shipped = {each.path.stem: Candidate.of(each) for each in installed(op) if each.arch == "sm90"}
+        for name, kernel in (kernels or shipped).items():
+            pretend_admitted(tmp_path, dataclasses.replace(kernel, name=name, arch="portable"))
         settings(JG_KERNEL_PATH=tmp_path)
         monkeypatch.setattr(launch, "CudaProgram", lambda *args: launched.append(args) or emulator.emulated(*args))
-        patch_kernel_file(monkeypatch, "_shared/gemm/hopper.py", target=lambda: card)
+        monkeypatch.setattr(launch, "target", lambda: card)
         return launched
 
     return install
@@ -54,6 +70,26 @@ def test_a_random_call(name, example, emulate):
     pytest.fail("no call reached a CUDA kernel")
 
 
+ON_THE_MAINLOOP = """
+from generated._shared.gemm.hopper import HopperGemm
+from justgoal_kernels.launch import CudaFile
+
+def supports():
+    return None
+
+def launch(mat_a, mat_b, offs, output):
+    HopperGemm(CudaFile(__file__), 2).k_grouped(mat_a.T, mat_b, output, offs)
+"""
+
+
+def on_the_mainloop():
+    """A kernel for `grouped_mm` that is the shared mainloop alone. The shipped one has a k-loop of its own."""
+    name, cuda = "grouped_mm/sm90/forward", '#include "_shared/gemm/grouped.cuh"'
+    source = Source.at(f"{name}.py", files_in(GENERATED) | {f"{name}.py": ON_THE_MAINLOOP, f"{name}.cu": cuda})
+    shipped = next(kernel for kernel in installed("grouped_mm", "sm90") if kernel.serves("forward", "sums"))
+    return {"forward": Candidate.of(shipped).with_source(source)}
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("right", "wrong", "words"),
@@ -68,13 +104,59 @@ def test_a_random_call(name, example, emulate):
 )
 def test_a_fault_in_the_mainloop_shows(right, wrong, words, emulate, monkeypatch):
     translate, offs = emulator.translate, torch.tensor([700, 700, 900])
-    emulate("grouped_mm", 0)
+    emulate("grouped_mm", 0, on_the_mainloop())
     monkeypatch.setattr(emulator, "translate", lambda text: translate(text.replace(right, wrong)))
     monkeypatch.setattr(emulator, "_load", functools.cache(emulator._load.__wrapped__))
-    functions = (functools.partial(each, offs=offs) for each in (strictly(jg.grouped_mm), naive_grouped_mm))
-    a, b = leaf(950, 72).T, leaf(950, 136).detach()
+    a, b = leaf(950, 72).T, leaf(950, 136)
     with pytest.raises(AssertionError, match=words) if words else contextlib.nullcontext():
-        assert_same_function(*functions, a.detach().requires_grad_(), b)
+        assert_near(strictly(jg.grouped_mm)(a, b, offs=offs), naive_grouped_mm(*wide(a, b), offs))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("resident", [3, 1], ids=["every cluster", "one cluster at a time"])
+def test_the_grouped_gemm_keeps_nan_in_its_group(resident, emulate, monkeypatch):
+    """Groups end inside the first k-block, are empty, and span two tiles. Every other one holds NaN, as does the tail."""
+    launched, ends, rows = emulate("grouped_mm", 1), [5, 30, 30, 31, 330, 394, 411], 430
+    monkeypatch.setattr(emulator, "RESIDENT", resident)
+    offs, spoiled = torch.tensor(ends), torch.zeros(rows, dtype=torch.bool)
+    for start, end in list(itertools.pairwise([0, *ends, rows]))[1::2]:
+        spoiled[start:end] = True
+    tensors = [leaf(*shape).detach() for shape in [(rows, 72), (len(ends), 72, 24), (rows, 24)]]
+    truths = test_isolation.results(functools.partial(naive_grouped_mm, offs=offs), wide(*tensors))
+    tensors[0][spoiled] = tensors[1][1::2] = tensors[2][spoiled] = torch.nan
+    values = test_isolation.results(functools.partial(strictly(jg.grouped_mm), offs=offs), tensors)
+    for value, truth in zip(values[:2], truths, strict=False):
+        assert_near(value[~spoiled], truth[~spoiled])
+        assert value[: ends[-1]][spoiled[: ends[-1]]].isnan().all() and not value[ends[-1] :].any()
+    assert_near(values[2][::2], truths[2][::2])
+    assert values[2][1::2].isnan().all()
+    assert len(launched) == 4  # the queue and the GEMM, each way
+
+
+@pytest.mark.slow
+def test_the_grouped_gemm_on_more_groups_than_threads(emulate):
+    launched, offs = emulate("grouped_mm", 1), torch.randint(200, (150,)).sort().values
+    functions = (functools.partial(each, offs=offs) for each in (strictly(jg.grouped_mm), naive_grouped_mm))
+    assert_same_function(*functions, leaf(210, 8), leaf(150, 8, 8).detach())
+    assert len(launched) == 4
+
+
+# The heads and key heads, the queries and keys, and whether the call is causal.
+PLAIN_CALLS = {"causal": (4, 1, 200, 200, True), "no groups": (1, 1, 330, 330, True), "full": (2, 1, 70, 384, False)}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", PLAIN_CALLS)
+def test_attention_rescales_for_a_sink_at_the_first_key(name, emulate, monkeypatch):
+    """Hopper's kernels come to that key last, and its weight would overflow float16. The class is d128."""
+    launched, (heads, key_heads, queries, keys, causal) = emulate("attention", 1), PLAIN_CALLS[name]
+    monkeypatch.setattr(emulator, "RESIDENT", 2)
+    q, k, v = (leaf(1, *sizes, 80).detach() for sizes in [(heads, queries), (key_heads, keys), (key_heads, keys)])
+    q[..., 0], k[..., 0] = torch.linspace(-4, 12, queries), 0
+    k[:, :, 0, 0] = 16
+    output = strictly(jg.attention)(q, k, v, is_causal=causal, enable_gqa=True)
+    assert_near(output, naive_attention(*wide(q, k, v), is_causal=causal))
+    assert launched
 
 
 DELTA_CALLS = {
