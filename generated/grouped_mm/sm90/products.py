@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
+
 from generated.grouped_mm.sm90.strided import strided_product
 from justgoal_kernels.launch import CudaFile, cdiv, scratch, target, tiles
 

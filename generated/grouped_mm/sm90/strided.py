@@ -7,6 +7,7 @@ from typing import Any
 
 import triton
 import triton.language as tl
+
 from justgoal_kernels.launch import cdiv, run_triton
 
 Tensor = Any
@@ -64,7 +65,7 @@ def _rows(
         start, length = _span(offs, group, groups, ragged)
         m = start + (tile - before).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
         n = (tl.program_id(0) % across).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
-        m_mask, n_mask, g = m < start + length, n < width, group.to(tl.int64)
+        m_mask, n_mask, g = m < start + length, n < width, group.to(tl.int64)  # type: ignore[attr-defined]
         dtype: tl.constexpr = b.dtype.element_ty if a.dtype.element_ty == tl.float32 else a.dtype.element_ty
         total = _tile(
             a + m * a_strides[0], m_mask, a_strides[1], b + g * b_strides[0] + n * b_strides[2], n_mask, b_strides[1],
