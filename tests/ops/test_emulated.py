@@ -11,6 +11,7 @@ import test_delta
 import test_isolation
 import torch
 from random_calls import check, draw
+from random_calls.dice import Dice
 from support import (
     Route,
     assert_near,
@@ -26,6 +27,7 @@ from support import (
 import justgoal_kernels as jg
 from justgoal_kernels import launch
 from justgoal_kernels.gate.candidate import Candidate
+from justgoal_kernels.runtime.dispatch.modes import observed
 from justgoal_kernels.runtime.plans.target import INTERPRETER, INTERPRETING, Target
 from justgoal_kernels.runtime.specs.definition import find_op
 from justgoal_kernels.runtime.stored.files import GENERATED
@@ -115,7 +117,7 @@ def test_a_fault_in_the_mainloop_shows(right, wrong, words, emulate, monkeypatch
 @pytest.mark.slow
 @pytest.mark.parametrize("resident", [3, 1], ids=["every cluster", "one cluster at a time"])
 def test_the_grouped_gemm_keeps_nan_in_its_group(resident, emulate, monkeypatch):
-    """Groups end inside the first k-block, are empty, and span two tiles. Every other one holds NaN, as does the tail."""
+    """Groups end in the first k-block, are empty, or span two tiles. Every other one holds NaN, as does the tail."""
     launched, ends, rows = emulate("grouped_mm", 1), [5, 30, 30, 31, 330, 394, 411], 430
     monkeypatch.setattr(emulator, "RESIDENT", resident)
     offs, spoiled = torch.tensor(ends), torch.zeros(rows, dtype=torch.bool)
@@ -139,6 +141,21 @@ def test_the_grouped_gemm_on_more_groups_than_threads(emulate):
     functions = (functools.partial(each, offs=offs) for each in (strictly(jg.grouped_mm), naive_grouped_mm))
     assert_same_function(*functions, leaf(210, 8), leaf(150, 8, 8).detach())
     assert len(launched) == 4
+
+
+@pytest.mark.slow
+def test_a_random_call_of_the_class_d128(example, emulate):
+    """Few of attention's random calls are."""
+    launched, dice = emulate("attention", example), Dice(example, "cpu", [torch.float16], tiled=True)
+    group, queries, causal = dice.size(7, 7), 1 + dice.size(150, 300), dice.flip(0.75)
+    keys = queries + dice.choice([0, 0, 70]) if causal else dice.size(384, 384, 128)
+    dim, value_dim = dice.choice([80, 128]), dice.choice([72, 128])
+    sizes = [(group, queries, dim), (1, keys, dim), (1, keys, value_dim)]
+    (q, k, v), classes = (dice.noise(1, *each).half() for each in sizes), []
+    with observed(lambda op, args: classes.append(op.classify(args))):
+        output = strictly(jg.attention)(q, k, v, is_causal=causal)
+    assert_near(output, naive_attention(*wide(q, k, v), is_causal=causal))
+    assert classes == ["d128"] and launched
 
 
 # The heads and key heads, the queries and keys, and whether the call is causal.
