@@ -1,23 +1,17 @@
-"""Both operands' gradients are grouped products, which share one launch of a persistent kernel (persistent.cuh).
+"""The backward of a grouped GEMM: two more, which share one launch of the forward's persistent kernel."""
 
-Float32, layouts that the kernel does not take, and the gradient of the bias go to plain Triton kernels (strided.py).
-"""
+from torch import Tensor
 
-from generated.grouped_mm.sm90.products import Tensor, run_products
-from generated.grouped_mm.sm90.strided import column_sums
-from justgoal_kernels.launch import CudaFile
+from generated._shared.common.scaling import rescale
+from generated._shared.gemm.grouped import group_totals
+from generated.grouped_mm.sm90.queued import Gemm, run_gemms
+from justgoal_kernels.launch import CudaFile, scratch
 
-CUDA = CudaFile(__file__)
-LEFT_BOX = 32
-BAND_MIB = 16
-STORE_EVERY = 2
-STREAM_OUTPUT = 0
-EVEN_CUT = 1
-INTERLEAVE = 1
+kernels = CudaFile(__file__)
 
 
-def supports(offs: Tensor | None) -> str | None:
-    return "needs offs" if offs is None else None
+def supports() -> str | None:
+    return None
 
 
 def launch(
@@ -29,9 +23,10 @@ def launch(
     grad_mat_b: Tensor | None,
     grad_bias: Tensor | None,
 ) -> None:
-    products = [(grad_output, mat_b.mT, grad_mat_a), (mat_a.mT, grad_output, grad_mat_b)]
-    tuning = dict(LEFT_BOX=LEFT_BOX, BAND_MIB=BAND_MIB, STORE_EVERY=STORE_EVERY, STREAM_OUTPUT=STREAM_OUTPUT)
-    tuning.update(EVEN_CUT=EVEN_CUT, INTERLEAVE=INTERLEAVE)
-    run_products(CUDA, [each for each in products if each[2] is not None], offs, None, tuning)
+    grad = grad_output
     if grad_bias is not None:
-        column_sums(grad_output if mat_a.ndim == 2 else grad_output.T, grad_bias, offs)
+        group_totals(grad if mat_a.ndim == 2 else grad.T, grad_bias, offs)
+    if grad.dtype != mat_a.dtype:
+        rescale(grad_output, grad := scratch(*grad.shape, dtype=mat_a.dtype))
+    gemms = [(grad, mat_b.mT, grad_mat_a), (mat_a.mT, grad, grad_mat_b)]
+    run_gemms(kernels, [Gemm(a, b, out) for a, b, out in gemms if out is not None], offs)
