@@ -225,11 +225,13 @@ def test_nothing_kept_for_a_recomputation_outlives_the_saved_tensors(backward, m
 
 
 @pytest.mark.gpu
-def test_the_last_tokens_of_a_long_batch_reach_the_adapters():
-    x, w, a, b = operands(64, leading=(15873,), depth=4096, width=4096)
+@pytest.mark.parametrize("adapters", [torch.float32, torch.bfloat16])
+def test_the_last_tokens_of_a_long_batch_reach_the_adapters(adapters):
+    x, w, a, b = operands(64, adapters=adapters, leading=(15873,), depth=4096, width=4096)
     found = torch.autograd.grad(ours(x, w, a, b)[-1].sum(), (a, b))
     expected = torch.autograd.grad(ours(x[-1], w, a, b).sum(), (a, b))
-    assert all((each - alone).norm() < 0.02 * alone.norm() for each, alone in zip(found, expected, strict=True))
+    for each, alone in zip(found, expected, strict=True):
+        assert_near(each, alone.double(), 3, torch.bfloat16)
 
 
 @pytest.mark.slow

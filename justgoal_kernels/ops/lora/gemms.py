@@ -99,12 +99,15 @@ def up(
 def _factor_gradient(left: Tensor, right: Tensor, dtype: torch.dtype) -> Tensor:
     """`left.T @ right`. cuBLAS can write its float32 accumulator out as it is.
 
-    Version 13 then drops the last terms of some sums, unless their number is a multiple of 64: see `Trace.product`.
+    Version 13 drops the last terms of some long sums into so small a result, unless their number is a multiple of 64.
     """
-    if dtype == torch.float32 and left.itemsize == 2 and left.is_cuda and not torch.is_grad_enabled():
-        if (terms := left.shape[0]) < 64 or terms % 64 == 0:
-            return torch.mm(left.t(), right, out_dtype=dtype)
-    return left.t().mm(right).to(dtype)
+    if left.itemsize != 2 or not left.is_cuda or torch.is_grad_enabled():
+        return left.t().mm(right).to(dtype)
+    terms, left = left.shape[0], left.t()
+    if (whole := terms // 64 * 64) in (0, terms):
+        return torch.mm(left, right, out_dtype=torch.float32) if dtype == torch.float32 else left.mm(right).to(dtype)
+    total = torch.mm(left[:, :whole], right[:whole], out_dtype=torch.float32)
+    return torch.addmm(total, left[:, whole:], right[whole:], out_dtype=torch.float32, out=total).to(dtype)
 
 
 def _differentiable(stack: Stack, saved: Down) -> Down:
