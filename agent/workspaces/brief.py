@@ -62,8 +62,8 @@ Each takes the arguments that it needs, by name:
 
 Both run on meta tensors, laid out as the docstrings above say; a vector is contiguous unless they say otherwise. Every
 tensor starts on a 16-byte boundary, and none is empty. They may take views, but call nothing else in torch. They may
-import `math`, `typing`, `collections.abc`, `contextlib.contextmanager`, `triton`, `triton.language`, torch's dtypes,
-and these from `justgoal_kernels.launch`:
+import `math`, `typing`, `collections.abc`, `contextlib.contextmanager`, `triton`, `triton.language`, `Tensor`,
+torch's dtypes, and these from `justgoal_kernels.launch`:
 
 ```python
 {helpers}

@@ -192,7 +192,7 @@ def test_half_precision_on_the_kernels_is_close_to_float32():
     large = {"width": 256, "linear_key_head_dim": 128, "linear_value_head_dim": 128} if DEVICE == "cuda" else {}
     alone = {} if large else {"num_hidden_layers": 1, "layer_types": ["linear_attention"]}
     model, patched = (each.to(DEVICE, HALF) for each in pair("qwen3_5_text", **large, **alone))
-    inputs = batches(8 if large else 1, "left", 200 if large else 12, DEVICE)
+    inputs = batches(8 if large else 3, "left", 200 if large else 12, DEVICE)
     truth, unpatched = steps(copy.deepcopy(model).float(), inputs), steps(model, inputs)
     with jg.strict():
         ours, theirs = errors(steps(patched, inputs), truth), errors(unpatched, truth)

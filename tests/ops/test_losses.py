@@ -212,13 +212,14 @@ class TestKernels:
         assert (21, 70) not in products
 
     def test_a_frozen_head_gets_no_product(self, products):
-        check_fused(strictly(jg.linear_cross_entropy), {}, DEVICE, HALF, tokens=8, frozen=(1, 2))
+        every_row = functools.partial(jg.linear_cross_entropy, skip_ignored=False)
+        check_fused(strictly(every_row), {}, DEVICE, HALF, tokens=8, frozen=(1, 2))
         assert set(products) == {(8, 70), (8, 16)}
 
     def test_no_grad_does_no_gradient_work(self, products):
         x, weight, target = leaf(8, 16), leaf(70, 16), labels(8, 70)
         with torch.no_grad():
-            loss = strictly(jg.linear_cross_entropy)(x, weight, target)
+            loss = strictly(jg.linear_cross_entropy)(x, weight, target, skip_ignored=False)
         assert products == [(8, 70)]
         assert_near(loss, naive_loss(F.linear(*wide(x, weight)), target), dtype=HALF)
 

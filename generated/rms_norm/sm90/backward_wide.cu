@@ -1,5 +1,8 @@
 // The gradients of RMS norm: persistent blocks stream rows through shared memory; a second kernel sums their shares of
 // the weight's gradient.
+//
+// All warps are consumers, and thread 0 is also the producer. `full[stage]` completes when a row has arrived. The
+// barrier of the row's sum then frees the stage.
 #include "reduce.cuh"
 #include "rms_norm/sm90/row_packs.cuh"
 #include "tma.cuh"
@@ -58,17 +61,6 @@ struct Pacer {
     return fminf(fmaxf(depth + dither, 1.0f), STAGES);
   }
 };
-
-DEVICE void store_gradient(ELEMENT* row, int pack, const Values& v) {
-  if constexpr (EVICT_STORES_FIRST) {
-    unsigned long long policy;
-    asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
-    asm volatile("st.global.L1::no_allocate.L2::cache_hint.v4.u32 [%0], {%1, %2, %3, %4}, %5;" ::"l"(row + pack * PACK),
-                 "r"(v.word[0]), "r"(v.word[1]), "r"(v.word[2]), "r"(v.word[3]), "l"(policy));
-  } else {
-    store_pack(row, pack, v);
-  }
-}
 
 extern "C" __global__ void __maxnreg__(REGISTERS)
     rms_backward(const ELEMENT* __restrict__ grad_output, const ELEMENT* __restrict__ input,
@@ -158,7 +150,7 @@ extern "C" __global__ void __maxnreg__(REGISTERS)
         const float2 gv = get_pair(g[k], pair), xv = get_pair(x[k], pair), scale = scale_pair(w[k], pair, offset);
         set_pair(dx, pair, (gv.x * scale.x - xv.x * r * mean) * r, (gv.y * scale.y - xv.y * r * mean) * r);
       }
-      if (inside(k)) store_gradient(grad_input + row * WIDTH, place(k), dx);
+      if (inside(k)) store_pack(grad_input + row * WIDTH, place(k), dx);
     }
   }
   if (ALIGNED && threadIdx.x == 0) pacer.finish();

@@ -6,6 +6,8 @@ behind the others keeps more rows in flight, so that all end together. A second 
 waits, adds up the blocks' sums in a fixed order. Rows that do not start on 16-byte boundaries are read directly.
 """
 
+from typing import Any
+
 from torch import Tensor
 
 from justgoal_kernels.launch import CudaFile, cdiv, scratch, target
@@ -22,11 +24,8 @@ RING_BYTES = 114688
 MAX_STAGES = 8
 MIN_SHARED_BYTES = 50176  # over 48 KiB, so that static shared memory is never what crosses the default limit
 BYTES_IN_FLIGHT = 69632
-GAIN_PERCENT = 50
-IDLE_SMS = 0
-EVICT_STORES_FIRST = 0
+GAIN_PERCENT = 50  # of a row in flight, for each row that a block is behind
 SUM_THREADS = 256
-
 
 KERNELS = CudaFile(__file__)
 
@@ -52,12 +51,12 @@ def launch(
     sms = target().sm_count
     threads = max(MIN_THREADS, min(MAX_THREADS, 32 * cdiv(row_bytes, 32 * PACK_BYTES * PACKS_PER_THREAD)))
     blocks_per_sm = max(1, MIN_THREADS_PER_SM // threads)
-    blocks = min(rows, (sms - IDLE_SMS) * blocks_per_sm)
+    blocks = min(rows, sms * blocks_per_sm)
     aligned = all(t.stride(0) * t.element_size() % PACK_BYTES == 0 for t in (grad_output, input))
     stages = max(2, min(MAX_STAGES, RING_BYTES // (2 * row_bytes * blocks_per_sm)))
     sum_quads = 8 if width <= 4 * 8 * sms else 16
     partial = None if grad_weight is None else scratch(blocks, width)
-    defines = {
+    defines: dict[str, Any] = {
         "ELEMENT": input.dtype,
         "WEIGHT": input.dtype if weight is None else weight.dtype,
         "WIDTH": width,
@@ -70,7 +69,6 @@ def launch(
         "NEED_WEIGHT": int(grad_weight is not None),
         "BYTES_IN_FLIGHT": max(3 * row_bytes, BYTES_IN_FLIGHT // blocks_per_sm),
         "GAIN_PERCENT": GAIN_PERCENT if blocks_per_sm == 1 else 0,
-        "EVICT_STORES_FIRST": EVICT_STORES_FIRST,
         "SMS": sms,
         "SUM_THREADS": SUM_THREADS,
         "SUM_QUADS": sum_quads,
