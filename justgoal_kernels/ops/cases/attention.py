@@ -62,6 +62,8 @@ def _parity(dim: int, odd_dim: int) -> list[Case]:
         case("softcap", "ragged", softcap=5.0, sinks=bf16, left=range(100, 300), dtype=f16),
         case("documents", "swapped", documents=torch.int64, batch=3, length=range(2100, 4500)),
         case("documents, window", documents=torch.int32, left=range(20, 200), right=-1),
+        # Only float16 shows a sum that is rounded to bfloat16, and a softcap takes another path.
+        case("float16 documents", documents=torch.int32, length=range(700, 1400), dtype=f16),
         case("sequences", sequences=7, tail=range(1, 200)),
         case("sequences, full", "sliced", sequences=5, right=-1),
         case("empty sequences", sequences=(0, 1, 0, 1, 200, 3, 150), key_sequences=(0, 3, 0, 5, 70, 0, 400), left=90),
@@ -74,7 +76,8 @@ def _parity(dim: int, odd_dim: int) -> list[Case]:
 
 
 def _widest() -> list[Case]:
-    kept = ("causal", "full", "more queries", "window", "sinks and lse", "sequences", "NaN in padding", "frozen keys")
+    kept = ["causal", "full", "more queries", "float16", "window", "sinks and lse", "sequences"]
+    kept += ["NaN in padding", "frozen keys"]
     case = _family("d512", dim=512)
     return [each for each in _parity(512, 512) if each.name.removeprefix("d512 ") in kept] + [
         case("narrower, float16", "ragged", dim=320, value_dim=264, dtype=torch.float16, softcap=5.0)
@@ -97,6 +100,7 @@ def _masks() -> list[Case]:
         case("of one value", mask="padding", mask_axes="1", length=range(20, 60), dim=64),
         case("over many tiles", length=range(20, 60), key_length=range(17001, 18000, 2), batch=1, dim=64),
         case("d512", dim=512),
+        case("float16", dtype=f16),
         additive("additive", mask_axes="hqk", key_length=even),
         additive("additive, of keys", mask_axes="b11k", dim=64),
         additive("lowest values", mask="causal padding", lowest=True, length=520, key_length=None, return_lse=True),

@@ -13,6 +13,8 @@ def cases() -> list[Case]:
     timed = [(8192, 128256), (16384, 32000), (8192, 50257), (131072, 256)]
     cases = [Case(f"{tokens}x{classes}", "timed", {"tokens": tokens, "classes": classes}) for tokens, classes in timed]
     sizes = {"few": range(2, 512), "aligned": range(512, 40000, 8), "ragged": range(513, 40000, 2)}
+    # In a short row, the sum over its unaligned ends is much of the smoothing's.
+    smoothed = {"dtype": f32, "reduction": "none", "label_smoothing": 0.9}
     for size, classes in sizes.items():
         some: dict[str, Any] = {"tokens": range(100, 500), "classes": classes}
         cases += [Case(f"{size} {name}", "parity", some | each) for name, each in VARIATIONS.items()]
@@ -20,6 +22,7 @@ def cases() -> list[Case]:
             Case(f"{size} float16", "parity", some | {"dtype": f16, "reduction": "sum"}, "sliced"),
             Case(f"{size} float32", "parity", some | {"dtype": f32, "reduction": "none"}, "ragged"),
             Case(f"{size} float32 everything", "parity", some | EVERYTHING_IN_FLOAT32),
+            Case(f"{size} float32 smoothing", "parity", some | smoothed | {"classes": classes[8:24]}),
             Case(f"{size} swapped", "parity", some | {"batch": 2, "reduction": "none"}, "swapped"),
             Case(f"{size} expanded", "parity", some | {"reduction": "none"}, "expanded"),
             Case(f"{size} masked", "parity", some | {"masked": True, "tokens": 3}, "misaligned"),
