@@ -91,7 +91,7 @@ class SitePath(NamedTuple):
 
 def children(module: nn.Module, forward: FunctionType) -> dict[str, nn.Module]:
     """Those that the forward names, unless an attribute of the class hides them."""
-    named = [name for name in forward.__code__.co_names if name in module._modules and not hasattr(type(module), name)]
+    named = [name for name in forward.__code__.co_names if not hasattr(type(module), name)]
     return {name: child for name, child in module._modules.items() if child is not None and name in named}
 
 

@@ -106,7 +106,7 @@ def _as_one_node(operands: Sequence[Tensor], kind: int, untouched: Any) -> Tenso
         return None
     alike = x.dtype == gate.dtype == up.dtype == down.dtype  # or else torch has an error to raise
     whole = alike and _WHOLE.has_kernel((x, gate, up, down), (kind,), False)
-    if not whole and (not _GLU.has_kernel((x, x), (kind,), state.strict) or hooked):
+    if not whole and (hooked or not _GLU.has_kernel((x, x), (kind,), state.strict)):
         return None
     if hooked:
         _finish_recomputation(*operands)
