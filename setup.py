@@ -14,6 +14,7 @@ setup(
     include_package_data=False,
     package_data={
         "justgoal_kernels": ["py.typed", "prebuilt/binaries/*"],
+        "justgoal_kernels.gate": ["*.cu"],
         "justgoal_kernels.migration": ["*.zip"],
         "justgoal_kernels.csrc": ["*.cuh"],
         "justgoal_kernels.generated": ["*/*/*.py", "*/*/*.cu", "*/*/*.cuh", "*/*/*.json"],

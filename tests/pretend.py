@@ -1,6 +1,7 @@
 """The gate with its GPU taken out. A kernel's source says how it fares: `SPEED = 2.0` or `WRONG = True`.
 
 `LATER = 'reason'` fails it on a case that is added after its admission.
+`HELD = 1.5` is its slowdown while some SMs are held.
 
 As a program, this is what the judge starts in its sandbox.
 """
@@ -29,6 +30,13 @@ def _microseconds(trial):
     return 100 / math.prod(map(float, speeds))
 
 
+def _held(trial):
+    found = re.findall(
+        r"^HELD = (.+)", "".join([trial.candidate.python, *trial.candidate.files.values()]), re.MULTILINE
+    )
+    return {"held": float(found[-1])} if found else {}
+
+
 class PretendGate(Gate):
     def __init__(self, card, *args, **options):
         super().__init__(None, *args, **options)
@@ -54,9 +62,12 @@ class PretendGate(Gate):
             for case, name in self._cases(trial, "timed"):
                 times = {"class": name, "us": _microseconds(trial), "torch": TORCH_US, "noise": 0.01}
                 incumbent = {"incumbent": _microseconds(trial.incumbents[name])} if name in trial.incumbents else {}
-                trial.note("times", case.name, times | incumbent)
+                trial.note("times", case.name, times | incumbent | _held(trial))
 
     measure = admit
+
+    def time(self, trials, baselines, held):
+        self.admit(trials)
 
     def check_new_cases(self, passed):
         for trial in passed:

@@ -4,12 +4,12 @@ import contextlib
 import functools
 import math
 import statistics
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from justgoal_kernels.gate import VERSION
+from justgoal_kernels.gate import VERSION, held
 from justgoal_kernels.gate.candidate import Candidate
 from justgoal_kernels.gate.samples import cases_of
 from justgoal_kernels.gate.stages import Gate, Trial, alive, require_gpu
@@ -72,13 +72,31 @@ def _keeps_its_plans(trial: Trial, shape_class: str) -> bool:
     return all(name in before and before[name] == trial.plans.get(name) for name in cases)
 
 
+def _held_faults(trial: Trial) -> dict[str, str]:
+    """By timed case."""
+    return {case: fault for case, times in trial.findings.get("times", {}).items() if (fault := held.fault(times))}
+
+
+def _require_held_limit(trial: Trial, excused: Collection[str] = ()) -> None:
+    for case, fault in _held_faults(trial).items():
+        if case not in excused:
+            trial.failure = trial.failure or ("timing", f"{case}: {fault}")
+
+
 def admit_if_no_slower(gate: Gate, trials: Sequence[Trial]) -> None:
-    """The whole gate, for kernels that an edit elsewhere has changed. Each one's incumbent is its former self."""
+    """The whole gate, for kernels that an edit elsewhere has changed. Each one's incumbent is its former self.
+
+    It may break the limit on held SMs where that did too.
+    """
     gate.admit(trials)
     for trial in alive(trials):
         for shape_class in trial.candidate.classes:
             if not (_keeps_its_plans(trial, shape_class) or _is_no_slower(_class_times(trial, shape_class))):
                 trial.failure = "timing", f"it gets slower on the class {shape_class}"
+        if _held_faults(trial):
+            former = next(iter(trial.incumbents.values()))
+            gate.time([former], baselines=(), held=True)
+            _require_held_limit(trial, excused=_held_faults(former))
 
 
 def _judge_dependents(gate: Gate, variant: Variant, trial: Trial, base: overlay.Base) -> None:
@@ -129,6 +147,8 @@ def _admit_fastest(
                         (incumbent.name, *incumbent.classes), Trial(incumbent)
                     )
         gate.admit(finalists)
+        for trial in finalists:
+            _require_held_limit(trial)
         for trial in alive(finalists):
             if any(_wins(trial, name) for name in trial.candidate.classes):
                 _judge_dependents(gate, variants[trial], trial, base)
@@ -263,7 +283,8 @@ def describe(verdict: ledger.Record) -> str:
             others = ", ".join(
                 f"{name} {times[name]:.1f}" for name in ("incumbent", "torch", "compile") if name in times
             )
-            lines.append(f"    {case}: {times['us']:.1f} us; {others}")
+            slowdown = f"; {times['held']:.2f}x as long with SMs held" if "held" in times else ""
+            lines.append(f"    {case}: {times['us']:.1f} us; {others}{slowdown}")
         if dependents := verdict.get("dependents"):
             lines.append(f"    it changes {', '.join(dependents)}, which pass and are no slower")
         return "\n".join(lines)

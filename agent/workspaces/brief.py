@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from justgoal_kernels import launch
-from justgoal_kernels.gate import recorded
+from justgoal_kernels.gate import held, recorded
 from justgoal_kernels.gate.samples import Sample, cases_of
 from justgoal_kernels.gate.static import MAX_BYTES, MAX_TOTAL_BYTES
 from justgoal_kernels.ops.common import KERNEL_DTYPES
@@ -92,6 +92,9 @@ included; a list of such tables tries each table in turn. A file may have {most}
 - Write every element of every output. {inputs} Touch no other memory. Keep no state between calls.
 - {products}{float16}
 - The same inputs give the same bits. compute-sanitizer must find nothing.
+- A timed case whose FLOPs would take an H100 longer than its bytes is also timed while another kernel holds
+  {held_sms} of every {of_sms} SMs, as a collective does. It must give the same bits. If it takes {short_us} us or more
+  alone, it may take at most {held_limit} times as long then.
 - No autotuning{variants}. At most {kib} KiB of source in a file, and {total_kib} KiB in a kernel.
 - A kernel replaces the current one of its class only if it is faster beyond the noise, and no case is clearly slower.
 
@@ -177,6 +180,10 @@ def brief(op: Op, arch: str, classes: Sequence[str], shape: Shape | None = None,
         labels=" No label is ignored." if all_scored else "",
         dtypes=", ".join(map(dtype_name, KERNEL_DTYPES)),
         most=MAX_VARIANTS,
+        held_sms=held.HELD_SMS,
+        of_sms=held.OF_SMS,
+        short_us=held.SHORT_US,
+        held_limit=held.LIMIT,
         language=language,
         classes=_scope(op, classes, shape),
         unseen="values" if shape else "seeds, shapes and layouts",

@@ -16,7 +16,7 @@ from ..runtime.plans.driver import Executable, driver_version
 from ..runtime.plans.plan import Plan
 from ..runtime.plans.target import current_target
 from ..runtime.specs.definition import Tensors
-from . import Rejection, baselines, timing
+from . import Rejection, baselines, held, holding, timing
 from .guards import GuardedRun
 from .parity import Errors, Oracle
 from .samples import DISTRIBUTIONS, Sample
@@ -172,26 +172,44 @@ def streams(plan: Plan, sample: Sample) -> None:
         raise Rejection("a CUDA graph's replay on new data gives wrong results")
 
 
-def measure(plan: Plan, incumbent: Plan | None, sample: Sample, baseline_names: Sequence[str]) -> dict[str, float]:
-    """Stage 5 for one case. Every timed call must give the same bits, and those are judged."""
-    spec, args = sample.definition[1], sample.inputs("cuda")
-    run = GuardedRun(plan, spec, args)
+def repeating(run: GuardedRun) -> Contender:
+    """Launches it once. Every timed call must then give the same bits."""
     run.launch()
     first = [output if output is None else output.clone() for output in run.outputs]
-    Oracle(spec, args).judge(first)
 
     def compare() -> None:
         if not _same_bits(first, run.outputs):
             raise Rejection("a timed call gave other outputs than the checked one")
 
-    def contender(guarded: GuardedRun) -> Contender:
-        return Contender(lambda _: guarded.launch(), guarded.reset)
+    return Contender(lambda _: run.launch(), run.reset, compare)
 
-    contenders = {"us": contender(run)._replace(after=compare)} | baselines.contenders(sample, baseline_names)
+
+def held_times(run: GuardedRun, contender: Contender, us: float) -> dict[str, float]:
+    """Its slowdown while some SMs are held, and if that is too much, also that of its launches without cuBLAS's."""
+    found = {"held": holding.slowdown(contender, us).ratio}
+    if held.is_too_slow(us, found["held"]) and (launch := run.own_launches()):
+        own = holding.slowdown(Contender(lambda _: launch()), us)
+        found |= {"own_us": own.us, "own_held": own.ratio}
+    return found
+
+
+def measure(
+    plan: Plan, incumbent: Plan | None, sample: Sample, baseline_names: Sequence[str], also_held: bool
+) -> dict[str, float]:
+    """Stage 5 for one case. Every timed call must give the same bits, and those are judged."""
+    spec, args = sample.definition[1], sample.inputs("cuda")
+    run = GuardedRun(plan, spec, args)
+    ours = repeating(run)
+    Oracle(spec, args).judge(run.outputs)
+    contenders = {"us": ours} | baselines.contenders(sample, baseline_names)
     if incumbent:
-        contenders["incumbent"] = contender(GuardedRun(incumbent, spec, args))
+        other = GuardedRun(incumbent, spec, args)
+        contenders["incumbent"] = Contender(lambda _: other.launch(), other.reset)
     timings = timing.interleave(contenders, ROUNDS, seconds_each=0.25)
-    run.check_memory()
     _check_rate(sample, args, timings["us"].us)
+    times = {name: each.us for name, each in timings.items()}
+    if also_held and timing.is_bound_by_arithmetic(*spec.work(args), spec.operands(args)):
+        times |= held_times(run, ours, times["us"])
+    run.check_memory()
     noise = max(timings[name].noise for name in ("us", "incumbent") if name in timings)
-    return {name: each.us for name, each in timings.items()} | {"noise": noise, "scratch": run.scratch_bytes}
+    return times | {"noise": noise, "scratch": run.scratch_bytes}

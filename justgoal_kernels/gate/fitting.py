@@ -58,9 +58,9 @@ class FittingGate(Gate):
             if excused := self._excuse(trials, "parity"):
                 super().parity([trial for trial, _, _ in excused])
 
-    def time(self, trials: Sequence[Trial], baselines: Sequence[str] = ("torch",)) -> None:
+    def time(self, trials: Sequence[Trial], baselines: Sequence[str] = ("torch",), held: bool = False) -> None:
         """All of an op's kernels get a halved case, since dispatch adds forward and backward times of one case."""
-        super().time(trials, baselines)
+        super().time(trials, baselines, held)
         while excused := self._excuse(trials, "timing"):
             for trial, case, name in excused:
                 op = trial.candidate.definition[0]
@@ -70,4 +70,4 @@ class FittingGate(Gate):
                             peer.note("halved", smaller.name, (smaller, name))
             pending = [trial for trial in alive(trials) if self._cases(trial, "timed")]
             self.compile(pending, ("timed",))
-            super().time(pending, baselines)
+            super().time(pending, baselines, held)

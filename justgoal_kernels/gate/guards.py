@@ -1,6 +1,6 @@
 """Runs a plan in hostile memory: outputs, scratch and free memory hold NaN, and every buffer has guard bands."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -8,7 +8,7 @@ from cuda.bindings import driver as cu
 from torch import Tensor
 
 from ..runtime.plans.driver import Executable, checked
-from ..runtime.plans.plan import Plan, View, span
+from ..runtime.plans.plan import Plan, View, launches, span
 from ..runtime.specs.definition import Spec
 from . import Rejection
 from .updates import joined
@@ -49,7 +49,7 @@ class GuardedRun:
     """The buffers of one plan on one set of inputs."""
 
     def __init__(self, plan: Plan, spec: Spec, args: Any) -> None:
-        self._executable = Executable(plan, torch.cuda.current_device())
+        self._plan, self._executable = plan, Executable(plan, torch.cuda.current_device())
         self._spec, self._numbers = spec, spec.numbers(args)
         self._names = [*spec.tensor_names(args), *spec.outputs, *["scratch"] * len(plan["buffers"])]
         tensors = [
@@ -78,6 +78,14 @@ class GuardedRun:
 
     def launch(self) -> None:
         self._executable.launch(self._buffers, self._numbers)
+
+    def own_launches(self) -> Callable[[], None] | None:
+        """Runs the plan without its cuBLAS steps, on what the buffers hold. None for a plan that has none."""
+        steps = launches(self._plan)
+        if len(steps) == len(self._plan["steps"]):
+            return None
+        executable = Executable(Plan(**{**self._plan, "steps": list(steps)}), torch.cuda.current_device())
+        return lambda: executable.launch(self._buffers, self._numbers)
 
     def check_memory(self) -> None:
         checks = []

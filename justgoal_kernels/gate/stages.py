@@ -243,7 +243,10 @@ class Gate:
             with contextlib.suppress(Rejection):
                 self._on_gpu("warm_up", sample, extra_seconds=BASELINE_SECONDS)
 
-    def time(self, trials: Sequence[Trial], baselines: Sequence[str] = ("torch", "compile")) -> None:
+    def time(
+        self, trials: Sequence[Trial], baselines: Sequence[str] = ("torch", "compile"), held: bool = False
+    ) -> None:
+        """With `held`, the cases that are bound by arithmetic are also timed while some SMs are held."""
         for trial in self._announce("timing", trials):
             for case, shape_class in self._cases(trial, "timed"):
                 incumbent = trial.incumbents.get(shape_class)
@@ -251,7 +254,7 @@ class Gate:
                 if trial.failure is None:
                     with trial.stage("timing", case.name):
                         sample = self._sample(trial, case)
-                        times = self._on_gpu("measure", *plans, sample, baselines, extra_seconds=BASELINE_SECONDS)
+                        times = self._on_gpu("measure", *plans, sample, baselines, held, extra_seconds=BASELINE_SECONDS)
                         trial.note("times", case.name, {"class": shape_class} | times)
 
     def observe(self, settings: Mapping[Trial, tuple[Target, int]], with_assertion: bool = False) -> None:
@@ -291,7 +294,7 @@ class Gate:
         self.streams(trials)
         self.sanitize(trials)
         self.compile(list({each: None for trial in alive(trials) for each in trial.incumbents.values()}), ("timed",))
-        self.time(trials)
+        self.time(trials, held=True)
         self.observe({trial: (self._home(trial), self.seed) for trial in trials})
 
 

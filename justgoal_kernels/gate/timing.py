@@ -1,5 +1,6 @@
 """The one way in which this project times GPU work: interleaved, with a cold L2 and the host kept ahead."""
 
+import contextlib
 import statistics
 import time
 from collections.abc import Callable, Mapping
@@ -26,6 +27,7 @@ class Contender(NamedTuple):
     run: Callable[[Any], object]  # timed; it is given what `before` returned
     before: Callable[[], Any] = lambda: None
     after: Callable[[], None] = lambda: None
+    beside: Callable[[], contextlib.AbstractContextManager[object]] = contextlib.nullcontext  # entered for each call
 
 
 class Timing(NamedTuple):
@@ -37,14 +39,15 @@ def _once(contender: Contender, flush: torch.Tensor, head_start: float) -> tuple
     """Device and host seconds. The GPU spins for `head_start` first, while the host queues the whole call."""
     start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
     state = contender.before()
-    cuda_sleep(int(head_start * _CYCLES_PER_SECOND))
-    began = time.perf_counter()
-    flush.zero_()
-    start.record()
-    contender.run(state)
-    end.record()
-    host = time.perf_counter() - began
-    end.synchronize()
+    with contender.beside():
+        cuda_sleep(int(head_start * _CYCLES_PER_SECOND))
+        began = time.perf_counter()
+        flush.zero_()
+        start.record()
+        contender.run(state)
+        end.record()
+        host = time.perf_counter() - began
+        end.synchronize()
     return start.elapsed_time(end) / 1e3, host
 
 
@@ -74,6 +77,12 @@ def rotated(names: list[str], turn: int) -> list[str]:
 
 def round_to(value: float, digits: int) -> float:
     return float(f"{value:.{digits}g}")
+
+
+def is_bound_by_arithmetic(flops: int, moved: int, operands: torch.dtype = torch.bfloat16) -> bool:
+    """By an H100's datasheet on every card, so that all agree on which calls are."""
+    bandwidth, rates = _PEAKS["H100"]
+    return flops / rates[operands.itemsize] > moved / bandwidth
 
 
 def fastest_possible_us(flops: int, moved: int, operands: torch.dtype = torch.bfloat16) -> float:

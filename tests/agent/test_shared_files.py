@@ -10,6 +10,7 @@ from pretend import CARD, PretendGate
 from regeneration import bench_fixture, command_that_writes, kernel  # noqa: F401
 from support import copy_kernels, write_files
 
+from justgoal_kernels.gate import held
 from justgoal_kernels.gate.candidate import Candidate
 from justgoal_kernels.gate.evidence import problems
 from justgoal_kernels.runtime.stored import swap
@@ -80,6 +81,29 @@ def test_a_fix_has_only_to_be_no_slower(tmp_path, speed, fix, wins):
     assert read_kernel(desk.tree / "rms_norm/portable/forward.py").evidence["origin"].get("fix") == (
         "a race" if wins else None
     )
+
+
+@pytest.mark.parametrize(("slowdown", "status"), [(1.2, "passed"), (1.5, "rejected")])
+def test_a_candidate_must_keep_to_the_limit_on_held_sms(tmp_path, slowdown, status, monkeypatch, capsys):
+    monkeypatch.setattr(held, "SHORT_US", 0)
+    desk = Desk(tmp_path)
+    assert "at most 1.25 times as long" in (desk.folder / "BRIEF.md").read_text()
+    assert desk.judge({"forward.py": kernel(f"SPEED = 2\nHELD = {slowdown}")})["status"] == status
+    words = {"passed": "1.20x as long with SMs held", "rejected": "1.50 times as long while some SMs are held"}
+    assert words[status] in capsys.readouterr().out
+    assert desk.run("promote") == 0 and problems(desk.tree) == []
+    times = read_kernel(desk.tree / "rms_norm/portable/forward.py").evidence["times"].values()
+    assert {each.get("held") for each in times} == {slowdown if status == "passed" else None}
+
+
+@pytest.mark.parametrize(("before", "status"), [(1.2, "rejected"), (1.4, "passed")])
+def test_a_dependent_may_break_that_limit_only_if_it_did_before(tmp_path, before, status, monkeypatch):
+    monkeypatch.setattr(held, "SHORT_US", 0)
+    desk, text = Desk(tmp_path), (GENERATED / OTHERS[0]).read_text()
+    write_files(desk.tree, {OTHERS[0]: f"{text}HELD = {before}\n"})
+    write_files(desk.folder / "candidates", {OTHERS[0]: f"{text}HELD = 1.5\n"})
+    verdict = desk.with_shared("SPEED = 2", "A = 1\n")
+    assert verdict["status"] == status and ("SMs are held" in verdict.get("reason", "")) == (status == "rejected")
 
 
 def test_a_winner_may_not_slow_another_kernel(tmp_path):

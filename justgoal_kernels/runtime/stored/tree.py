@@ -35,6 +35,9 @@ Timing = TypedDict(
         "compile": NotRequired[Positive],
         "incumbent": NotRequired[Positive],
         "noise": NotRequired[NonNegative],
+        "held": NotRequired[Positive],  # the time while some SMs are held, over the time alone
+        "own_us": NotRequired[Positive],  # `us` and `held` without the cuBLAS steps
+        "own_held": NotRequired[Positive],
     },
 )
 Classes = Annotated[list[str], NOT_EMPTY]
