@@ -21,5 +21,6 @@ extern "C" __global__ void IN_CLUSTERS hold_sms(volatile int* flags, i64 nanosec
   const i64 start = now();
   flags[1 + blockIdx.x] = 1;
   __threadfence_system();
-  for (i64 passed = 0; !flags[0] && passed >= 0 && passed < nanoseconds; passed = now() - start) __nanosleep(50000);
+  for (i64 passed = 0; !flags[0] && passed >= 0 && passed < nanoseconds; passed = now() - start)
+    __nanosleep(500000);
 }

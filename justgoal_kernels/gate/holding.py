@@ -1,9 +1,10 @@
 """Times GPU work while sleeping blocks hold some SMs. held.py has the rule."""
 
 import contextlib
+import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -15,7 +16,8 @@ from ..runtime.plans.target import Target, current_target
 from . import held, timing
 from .timing import Contender
 
-ROUNDS, SECONDS_EACH = 15, 0.1
+ROUNDS, SECONDS_EACH = 11, 0.04
+MOST_REST_SECONDS = 0.03
 TRIES = 3  # of a slowdown that is above the limit
 
 
@@ -66,9 +68,19 @@ def _once(contender: Contender, holder: Holder) -> Slowdown:
     return Slowdown(timings["alone"].us, round(timings["held"].us / timings["alone"].us, 3))
 
 
+def _rested(contender: Contender, about_us: float) -> Contender:
+    """At the card's power limit the clock swings, and the ratio of two long calls with it."""
+
+    def before() -> Any:
+        time.sleep(min(2e-6 * about_us, MOST_REST_SECONDS))
+        return contender.before()
+
+    return contender._replace(before=before)
+
+
 def slowdown(contender: Contender, about_us: float) -> Slowdown:
     """Of a call that takes about so long. One that is too slow is timed again, so that chance rejects no kernel."""
     holder, found = Holder(0.25 + 4e-6 * about_us), list[Slowdown]()
     while len(found) < TRIES and all(held.is_too_slow(*each) for each in found):
-        found.append(_once(contender, holder))
+        found.append(_once(_rested(contender, about_us), holder))
     return min(found, key=lambda each: each.ratio)
