@@ -4,14 +4,10 @@ import argparse
 import contextlib
 import dataclasses
 import sys
-from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, TypedDict
 
 from justgoal_kernels.cli import chosen_ops, positive, run_command
-from justgoal_kernels.console import log
-from justgoal_kernels.gate import Rejection
 from justgoal_kernels.gate.processes import Child, cpu_count
 from justgoal_kernels.gate.samples import Sample
 from justgoal_kernels.gate.stages import require_gpu
@@ -21,39 +17,9 @@ from justgoal_kernels.runtime.stored.files import write_atomically, write_record
 
 from . import report, rows
 from .peers import CONTESTS
-from .sharing import in_turn
+from .row_workers import measured, measured_in
 
 FORMAT = 1
-TIMEOUT = 600
-
-
-def _row(child: Child, sample: Sample, function: Any, *args: Any) -> dict[str, Any]:
-    try:
-        row = child.call(function, *args, timeout=TIMEOUT)
-    except Rejection as error:
-        row = {"results": {}, "failed": {"jg": str(error)}}
-    times = [f"{name} {result['us']:g}" for name, result in row["results"].items()]
-    times += [f"{name} failed ({why})" for name, why in row["failed"].items()]
-    log.info("%s %s: %s", sample.op, sample.case.name, ", ".join(times))
-    return {"op": sample.op, "case": sample.case.name, **row}
-
-
-def _measure(groups: Sequence[Sequence[Sample]], skip: Sequence[str]) -> list[dict[str, Any]]:
-    """Warms up the first row of each group, all at once, and then times every row alone."""
-
-    def warm_up(child: Child, sample: Sample) -> None:
-        with contextlib.suppress(Rejection):  # it shows again when the row is timed
-            child.call(in_turn, rows.warm_up, sample, skip, timeout=TIMEOUT)
-
-    found = []
-    with contextlib.ExitStack() as stack:
-        children = [stack.enter_context(contextlib.closing(Child(gpu=True))) for _ in groups]
-        with ThreadPoolExecutor(len(groups)) as pool:
-            list(pool.map(warm_up, children, [group[0] for group in groups]))
-        for child, group in zip(children, groups, strict=True):
-            found += [_row(child, sample, rows.measure, sample, skip) for sample in group]
-            child.close()
-    return found
 
 
 def _run(options: argparse.Namespace) -> dict[str, Any]:
@@ -71,12 +37,12 @@ def _run(options: argparse.Namespace) -> dict[str, Any]:
         tiny = dataclasses.replace(samples[0].case, name="host", params=CONTESTS[op.name].tiny)
         next(group for group in groups if group[0].op == op.name).append(samples[0]._replace(case=tiny))
     batches = -(-len(groups) // options.jobs)
-    found = [row for batch in range(batches) for row in _measure(groups[batch::batches], options.skip)]
+    found = [row for batch in range(batches) for row in measured(groups[batch::batches], rows.measure, options.skip)]
     order = [(sample.op, sample.case.name) for group in groups for sample in group]
     found.sort(key=lambda row: order.index((row["op"], row["case"])))
     with contextlib.closing(Child(gpu=True)) as child:
         grown = [samples[0] for op, samples in timed.items() if CONTESTS[op.name].tokens and not options.no_growth]
-        growth = [_row(child, sample, rows.growth, sample) for sample in grown]
+        growth = [measured_in(child, rows.growth, sample) for sample in grown]
     return {
         "format": FORMAT,
         "machine": machine(),

@@ -21,12 +21,17 @@ def _cell(row: Run, name: str) -> str:
     return f"**{result['us']:,.0f}** ({', '.join(details)})"
 
 
-def _against_fastest(row: Run) -> str:
+def against_fastest(row: Run) -> tuple[str, float] | None:
+    """The fastest peer, and our speed over its speed."""
     peers = {name: result["us"] for name, result in row["results"].items() if name != "jg"}
     if not peers or "jg" not in row["results"]:
-        return ""
+        return None
     best = min(peers, key=lambda name: peers[name])
-    return f"{peers[best] / row['results']['jg']['us']:.2f}x {best}"
+    return best, peers[best] / row["results"]["jg"]["us"]
+
+
+def _lead(row: Run) -> str:
+    return "{1:.2f}x {0}".format(*contest) if (contest := against_fastest(row)) else ""
 
 
 def _roofline(run: Run, row: Run) -> str:
@@ -60,8 +65,7 @@ def markdown(run: Run) -> str:
         names = _names(rows)
         header = ["case", *names, "jg against the fastest peer", "of roofline", "default route"]
         body = [
-            [row["case"], *(_cell(row, n) for n in names), _against_fastest(row), _roofline(run, row), _route(row)]
-            for row in rows
+            [row["case"], *(_cell(row, n) for n in names), _lead(row), _roofline(run, row), _route(row)] for row in rows
         ]
         parts += [f"### {op}", table(header, body)]
     if run["host"]:

@@ -1,4 +1,4 @@
-"""Measures one row. Each row has a process of its own, so peers compile in parallel and a crash costs only that row."""
+"""Measures one row: a case of an op, beside its peers."""
 
 import dataclasses
 import functools
@@ -13,6 +13,7 @@ import torch._inductor.config
 from torch import Tensor
 
 import justgoal_kernels as jg
+from justgoal_kernels._compat import dynamo_config
 from justgoal_kernels.gate.baselines import gradients
 from justgoal_kernels.gate.samples import Sample
 from justgoal_kernels.gate.timing import Contender, interleave, rotated, round_to
@@ -23,7 +24,7 @@ from justgoal_kernels.runtime.specs.definition import map_tensors
 from .peers import CONTESTS
 from .peers.contest import Function, Peer
 
-ROUNDS = 40
+ROUNDS, BRIEF_ROUNDS = 40, 12
 CHAIN = 32
 GROWTH = (1, 3, 10)
 
@@ -73,9 +74,9 @@ class Row:
         self.step(function, state)
         return round((torch.cuda.max_memory_allocated() - before) / 2**20)
 
-    def times(self, seconds_each: float) -> dict[str, Any]:
+    def times(self, seconds_each: float, rounds: int = ROUNDS) -> dict[str, Any]:
         steps = {name: Contender(functools.partial(self.step, f), self.fresh) for name, f in self.functions.items()}
-        timings = interleave(steps, ROUNDS, seconds_each)
+        timings = interleave(steps, rounds, seconds_each)
         return {name: timings[name]._asdict() | {"mib": self.peak_mib(f)} for name, f in self.functions.items()}
 
 
@@ -93,6 +94,7 @@ def _compare(theirs: Sequence[Tensor], ours: Sequence[Tensor]) -> None:
 
 def _row_of(sample: Sample, skip: Sequence[str]) -> Row:
     torch._inductor.config.compile_threads = 1  # the rows are parallel already
+    dynamo_config.recompile_limit = dynamo_config.accumulated_recompile_limit  # one graph for each row
     contest = CONTESTS[sample.op]
     peers = contest.peers
     if sample.case.name == "host":
@@ -109,6 +111,12 @@ def warm_up(sample: Sample, skip: Sequence[str]) -> None:
 
 def measure(sample: Sample, skip: Sequence[str]) -> dict[str, Any]:
     return (_host_times if sample.case.name == "host" else _device_times)(_row_of(sample, skip))
+
+
+def measure_briefly(sample: Sample, skip: Sequence[str]) -> dict[str, Any]:
+    row = _row_of(sample, skip)
+    with jg.strict():
+        return {"results": row.times(0.04, BRIEF_ROUNDS), "failed": row.failed}
 
 
 def _device_times(row: Row) -> dict[str, Any]:
