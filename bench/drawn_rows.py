@@ -71,8 +71,8 @@ def _between(draw: random.Random, least: int, most: int) -> int:
     return round(math.exp(draw.uniform(math.log(least), math.log(most))))
 
 
-def _sample(op: str, name: str, params: dict[str, Any], layout: str = "dense") -> Sample:
-    return Sample(op, "forward", Case(name, "timed", params, layout), 0)
+def _sample(op: str, name: str, params: dict[str, Any], **fields: Any) -> Sample:
+    return Sample(op, "forward", Case(name, "timed", params, **fields), 0)
 
 
 def _attention(draw: random.Random, heads: int, key_heads: int, dim: int) -> Sample:
@@ -80,7 +80,7 @@ def _attention(draw: random.Random, heads: int, key_heads: int, dim: int) -> Sam
     batch = max(draw.randint(4000, 16000) // length, 1)
     sizes = {"batch": batch, "length": length, "heads": heads, "key_heads": key_heads, "dim": dim}
     name = f"b{batch} s{length} h{heads}/{key_heads} d{dim} {'causal' if causal else 'full'}"
-    return _sample("attention", name, sizes | {"right": 0 if causal else -1}, "swapped")
+    return _sample("attention", name, sizes | {"right": 0 if causal else -1}, layout="swapped", graded=(0,))
 
 
 def _norm(draw: random.Random, hidden: int, *_: int) -> Sample:

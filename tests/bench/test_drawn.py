@@ -12,9 +12,10 @@ def test_a_seed_repeats_its_draw_of_valid_calls_on_every_model(kind):
     first, again, other = ([each.case for each in drawn.drawn(kind, seed, 40)] for seed in (1, 1, 2))
     assert first == again != other
     for sample in drawn.drawn(kind, 1, len(KINDS[kind][1])):
-        op, args = sample.definition[0], sample.inputs("meta")
+        op, (args, grads) = sample.definition[0], sample.draw("meta")
         validate(op, args)
         assert op.classify(args) in op.classes
+        assert sum(grad is not None for grad in grads) == (2 if op.name == "add_rms_norm" else 1)
 
 
 def test_the_summary_is_against_each_row_s_fastest_peer():
