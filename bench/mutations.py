@@ -7,7 +7,7 @@ import dataclasses
 import itertools
 import sys
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from pathlib import Path
 
@@ -16,14 +16,14 @@ from justgoal_kernels.cli import chosen_ops, positive, run_command
 from justgoal_kernels.gate.candidate import Candidate
 from justgoal_kernels.gate.processes import cpu_count
 from justgoal_kernels.gate.stages import require_gpu
-from justgoal_kernels.runtime.errors import UsageError
+from justgoal_kernels.runtime.errors import UsageError, lacks_memory
 from justgoal_kernels.runtime.plans.target import TARGETS, Target
 from justgoal_kernels.runtime.stored.files import GENERATED
 from justgoal_kernels.runtime.stored.fingerprint import digest
 from justgoal_kernels.runtime.stored.tree import read_tree
 
 from . import mutations_seeds
-from .mutations_edits import mutants
+from .mutations_edits import Mutant, mutants
 from .mutations_lab import Lab
 from .mutations_log import Log, Record
 from .mutations_workers import samples_of
@@ -52,6 +52,18 @@ def summary(results: Sequence[Record]) -> Record:
     return {"outcomes": dict(counts), "changed": changed, "share": share, "survivors_within_an_ulp": slight}
 
 
+def _verdicts(lab: Lab, pool: ThreadPoolExecutor, left: Mapping[int, Mutant]) -> Iterator[tuple[int, Record]]:
+    """A mutant that timed out or lacked memory is examined again alone, since the others may have been the cause."""
+    pending, doubtful = {pool.submit(lab.examine, mutant): index for index, mutant in left.items()}, []
+    for future in as_completed(pending):
+        reason = future.result().get("reason", "")
+        if "timed out" in reason or lacks_memory(reason):
+            doubtful.append(pending[future])
+        else:
+            yield pending[future], future.result()
+    yield from ((index, lab.examine(left[index])) for index in doubtful)
+
+
 def _mutate(options: argparse.Namespace, target: Target, log: Log) -> bool:
     originals = [with_one_class(each, log.seed) for each in shipped(options.ops, target.arch)]
     chosen = list(itertools.islice(mutants(originals, log.seed), options.mutants))
@@ -68,11 +80,10 @@ def _mutate(options: argparse.Namespace, target: Target, log: Log) -> bool:
         pool = ThreadPoolExecutor(options.jobs + 2 * workers)
         stack.callback(pool.shutdown, cancel_futures=True)
         stack.callback(setattr, lab, "deadline", 0)
-        pending = {pool.submit(lab.examine, mutant): index for index, mutant in enumerate(chosen) if index not in done}
+        left = {index: mutant for index, mutant in enumerate(chosen) if index not in done}
         bar = stack.enter_context(console.progress_bar("mutants", len(chosen), "mutant", len(results)))
-        for future in as_completed(pending):
-            index = pending[future]
-            results.append(result := {"index": index, **chosen[index].record, **future.result()})
+        for index, verdict in _verdicts(lab, pool, left):
+            results.append(result := {"index": index, **chosen[index].record, **verdict})
             log.write({"type": "mutant", **result})
             bar.set_postfix(summary(results)["outcomes"], refresh=False)
             bar.update()

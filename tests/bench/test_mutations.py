@@ -4,6 +4,7 @@ import ast
 import collections
 import itertools
 import json
+from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import pytest
@@ -162,6 +163,15 @@ def test_a_continued_run_examines_only_mutants_that_lack_a_verdict(tmp_path, mon
     command = ["glu", "--mutants", "3", "--out", str(tmp_path / "out")]
     assert [mutations.main(command), mutations.main(command), outcomes] == [1, 0, []]
     assert json.loads((tmp_path / "out").read_text().splitlines()[-1])["outcomes"] == {"caught": 3}
+
+
+def test_a_hang_counts_only_if_the_mutant_also_hangs_alone():
+    hang, clean = {"outcome": "crashed", "reason": "crash or hang: timed out after 5 s"}, {"outcome": "unchanged"}
+    answers = {"stalled": [hang, clean], "endless": [hang, hang], "quick": [clean]}
+    lab = mock.Mock(examine=lambda name: answers[name].pop(0))
+    with ThreadPoolExecutor(2) as pool:
+        assert dict(mutations._verdicts(lab, pool, dict(enumerate(answers)))) == {0: clean, 1: hang, 2: clean}
+    assert not any(answers.values())
 
 
 def test_the_share_is_of_those_that_change_results():
