@@ -1,7 +1,7 @@
 """Paged attention for ragged queries, by one of three kernels.
 
 With a head dimension of 128 and pages of a multiple of 16 keys:
-- For a few queries per sequence, all keys are cut into equal parts, one per SM and key head. A second kernel merges the
+- For a few queries per sequence, all keys are cut into equal parts, about one per SM. A second kernel merges the
   parts of each sequence.
 - For more, resident blocks take items of 192 rows (token, head) in a greedy schedule that they work out from the
   lengths. Three warpgroups share tiles of 128 keys, and narrow their products at the diagonal.
@@ -10,25 +10,32 @@ Everything else goes to a Triton kernel.
 """
 
 import math
-from typing import Any
 
 from torch import Tensor, float32, int32
 
 from generated.paged_attention.sm90.ragged_any_shape import attend_any_shape
 from justgoal_kernels.launch import CudaFile, cdiv, scratch, target, tiles
 
-# What the warpgroups take turns at: 0 nothing, 1 the exponentials, 2 the first product, 3 issuing the second product,
-# 4 issuing the first.
-TURNS = 4
+
+WHOLE_RUNS = 0
+STAGED = 0
+STEP = 32
+WARPS = 8
+HEADS = 1
 STAGES = 2
-STREAM = 1
 
 DECODE_ROWS = 48
 DECODE_BATCH = 512
-DECODE_SHARED = 8 * STAGES * 8192 + 6144 + 16 * DECODE_BATCH
+DECODE_SHARED = WARPS * STAGES * 8192 + HEADS * 4096 + 2048 + 16 * DECODE_BATCH
 PREFILL_SHARED = 225 * 1024
 
 KERNELS = CudaFile(__file__)
+
+
+def _in_eights(cache: Tensor) -> Tensor:
+    """A cache with adjacent heads as [pages, page_size / 8, 2 * Hk, 8, 64]."""
+    pages, page_size, kv_heads, _ = cache.shape
+    return cache.view(pages, page_size // 8, 8, 2 * kv_heads, 64).transpose(2, 3)
 
 
 def supports(query: Tensor) -> str | None:
@@ -50,7 +57,7 @@ def launch(
         window = 0 <= left < capacity
         factors = (softcap or scale) * math.log2(math.e), scale / softcap if softcap else 0.0
         sizes = kv_heads, pages, page_size, max_pages, left if window else 0
-        defines: dict[str, Any] = {
+        defines = {
             "ELEMENT": query.dtype,
             "SINK": float32 if sinks is None else sinks.dtype,
             "SINKS": int(sinks is not None),
@@ -62,39 +69,44 @@ def launch(
 
         if rows <= DECODE_ROWS and batch <= DECODE_BATCH and batch * capacity < 2**33:
             strips = kv_heads * cdiv(rows, 16)
-            parts = max(sm_count // strips, 1)
+            block_heads = math.gcd(kv_heads, HEADS)
+            parts = max(sm_count * block_heads // strips, 1)
             partial, softmax = scratch(parts + batch, strips, 16, dim), scratch(parts + batch, strips, 16, 2)
             spans = scratch(batch, 4, dtype=int32)
-            options = {"PREFILL": 0, "STAGES": STAGES, "STREAM": STREAM, "MAX_BATCH": DECODE_BATCH, **defines}
+            options = {"PREFILL": 0, "WARPS": WARPS, "HEADS": block_heads, "STAGES": STAGES, **defines}
+            options |= {"MAX_BATCH": DECODE_BATCH, "SHARED_BYTES": DECODE_SHARED}
             KERNELS.run(
-                "decode", (strips, parts),
+                "decode", (strips // block_heads, parts),
                 query, key_cache, value_cache, block_table, seq_lens, cu_seq_q, partial, softmax, spans,
                 *query.stride()[:2], *key_cache.stride()[:3], *value_cache.stride()[:3], batch, *sizes, *factors,
-                threads=256, shared=DECODE_SHARED, SHARED_BYTES=DECODE_SHARED, **options,
+                threads=32 * WARPS, shared=DECODE_SHARED, **options,
             )  # fmt: skip
             KERNELS.run(
                 "merge", (batch, strips), partial, softmax, spans, sinks, output, lse, tokens, kv_heads,
-                threads=256, overlap=True, SHARED_BYTES=DECODE_SHARED, **options,
+                threads=256, overlap=True, **options,
             )  # fmt: skip
             return
 
         if group <= 64:
-            page_box = (1, 16, 1, 64)
-            maps = tiles(query, (64 // group, group, 64)), tiles(key_cache, page_box), tiles(value_cache, page_box)
+            whole_runs = bool(WHOLE_RUNS) and key_cache.stride(2) == value_cache.stride(2) == dim
+            staged = bool(STAGED) and 16 % group == 0
+            maps = [tiles(query, (64 // group, group, 64))]
+            for cache in key_cache, value_cache:
+                maps.append(tiles(_in_eights(cache), (1, 2, 2, 8, 64)) if whole_runs else tiles(cache, (1, 16, 1, 64)))
+            maps.append(tiles(output, (16 // group, group, 64)) if staged else maps[0])
             if all(tensor_map is not None for tensor_map in maps):
                 team = math.gcd(kv_heads, sm_count, 4)
                 teams = min(sm_count // team, 255)
                 faults = scratch(teams * team, 2, dtype=int32)
-                options = {"PREFILL": 1, "TEAM": team, "TEAMS": teams, "TURNS": TURNS, **defines}
+                options = {"PREFILL": 1, "TEAM": team, "TEAMS": teams, "STEP": STEP, **defines}
+                options |= {"WHOLE_RUNS": int(whole_runs), "STAGED": int(staged), "SHARED_BYTES": PREFILL_SHARED}
                 KERNELS.run(
                     "prefill", teams * team,
                     *maps, value_cache, block_table, seq_lens, cu_seq_q, sinks, output, lse, faults,
                     *value_cache.stride()[:3], batch, tokens, *sizes, *factors,
-                    threads=512, shared=PREFILL_SHARED, SHARED_BYTES=PREFILL_SHARED, **options,
+                    threads=512, shared=PREFILL_SHARED, **options,
                 )  # fmt: skip
-                KERNELS.run(
-                    "report", 1, faults, threads=teams * team, overlap=True, SHARED_BYTES=PREFILL_SHARED, **options
-                )
+                KERNELS.run("report", 1, faults, threads=teams * team, overlap=True, **options)
                 return
 
     attend_any_shape(

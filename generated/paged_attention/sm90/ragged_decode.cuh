@@ -1,15 +1,15 @@
 // Attention for a few queries per sequence, where reading the cache takes all the time.
 //
-// The runs of 16 keys of all sequences form one list, cut into equal parts. A block takes one part for one strip: 16
-// rows (token, head) of one key head. `merge` joins the parts of each sequence.
+// The runs of 16 keys of all sequences form one list, cut into equal parts. A block takes one part for HEADS strips: 16
+// rows (token, head) each, of adjacent key heads. `merge` joins the parts of each sequence.
 //
-// Warps: all alike. Each takes every WARPS-th run through a cp.async ring of its own, which runs on across sequences.
+// Warps: all alike, PHASES to a strip. Each takes every PHASES-th run through a cp.async ring of its own, which runs on
+// across sequences.
 // Barriers: __syncthreads() alone, after a sequence's queries are stored and before the sum over the warps.
 #pragma once
-#include "_shared/common/warp_mma.cuh"
 #include "paged_attention/sm90/ragged_common.cuh"
 
-constexpr int WARPS = 8, RUN_BYTES = RUN * DIM * 2;
+constexpr int PHASES = WARPS / HEADS, RUN_BYTES = RUN * DIM * 2;
 
 struct Sequence {
   int first_run, token, count, length;
@@ -17,12 +17,39 @@ struct Sequence {
 
 struct Shared {
   char stage[WARPS][STAGES][2 * RUN_BYTES];  // keys, then values; or a warp's 16 rows of results
-  uint4 queries[16][DIM / 8];
+  uint4 queries[HEADS * 16][DIM / 8];
   float2 softmax[WARPS][16];                 // peak and sum
   int results[WARPS];                        // the stage that holds the results
   Sequence sequence[MAX_BATCH + 1];
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES);
+
+template <bool FLIP>
+DEVICE void load_matrices(u32 (&to)[4], u32 from) {
+  if constexpr (FLIP) {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
+                 : "r"(from)
+                 : "memory");
+  } else {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
+                 : "r"(from)
+                 : "memory");
+  }
+}
+
+#define MMA(TYPE) \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." TYPE "." TYPE \
+      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3]) \
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]))
+
+// d[16, 8] += a[16, 16] b[16, 8]
+DEVICE void mma(float* d, const u32* a, const u32* b) {
+  if constexpr (IS_BF16<ELEMENT>) MMA("bf16");
+  else MMA("f16");
+}
 
 DEVICE int lowest_key(const Sequence& sequence, int left) { return first_seen(sequence.length - sequence.count, left); }
 
@@ -78,7 +105,8 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, 1)
            int max_pages, int left, float factor, float cap_factor) {
   Shared& shared = *reinterpret_cast<Shared*>(shared_bytes);
   const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0), lane = threadIdx.x % 32;
-  const int head = blockIdx.x % kv_heads, first_row = blockIdx.x / kv_heads * 16;
+  const int first_head = blockIdx.x * HEADS % kv_heads, first_row = blockIdx.x * HEADS / kv_heads * 16;
+  const int head = first_head + warp % HEADS, phase = warp / HEADS;
   if (warp == WARPS - 1) prefetch_table(table, (i64)batch * max_pages, blockIdx.y * 32 + lane);
   let_next_kernel_start();
   const bool wrong_length = list_sequences(shared, seq_lens, offsets, batch, max_pages * page_size, left);
@@ -91,9 +119,9 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, 1)
   u32 wanted = 0;
   int requested = 0, free_stage = 0;
   const auto request = [&] {
-    const int run = begin + warp + requested * WARPS;
+    const int run = begin + phase + requested * PHASES;
     if (run < end) {
-      const int ahead = run + lane * WARPS;
+      const int ahead = run + lane * PHASES;
       if (requested % 32 == 0 && ahead < end) {
         const int b = sequence_of(shared, batch, ahead);
         const Sequence sequence = shared.sequence[b];
@@ -113,13 +141,13 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, 1)
       const u32 to = shared_address(shared.stage[warp][free_stage]) + half * 256;
 #pragma unroll
       for (int row = 0; row < RUN; row += 2) {
-        copy_or_zero<STREAM>(to + row * 256 + (piece ^ (row % 8 + half)) * 16, keys + row * key_slot_stride,
-                             rows >> row & 1);
+        copy_or_zero<true>(to + row * 256 + (piece ^ (row % 8 + half)) * 16, keys + row * key_slot_stride,
+                           rows >> row & 1);
       }
 #pragma unroll
       for (int row = 0; row < RUN; row += 2) {
-        copy_or_zero<STREAM>(to + RUN_BYTES + row * 256 + (piece ^ (row % 8 + half)) * 16,
-                             values + row * value_slot_stride, rows >> row & 1);
+        copy_or_zero<true>(to + RUN_BYTES + row * 256 + (piece ^ (row % 8 + half)) * 16,
+                           values + row * value_slot_stride, rows >> row & 1);
       }
     }
     commit_copies();
@@ -127,18 +155,22 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, 1)
     free_stage = free_stage == STAGES - 1 ? 0 : free_stage + 1;
   };
 
-  // Each thread carries 16 bytes of the next sequence's queries to shared memory.
-  const int query_row = threadIdx.x / 16;
-  uint4& query_place = shared.queries[query_row][lane % 16 ^ query_row % 8];
+  // The threads carry the next sequence's queries to shared memory, in pieces of 16 bytes.
+  constexpr int PIECES = HEADS * 8 / WARPS;
+  uint4 next_queries[PIECES] = {};
   const auto load_queries = [&](int b) {
     const Sequence sequence = shared.sequence[b];
-    const int row = first_row + query_row, token = sequence.token + min(row / GROUP, sequence.count - 1);
-    const ELEMENT* from = query + token * token_stride + (head * GROUP + row % GROUP) * query_head_stride;
-    return __ldg(reinterpret_cast<const uint4*>(from) + lane % 16);
+#pragma unroll
+    for (int i = 0; i < PIECES; ++i) {
+      const int place = threadIdx.x / 16 + i * 2 * WARPS, row = first_row + place % 16;
+      const int token = sequence.token + min(row / GROUP, sequence.count - 1);
+      const int query_head = (first_head + place / 16) * GROUP + row % GROUP;
+      const ELEMENT* from = query + token * token_stride + query_head * query_head_stride;
+      next_queries[i] = __ldg(reinterpret_cast<const uint4*>(from) + lane % 16);
+    }
   };
   int b = sequence_of(shared, batch, begin);
-  uint4 next_queries = {};
-  if (begin < end) next_queries = load_queries(b);
+  if (begin < end) load_queries(b);
 #pragma unroll 1
   for (int stage = 1; stage < STAGES; ++stage) request();
 
@@ -152,24 +184,29 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, 1)
     }
   }
 
-  int run = begin + warp;
+  int run = begin + phase;
   for (int reached = begin; reached < end;) {
     const Sequence sequence = shared.sequence[b];
-    const i64 strip = (i64)(blockIdx.y + b) * gridDim.x + blockIdx.x;
+    const i64 first_strip = ((i64)(blockIdx.y + b) * gridDim.x + blockIdx.x) * HEADS;
     reached = min(shared.sequence[b + 1].first_run, end);
-    query_place = next_queries;
+#pragma unroll
+    for (int i = 0; i < PIECES; ++i) {
+      const int place = threadIdx.x / 16 + i * 2 * WARPS;
+      shared.queries[place][lane % 16 ^ place % 8] = next_queries[i];
+    }
     __syncthreads();
     u32 queries[DIM / 16][4];
 #pragma unroll
     for (int k = 0; k < DIM / 16; ++k) {
-      load_matrices(queries[k], shared_address(&shared.queries[lane % 16][(2 * k + lane / 16) ^ lane % 8]));
+      const uint4* row = shared.queries[warp % HEADS * 16 + lane % 16];
+      load_matrices<false>(queries[k], shared_address(row + ((2 * k + lane / 16) ^ lane % 8)));
     }
-    if (reached < end) b = sequence_of(shared, batch, reached), next_queries = load_queries(b);
+    if (reached < end) b = sequence_of(shared, batch, reached), load_queries(b);
 
     float out[DIM / 2], peak[2] = {MINUS_INFINITY, MINUS_INFINITY}, sum[2] = {};
     clear(out);
 #pragma unroll 1
-    for (; run < reached; run += WARPS) {
+    for (; run < reached; run += PHASES) {
       __syncwarp();
       request();
       wait_for_copies<STAGES - 1>();
@@ -179,8 +216,8 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, 1)
 #pragma unroll
       for (int k = 0; k < DIM / 16; ++k) {
         u32 keys[4];
-        load_matrices(keys, stage + (lane % 8 + lane / 16 * 8) * 256 + ((2 * k + lane / 8 % 2) ^ lane % 8) * 16);
-        mma<ELEMENT>(scores, queries[k], keys), mma<ELEMENT>(scores + 4, queries[k], keys + 2);
+        load_matrices<false>(keys, stage + (lane % 8 + lane / 16 * 8) * 256 + ((2 * k + lane / 8 % 2) ^ lane % 8) * 16);
+        mma(scores, queries[k], keys), mma(scores + 4, queries[k], keys + 2);
       }
       const int key = (lowest_key(sequence, left) / RUN + run - sequence.first_run) * RUN + fragment_column();
       float decay[2];
@@ -207,8 +244,8 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, 1)
 #pragma unroll
       for (int j = 0; j < DIM / 16; ++j) {
         u32 values[4];
-        load_transposed(values, stage + RUN_BYTES + lane % 16 * 256 + ((2 * j + lane / 16) ^ lane % 8) * 16);
-        mma<ELEMENT>(out + 8 * j, weights, values), mma<ELEMENT>(out + 8 * j + 4, weights, values + 2);
+        load_matrices<true>(values, stage + RUN_BYTES + lane % 16 * 256 + ((2 * j + lane / 16) ^ lane % 8) * 16);
+        mma(out + 8 * j, weights, values), mma(out + 8 * j + 4, weights, values + 2);
       }
     }
 
@@ -225,22 +262,24 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, 1)
     }
     if (lane == 0) shared.results[warp] = free_stage;
     __syncthreads();
-#pragma unroll
-    for (int row = warp; row < 16; row += WARPS) {
+#pragma unroll 2
+    for (int i = 0; i < 16 / PHASES; ++i) {
+      const int row = phase + i * PHASES, strip = warp % HEADS;
       float top = MINUS_INFINITY, whole = 0.0f;
 #pragma unroll
-      for (int w = 0; w < WARPS; ++w) top = fmaxf(top, shared.softmax[w][row].x);
+      for (int p = 0; p < PHASES; ++p) top = fmaxf(top, shared.softmax[strip + p * HEADS][row].x);
       float4 joined = {};
 #pragma unroll
-      for (int w = 0; w < WARPS; ++w) {
+      for (int p = 0; p < PHASES; ++p) {
+        const int w = strip + p * HEADS;
         const float weight = fast_exp2(shared.softmax[w][row].x - finite_peak(top));
         const float4 x =
             reinterpret_cast<const float4*>(shared.stage[w][shared.results[w]])[row * 32 + (lane ^ row % 4 * 2)];
         whole += weight * shared.softmax[w][row].y;
         joined.x += weight * x.x, joined.y += weight * x.y, joined.z += weight * x.z, joined.w += weight * x.w;
       }
-      reinterpret_cast<float4*>(partial)[(strip * 16 + row) * 32 + lane] = joined;
-      if (lane == 0) softmax[strip * 16 + row] = make_float2(top, whole);
+      reinterpret_cast<float4*>(partial)[((first_strip + strip) * 16 + row) * 32 + lane] = joined;
+      if (lane == 0) softmax[(first_strip + strip) * 16 + row] = make_float2(top, whole);
     }
   }
   if (wrong_length && blockIdx.x == 0 && blockIdx.y == 0) reject_length();
@@ -251,7 +290,7 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, 1)
 extern "C" __global__ void __launch_bounds__(256, 1)
     merge(const float* partial, const float2* softmax, const int4* spans, const SINK* sinks,
           ELEMENT* output, float* lse, int tokens, int kv_heads) {
-  constexpr int AT_ONCE = 4;
+  constexpr int AT_ONCE = HEADS < 4 ? 4 : 8;
   const int row = blockIdx.y / kv_heads * 16 + threadIdx.x / 16, piece = threadIdx.x % 16;
   const int head = blockIdx.y % kv_heads * GROUP + row % GROUP, heads = kv_heads * GROUP;
   wait_for_previous_kernel();

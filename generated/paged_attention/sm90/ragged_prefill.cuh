@@ -9,16 +9,39 @@
 //   plan     full: the planner's one lane. empty: every thread of the other warps.
 //   ring     full: the loader's 32 lanes and its bytes. empty: the 12 multiplying warps.
 //   queries  six pairs over four buffers, so that a pair belongs to one warpgroup. full: the loader and its bytes.
-//            empty: the warpgroup's 4 warps.
+//            empty: the warpgroup's 4 warps. With STAGED there are six buffers, and results leave through them by TMA.
 //   started  the first keys are requested; all queries but the first warpgroup's wait for it.
-//   named barriers 1..3 keep the warpgroups out of step.
+//   named barriers 1..3 make the warpgroups issue their second products in turn; 4..6 precede their stores.
 #pragma once
 #include "paged_attention/sm90/ragged_common.cuh"
 #include "tma.cuh"
 
 constexpr int WARPGROUPS = 3, TOKENS = 64 / GROUP, ITEM_TOKENS = WARPGROUPS * TOKENS;
-constexpr int KEYS = 128, SLOTS = 5, QUERY_SLOTS = 4, QUERY_BARRIERS = 2 * WARPGROUPS, ITEMS = 8;
+constexpr int KEYS = 128, SLOTS = STAGED ? 4 : 5, QUERY_SLOTS = STAGED ? 6 : 4;
+constexpr int QUERY_BARRIERS = 2 * WARPGROUPS, ITEMS = 8;
 constexpr int ITEM_OVERHEAD = 48;  // the fixed cost of an item, in keys
+
+// In a tile of keys or values, the bytes between halves of a row and between groups of 8 rows. With WHOLE_RUNS the
+// halves alternate, so that one box holds a whole run.
+constexpr int HALF_BYTES = WHOLE_RUNS ? 1024 : KEYS * 128, EIGHT_BYTES = WHOLE_RUNS ? 2048 : 1024;
+
+DEVICE int offset_in_tile(int row, int column) {
+  return column / 64 * HALF_BYTES + row / 8 * EIGHT_BYTES + row % 8 * 128 + column % 64 * 2;
+}
+
+// Describes parts of such a tile for a product.
+struct CacheOperand {
+  u32 start;
+
+  DEVICE CacheOperand(const Tile<KEYS, DIM>& tile) {
+    start = shared_address(&tile) % (1 << 18) / 16 + (HALF_BYTES / 16 << 16);
+    asm volatile("" : "+r"(start));
+  }
+
+  DEVICE i64 at(int row, int column) const {
+    return 1LL << 62 | (i64)(EIGHT_BYTES / 16) << 32 | (start + offset_in_tile(row, column) / 16);
+  }
+};
 
 // Items are aligned to the end of their sequence, so only the cheapest one has `unused` leading tokens.
 struct alignas(16) Item {
@@ -101,23 +124,27 @@ DEVICE bool plan_items(Shared& shared, const int* seq_lens, const int* offsets, 
     if (early) publish(mine.locate(team / jobs_per_unit), team % jobs_per_unit);
     bool published = early;
 #pragma unroll 1
-    for (int rank = 0; rank < units; ++rank) {
-      const int2 unit = mine.locate(rank);
-      const int position = mine.length + unit.y, keys = max(position + ITEM_TOKENS - first_seen(position, left), 0);
-      const u32 cost = __shfl_sync(~0u, min(keys, 1 << 22) + ITEM_OVERHEAD, unit.x) << 8;
+    for (int level = __reduce_max_sync(~0u, mine.levels) - 1; level >= 0; --level) {
+      const int first = (level - mine.levels) * ITEM_TOKENS, position = mine.length + first;
+      const u32 costs = min(max(position + ITEM_TOKENS - first_seen(position, left), 0) + ITEM_OVERHEAD, 1 << 22) << 8;
 #pragma unroll 1
-      for (int job = 0; job < jobs_per_unit; ++job) {
-        u32 least = load[0];
+      for (u32 rest = __ballot_sync(~0u, mine.levels > level); rest; rest &= rest - 1) {
+        const int holder = __ffs(rest) - 1;
+        const u32 cost = __shfl_sync(~0u, costs, holder);
+#pragma unroll 1
+        for (int job = 0; job < jobs_per_unit; ++job) {
+          u32 least = load[0];
 #pragma unroll
-        for (int i = 1; i < PER_LANE; ++i) least = min(least, load[i]);
-        least = __reduce_min_sync(~0u, least);
+          for (int i = 1; i < PER_LANE; ++i) least = min(least, load[i]);
+          least = __reduce_min_sync(~0u, least);
 #pragma unroll
-        for (int i = 0; i < PER_LANE; ++i) {
-          if (load[i] != ~0u) load[i] += (load[i] == least ? cost : 0) - (least & ~255u);
-        }
-        if (least % 256 == team) {
-          if (!published) publish(unit, job);
-          published = false;
+          for (int i = 0; i < PER_LANE; ++i) {
+            if (32 * i + 32 <= TEAMS || load[i] != ~0u) load[i] += (load[i] == least ? cost : 0) - (least & ~255u);
+          }
+          if (least % 256 == team) {
+            if (!published) publish(make_int2(holder, first), job);
+            published = false;
+          }
         }
       }
     }
@@ -125,6 +152,14 @@ DEVICE bool plan_items(Shared& shared, const int* seq_lens, const int* offsets, 
   Barrier& full = shared.plan.acquire(at);
   if (lane == 0) shared.item[at.slot].tiles = 0, full.arrive();
   return wrong;
+}
+
+DEVICE void load_whole_run(void* to, const TensorMap& map, Barrier& done, int head, int slot, int page) {
+  asm volatile(
+      "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      " [%0], [%1, {%3, %3, %4, %5, %6}], [%2];" ::"r"(shared_address(to)),
+      "l"(&map), "r"(shared_address(&done)), "r"(0), "r"(2 * head), "r"(slot >> 3), "r"(page)
+      : "memory");
 }
 
 // Loads keys or values. Runs past an item's last key are zeros. Values in a run that the sequence sees only in part
@@ -143,7 +178,7 @@ DEVICE bool load_tiles(Shared& shared, bool values, const TensorMap& map, const 
     const int end = uniform(item.position) + ITEM_TOKENS, head = uniform(item.head);
 #pragma unroll 1
     for (int tile_key = uniform(item.first_key); tiles > 0; --tiles, tile_key += KEYS) {
-      const int runs = min(max(end - tile_key + 31, 0) / 32 * 2, KEYS / RUN), key = tile_key + lane * RUN;
+      const int runs = min(max(end - tile_key + STEP - 1, 0) / STEP * STEP, KEYS) / RUN, key = tile_key + lane * RUN;
       const int entry = (u32)key / page_size, slot = key - entry * page_size;
       int page = pages;  // out of bounds, which TMA reads as zeros
       if (lane < runs && key < end) {
@@ -162,7 +197,7 @@ DEVICE bool load_tiles(Shared& shared, bool values, const TensorMap& map, const 
                                 (__shfl_sync(~0u, slot, run) + lane / 16) * slot_stride + piece * 8;
 #pragma unroll 1
           for (int row = run * RUN + lane / 16; row < (run + 1) * RUN; row += 2, from += 2 * slot_stride) {
-            copy_or_zero<false>(shared_address(tile.panel[piece / 8]) + row * 128 + (piece ^ row) % 8 * 16, from,
+            copy_or_zero<false>(shared_address(&tile) + offset_in_tile(row, (piece ^ row % 8) * 8), from,
                                 tile_key + row >= item.lowest && tile_key + row < item.length);
           }
         }
@@ -175,8 +210,13 @@ DEVICE bool load_tiles(Shared& shared, bool values, const TensorMap& map, const 
       for (int run = 0; run < runs; ++run) {
         const int run_page = __shfl_sync(~0u, page, run), run_slot = __shfl_sync(~0u, slot, run);
         if (!(cut_runs >> run & 1) && elected()) {
-          load_box(tile.panel[0] + run * RUN * 128, map, full, 0, head, run_slot, run_page);
-          load_box(tile.panel[1] + run * RUN * 128, map, full, 64, head, run_slot, run_page);
+          char* to = reinterpret_cast<char*>(&tile) + run * 2 * EIGHT_BYTES;
+          if (WHOLE_RUNS) {
+            load_whole_run(to, map, full, head, run_slot, run_page);
+          } else {
+            load_box(to, map, full, 0, head, run_slot, run_page);
+            load_box(to + HALF_BYTES, map, full, 64, head, run_slot, run_page);
+          }
         }
       }
       if (first) shared.started.arrive_warp(), first = false;
@@ -206,9 +246,10 @@ DEVICE void load_queries(Shared& shared, const TensorMap& map) {
     const Item& item = shared.item[step.slot];
     if (uniform(item.tiles) == 0) return;
     const int token = uniform(item.token), head = uniform(item.head) * GROUP;
-    if (loaded > 0 && elected()) {
+    // Where a buffer is freed only shortly before its next use, the queries wait in L2.
+    if ((STAGED ? loaded >= QUERY_SLOTS && uniform(item.tiles) <= 2 : loaded > 0) && elected()) {
 #pragma unroll
-      for (int box = 2; box < 2 * WARPGROUPS; ++box) {
+      for (int box = STAGED ? 0 : 2; box < 2 * WARPGROUPS; ++box) {
         prefetch_query_box(map, box % 2 * 64, head, token + box / 2 * TOKENS);
       }
     }
@@ -227,10 +268,22 @@ DEVICE void load_queries(Shared& shared, const TensorMap& map) {
   }
 }
 
+DEVICE void store_box(const TensorMap& map, const void* from, int column, int head, int token) {
+  asm volatile("cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {%2, %3, %4}], [%1];" ::"l"(&map),
+               "r"(shared_address(from)), "r"(column), "r"(head), "r"(token)
+               : "memory");
+}
+
+// Gives a buffer of queries back, with STAGED once this warp's results have left it.
+DEVICE void free_queries(Barrier& empty) {
+  if (STAGED) asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory");
+  empty.arrive_warp();
+}
+
 // A warpgroup's 64 rows. Row r is the head r % GROUP of the token r / GROUP.
 struct Rows {
   Shared& shared;
-  const Turns<(TURNS ? WARPGROUPS : 0)> turns;
+  const Turns<WARPGROUPS> turns;
   const float factor, cap_factor;
   const int left;
   Cursor<SLOTS> at;
@@ -257,26 +310,23 @@ struct Rows {
     }
   }
 
-  // Takes the first WIDTH keys of the next tile. After the item's `last` tile its queries are free.
+  // Takes the first WIDTH keys of the next tile. With `release`, it ends the use of a buffer of queries.
   template <int WIDTH>
-  DEVICE void attend(const Tile<64, DIM>& query, Barrier& query_empty, bool last, int diagonal) {
+  DEVICE void attend(const Tile<64, DIM>& query, Barrier& query_empty, bool release, int diagonal) {
     float scores[WIDTH / 2];
     const Operand queries(query.panel[0]);
-    const Operand keys(shared.tile[at.slot].panel[0]);
+    const CacheOperand keys(shared.tile[at.slot]);
     shared.ring.wait(at);
-    if (TURNS == 2 || TURNS == 4) turns.take();
     begin_product();
 #pragma unroll
     for (int k = 0; k < DIM; k += 16) wgmma<ELEMENT, 0, 0>(scores, queries.at(0, k), keys.at(0, k), k > 0);
     end_product();
-    if (TURNS == 4) turns.pass();
     Cursor<SLOTS> next = at;
     next.advance();
     shared.ring.wait(next);  // for the values, here so that no branch divides the softmax
     wait_for_products<0>(scores);
-    if (TURNS == 2) turns.pass();
     shared.ring.release_warp(at);
-    if (last) query_empty.arrive_warp();
+    if (!STAGED && release) free_queries(query_empty);
 
     if (CAPPED) {
 #pragma unroll
@@ -293,7 +343,6 @@ struct Rows {
       base[h] = finite_peak(top), decay[h] = fast_exp2(peak[h] - base[h]), peak[h] = top;
       sum[h] *= decay[h];
     }
-    if (TURNS == 1) pin(base), turns.take(), pin(base);
     scale_rows(out, decay);
     u32 weights[WIDTH / 4];
 #pragma unroll
@@ -305,72 +354,98 @@ struct Rows {
     }
     pin(out), pin(weights);
 
-    const Operand values(shared.tile[at.slot].panel[0]);
-    if (TURNS == 1) turns.pass();
-    if (TURNS == 3) turns.take();
+    const CacheOperand values(shared.tile[at.slot]);
+    turns.take();
     begin_product();
 #pragma unroll
     for (int k = 0; k < WIDTH; k += 16) wgmma<ELEMENT, 1>(out, weights + k / 4, values.at(k, 0), 1);
     end_product();
-    if (TURNS == 3) turns.pass();
+    turns.pass();
     wait_for_products<0>(out);
+    if (STAGED && release) free_queries(query_empty);
     shared.ring.release_warp(at);
   }
 
   // Passes over a tile of which the rows see nothing.
-  DEVICE void skip(Barrier& query_empty, bool last) {
-    if (last) query_empty.arrive_warp();
+  DEVICE void skip(Barrier& query_empty, bool release) {
+    if (release) free_queries(query_empty);
     shared.ring.wait(at), shared.ring.release_warp(at);
     turns.take(), turns.pass();
     shared.ring.wait(at), shared.ring.release_warp(at);
   }
 };
 
-DEVICE void attend_items(Shared& shared, int group, ELEMENT* output, float* lse, const SINK* sinks, int heads,
-                         float factor, float cap_factor, int left) {
+DEVICE void attend_items(Shared& shared, int group, const TensorMap& output_map, ELEMENT* output, float* lse,
+                         const SINK* sinks, int heads, float factor, float cap_factor, int left) {
   Rows rows = {shared, {group}, factor, cap_factor, left};
   for (u32 done = 0;; ++done) {
     shared.plan.full[done % ITEMS].wait(done / ITEMS % 2);
     const Item& item = shared.item[done % ITEMS];
     int tiles = uniform(item.tiles);
-    if (tiles == 0) return;
+    if (tiles == 0) break;
     int diagonal = uniform(item.unused >= (group + 1) * TOKENS ? -TOKENS
                                                                 : item.position + group * TOKENS - item.first_key);
     clear(rows.out), clear(rows.sum);
     rows.peak[0] = rows.peak[1] = MINUS_INFINITY;
-    const auto& query = shared.query[(done * WARPGROUPS + group) % QUERY_SLOTS];
-    Barrier& query_empty = shared.queries.empty[done % 2 * WARPGROUPS + group];
+    // An item's last tile frees its queries. With STAGED, its first tile frees the buffer of the item before.
+    auto& query = shared.query[STAGED ? done % 2 * WARPGROUPS + group : (done * WARPGROUPS + group) % QUERY_SLOTS];
+    Barrier& query_empty = shared.queries.empty[(done + STAGED) % 2 * WARPGROUPS + group];
+    const int releasing = !STAGED ? 1 : done > 0 ? tiles : 0;
     shared.queries.full[done % 2 * WARPGROUPS + group].wait(done / 2 % 2);
 #pragma unroll 1
     for (; tiles > 0; --tiles, diagonal -= KEYS) {
       const int width = diagonal + TOKENS;
-      if (width > 96) rows.attend<128>(query, query_empty, tiles == 1, diagonal);
-      else if (width > 64) rows.attend<96>(query, query_empty, tiles == 1, diagonal);
-      else if (width > 32) rows.attend<64>(query, query_empty, tiles == 1, diagonal);
-      else if (width > 0) rows.attend<32>(query, query_empty, tiles == 1, diagonal);
-      else rows.skip(query_empty, tiles == 1);
+      const bool release = tiles == releasing;
+      if (width > KEYS - STEP) rows.attend<128>(query, query_empty, release, diagonal);
+      else if (STEP == 32 && width > 64) rows.attend<96>(query, query_empty, release, diagonal);
+      else if (width > 64 - STEP) rows.attend<64>(query, query_empty, release, diagonal);
+      else if (STEP == 32 && width > 0) rows.attend<32>(query, query_empty, release, diagonal);
+      else rows.skip(query_empty, release);
     }
-    const int first_token = item.token, first_head = item.head * GROUP, unused = item.unused;
+    const int first_token = uniform(item.token) + group * TOKENS, first_head = uniform(item.head) * GROUP;
+    const int unused = uniform(item.unused) - group * TOKENS;
     shared.plan.empty[done % ITEMS].arrive();
+    float share[2];
+    i64 index[2];
+    bool real[2];
 #pragma unroll
     for (int h = 0; h < 2; ++h) {
-      const int row = fragment_row() + 8 * h, token = group * TOKENS + row / GROUP, head = first_head + row % GROUP;
-      const bool real = token >= unused && row < TOKENS * GROUP;
+      const int row = fragment_row() + 8 * h, head = first_head + row % GROUP;
       const float2 result = finish_row(rows.peak[h], row_sum(rows.sum[h]), sink_of(sinks, head));
-      const i64 index = (i64)(first_token + token) * heads + head;
-      store_row(output + index * DIM, real ? DIM : 0, rows.out, h, result.x);
-      asm volatile("{.reg .pred p; setp.ne.s32 p, %2, 0; @p st.global.f32 [%0], %1;}" ::"l"(lse + index),
-                   "f"(result.y), "r"((int)(real && threadIdx.x % 4 == 0)));
+      real[h] = row / GROUP >= unused && row < TOKENS * GROUP;
+      share[h] = result.x, index[h] = (i64)(first_token + row / GROUP) * heads + head;
+      asm volatile("{.reg .pred p; setp.ne.s32 p, %2, 0; @p st.global.f32 [%0], %1;}" ::"l"(lse + index[h]),
+                   "f"(result.y), "r"((int)(real[h] && threadIdx.x % 4 == 0)));
+    }
+    scale_rows(rows.out, share);
+    if (STAGED && unused <= 0) {
+      // Each warp overwrites its own 16 rows of the queries, and stores them.
+      u32 pairs[DIM / 4];
+      round_pairs<ELEMENT>(pairs, rows.out);
+      store_tile(query, 0, pairs);
+      fence_shared_for_async();
+      const int first_row = uniform(threadIdx.x % 128 / 32 * 16);
+      asm volatile("bar.sync %0, 128;" ::"r"(4 + group) : "memory");
+      if (elected()) {
+        store_box(output_map, query.panel[0] + first_row * 128, 0, first_head, first_token + first_row / GROUP);
+        store_box(output_map, query.panel[1] + first_row * 128, 64, first_head, first_token + first_row / GROUP);
+        asm volatile("cp.async.bulk.commit_group;" ::: "memory");
+      }
+    } else {
+#pragma unroll
+      for (int h = 0; h < 2; ++h) store_row(output + index[h] * DIM, real[h] ? DIM : 0, rows.out, h, 1.0f);
     }
   }
+  if (STAGED) wait_for_stores();
 }
 
 extern "C" __global__ void __launch_bounds__(512, 1)
     prefill(const __grid_constant__ TensorMap query_map, const __grid_constant__ TensorMap key_map,
-            const __grid_constant__ TensorMap value_map, const ELEMENT* value_cache, const int* table,
-            const int* seq_lens, const int* offsets, const SINK* sinks, ELEMENT* output, float* lse, int2* faults,
-            i64 page_stride, i64 slot_stride, i64 head_stride, int batch, int tokens, int kv_heads, int pages,
-            int page_size, int max_pages, int left, float factor, float cap_factor) {
+            const __grid_constant__ TensorMap value_map, const __grid_constant__ TensorMap output_map,
+            const ELEMENT* value_cache, const int* table, const int* seq_lens, const int* offsets, const SINK* sinks,
+            ELEMENT* output, float* lse, int2* faults, i64 page_stride, i64 slot_stride, i64 head_stride, int batch,
+            int tokens, int kv_heads, int pages, int page_size, int max_pages, int left, float factor,
+            float cap_factor) {
   Shared& shared = *reinterpret_cast<Shared*>(shared_bytes);
   const int warp = uniform(threadIdx.x / 32), lane = threadIdx.x % 32;
   if (warp == 0) {
@@ -391,7 +466,7 @@ extern "C" __global__ void __launch_bounds__(512, 1)
 
   if (warp >= 4) {
     take_registers<160>();
-    attend_items(shared, warp / 4 - 1, output, lse, sinks, kv_heads * GROUP, factor, cap_factor, left);
+    attend_items(shared, warp / 4 - 1, output_map, output, lse, sinks, kv_heads * GROUP, factor, cap_factor, left);
     return;
   }
   give_up_registers<32>();
