@@ -10,18 +10,18 @@ Everything else goes to a Triton kernel.
 """
 
 import math
+from typing import Any
 
 from torch import Tensor, float32, int32
 
 from generated.paged_attention.sm90.ragged_any_shape import attend_any_shape
 from justgoal_kernels.launch import CudaFile, cdiv, scratch, target, tiles
 
-
-WHOLE_RUNS = 0
-STAGED = 0
-STEP = 32
-WARPS = 8
-HEADS = 1
+WHOLE_RUNS = 0  # prefill: one TMA box for each run of 16 keys, instead of two
+STAGED = 0  # prefill: results leave by TMA, through the queries' buffers
+STEP = 32  # prefill: the keys by which a product narrows at the diagonal
+WARPS = 8  # decode, like the next two
+HEADS = 1  # key heads for each block
 STAGES = 2
 
 DECODE_ROWS = 48
@@ -57,7 +57,7 @@ def launch(
         window = 0 <= left < capacity
         factors = (softcap or scale) * math.log2(math.e), scale / softcap if softcap else 0.0
         sizes = kv_heads, pages, page_size, max_pages, left if window else 0
-        defines = {
+        defines: dict[str, Any] = {
             "ELEMENT": query.dtype,
             "SINK": float32 if sinks is None else sinks.dtype,
             "SINKS": int(sinks is not None),

@@ -3,6 +3,7 @@
 #include "arithmetic.cuh"
 #include "assertion.cuh"
 #include "fragment.cuh"
+#include "_shared/common/softmax.cuh"
 
 constexpr int DIM = 128;
 constexpr int RUN = 16;  // keys that always lie in one page
@@ -13,18 +14,6 @@ DEVICE void reject_length() { fail_assertion("seq_lens must lie between 0 and ma
 
 // The first key that the query at this position sees.
 DEVICE int first_seen(int position, int left) { return WINDOW ? max(max(position, 0) - left, 0) : 0; }
-
-DEVICE float finite_peak(float peak) { return peak == MINUS_INFINITY ? 0.0f : peak; }
-
-DEVICE float row_max(float x) {
-  x = fmaxf(x, __shfl_xor_sync(~0u, x, 1));
-  return fmaxf(x, __shfl_xor_sync(~0u, x, 2));
-}
-
-DEVICE float row_sum(float x) {
-  x += __shfl_xor_sync(~0u, x, 1);
-  return x + __shfl_xor_sync(~0u, x, 2);
-}
 
 DEVICE float sink_of(const SINK* sinks, int head) { return SINKS ? widened(sinks[head]) : MINUS_INFINITY; }
 

@@ -7,6 +7,7 @@
 // across sequences.
 // Barriers: __syncthreads() alone, after a sequence's queries are stored and before the sum over the warps.
 #pragma once
+#include "_shared/common/warp_mma.cuh"
 #include "paged_attention/sm90/ragged_common.cuh"
 
 constexpr int PHASES = WARPS / HEADS, RUN_BYTES = RUN * DIM * 2;
@@ -23,33 +24,6 @@ struct Shared {
   Sequence sequence[MAX_BATCH + 1];
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES);
-
-template <bool FLIP>
-DEVICE void load_matrices(u32 (&to)[4], u32 from) {
-  if constexpr (FLIP) {
-    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
-                 : "r"(from)
-                 : "memory");
-  } else {
-    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
-                 : "r"(from)
-                 : "memory");
-  }
-}
-
-#define MMA(TYPE) \
-  asm("mma.sync.aligned.m16n8k16.row.col.f32." TYPE "." TYPE \
-      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
-      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3]) \
-      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]))
-
-// d[16, 8] += a[16, 16] b[16, 8]
-DEVICE void mma(float* d, const u32* a, const u32* b) {
-  if constexpr (IS_BF16<ELEMENT>) MMA("bf16");
-  else MMA("f16");
-}
 
 DEVICE int lowest_key(const Sequence& sequence, int left) { return first_seen(sequence.length - sequence.count, left); }
 
@@ -199,7 +173,7 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, 1)
 #pragma unroll
     for (int k = 0; k < DIM / 16; ++k) {
       const uint4* row = shared.queries[warp % HEADS * 16 + lane % 16];
-      load_matrices<false>(queries[k], shared_address(row + ((2 * k + lane / 16) ^ lane % 8)));
+      load_matrices(queries[k], shared_address(row + ((2 * k + lane / 16) ^ lane % 8)));
     }
     if (reached < end) b = sequence_of(shared, batch, reached), load_queries(b);
 
@@ -216,8 +190,8 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, 1)
 #pragma unroll
       for (int k = 0; k < DIM / 16; ++k) {
         u32 keys[4];
-        load_matrices<false>(keys, stage + (lane % 8 + lane / 16 * 8) * 256 + ((2 * k + lane / 8 % 2) ^ lane % 8) * 16);
-        mma(scores, queries[k], keys), mma(scores + 4, queries[k], keys + 2);
+        load_matrices(keys, stage + (lane % 8 + lane / 16 * 8) * 256 + ((2 * k + lane / 8 % 2) ^ lane % 8) * 16);
+        mma<ELEMENT>(scores, queries[k], keys), mma<ELEMENT>(scores + 4, queries[k], keys + 2);
       }
       const int key = (lowest_key(sequence, left) / RUN + run - sequence.first_run) * RUN + fragment_column();
       float decay[2];
@@ -244,8 +218,8 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, 1)
 #pragma unroll
       for (int j = 0; j < DIM / 16; ++j) {
         u32 values[4];
-        load_matrices<true>(values, stage + RUN_BYTES + lane % 16 * 256 + ((2 * j + lane / 16) ^ lane % 8) * 16);
-        mma(out + 8 * j, weights, values), mma(out + 8 * j + 4, weights, values + 2);
+        load_transposed(values, stage + RUN_BYTES + lane % 16 * 256 + ((2 * j + lane / 16) ^ lane % 8) * 16);
+        mma<ELEMENT>(out + 8 * j, weights, values), mma<ELEMENT>(out + 8 * j + 4, weights, values + 2);
       }
     }
 
