@@ -4,28 +4,20 @@ import argparse
 import contextlib
 import dataclasses
 import sys
-from pathlib import Path
 from typing import Any, TypedDict
 
 from justgoal_kernels.cli import chosen_ops, positive, run_command
 from justgoal_kernels.gate.processes import Child, cpu_count
 from justgoal_kernels.gate.samples import Sample
-from justgoal_kernels.gate.stages import require_gpu
 from justgoal_kernels.runtime.errors import UsageError
-from justgoal_kernels.runtime.stored import records
-from justgoal_kernels.runtime.stored.files import write_atomically, write_record
 
-from . import report, rows
+from . import report, rows, stored
 from .peers import CONTESTS
 from .row_workers import measured, measured_in
 
-FORMAT = 1
-
 
 def _run(options: argparse.Namespace) -> dict[str, Any]:
-    require_gpu()
-    from justgoal_kernels.gate.device import machine
-
+    run = stored.new_run()
     ops = chosen_ops(options.ops) if options.ops else [op for op in chosen_ops([]) if op.name in CONTESTS]
     if internal := [op.name for op in ops if not op.functions]:
         raise UsageError(f"{internal[0]} is an internal op, whose time is part of the rows of those that use it")
@@ -43,9 +35,7 @@ def _run(options: argparse.Namespace) -> dict[str, Any]:
     with contextlib.closing(Child(gpu=True)) as child:
         grown = [samples[0] for op, samples in timed.items() if CONTESTS[op.name].tokens and not options.no_growth]
         growth = [measured_in(child, rows.growth, sample) for sample in grown]
-    return {
-        "format": FORMAT,
-        "machine": machine(),
+    return run | {
         "ceilings": rows.ceilings(),
         "rows": [row for row in found if row["case"] != "host"],
         "host": [row for row in found if row["case"] == "host"],
@@ -60,10 +50,6 @@ class _Results(TypedDict):
     host: Any
 
 
-def _read(path: Path) -> dict[str, Any]:
-    return dict(records.read(path, _Results, FORMAT))
-
-
 def _updated(earlier: dict[str, Any], run: dict[str, Any]) -> dict[str, Any]:
     """The earlier run, with the rows that were measured again in their places."""
     for part in ("rows", "host", "growth"):
@@ -73,28 +59,21 @@ def _updated(earlier: dict[str, Any], run: dict[str, Any]) -> dict[str, Any]:
 
 
 def _main(options: argparse.Namespace) -> int:
-    path = options.out.with_suffix(".json")
     if not options.report_only:
-        earlier = _read(path) if options.update else None
-        if earlier and (gpu := earlier["machine"]["gpu"]) != require_gpu().name:
-            raise UsageError(f"{path} was measured on another GPU ({gpu}), so --update would mix two cards")
+        earlier = stored.read_to_update(options.out, _Results) if options.update else None
         run = _run(options)
-        write_record(path, _updated(earlier, run) if earlier else run)
-    run = _read(path)
-    print(tables := report.markdown(run))
-    write_atomically(path.with_suffix(".md"), tables.encode())
-    report.plot(run, path.with_suffix(".png"))
+        stored.save(options.out, _updated(earlier, run) if earlier else run)
+    stored.publish(options.out, report.markdown(run := stored.read(options.out, _Results)))
+    report.plot(run, options.out.with_suffix(".png"))
     return int(any("jg" in row["failed"] for row in report.every_row(run)))
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
     parser.add_argument("ops", nargs="*", metavar="OP", help="default: every op")
-    parser.add_argument("--out", type=Path, default=Path("build/bench"), help="the path of the files, without a suffix")
     parser.add_argument("--skip", action="append", default=[], metavar="PEER", help="leave this peer out")
     parser.add_argument("--jobs", type=positive, default=min(cpu_count(), 8), help="rows that warm up at once")
-    parser.add_argument("--update", action="store_true", help="keep the other ops' rows that the JSON has")
     parser.add_argument("--no-growth", action="store_true", help="leave out the runs on more tokens")
-    parser.add_argument("--report-only", action="store_true", help="redraw from the JSON; needs no GPU")
+    stored.add_options(parser, "bench")
     parser.set_defaults(run=_main)
     sys.exit(run_command(parser, None))

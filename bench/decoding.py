@@ -5,7 +5,6 @@ import copy
 import sys
 import time
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -14,13 +13,11 @@ import justgoal_kernels as jg
 from justgoal_kernels.cli import positive, run_command
 from justgoal_kernels.console import log, table
 from justgoal_kernels.gate.timing import rotated
-from justgoal_kernels.runtime.stored.files import write_atomically, write_record
 
-from . import training_steps
+from . import stored, training_steps
 from .models import MODELS, Row, model_of, tiny
 from .step_table import machine_of
 
-FORMAT = 1
 SHORTEST, LONGEST = 20, 200  # of the prompts
 CONTENDERS = ("eager", "jg, graphs=False", "jg")
 FIRST = "jg, first call"
@@ -87,11 +84,6 @@ def page(machine: dict[str, Any], rows: list[dict[str, Any]]) -> str:
     return f"# Generation\n\n{setting} {METHOD}\n\n{table(headings, [_cells(row) for row in rows])}\n"
 
 
-def write(out: Path, machine: dict[str, Any], rows: list[dict[str, Any]]) -> None:
-    write_record(out.with_name(f"{out.name}.json"), {"format": FORMAT, "machine": machine, "rows": rows})
-    write_atomically(out.with_name(f"{out.name}.md"), page(machine, rows).encode())
-
-
 def _run(options: argparse.Namespace) -> None:
     machine, rows = machine_of(options.tiny), []
     for name in options.rows:
@@ -99,9 +91,8 @@ def _run(options: argparse.Namespace) -> None:
         rows.append(measure(row, device, options.prompts, options.tokens, options.rounds))
         training_steps.release()
         log.info(f"measured {row.title}")
-        if options.out:
-            write(options.out, machine, rows)
-    print(page(machine, rows))
+        stored.save(options.out, {"machine": machine, "rows": rows})
+    stored.publish(options.out, page(machine, rows))
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -110,7 +101,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("--prompts", type=positive, default=16, help="in the batch; default: 16")
     parser.add_argument("--tokens", type=positive, default=256, help="new tokens in each call; default: 256")
     parser.add_argument("--rounds", type=positive, default=1, help="timed calls of each contender; default: 1")
-    parser.add_argument("--out", type=Path, help="writes OUT.json and OUT.md")
+    stored.add_out(parser, "decoding")
     parser.add_argument("--tiny", action="store_true", help="tiny models, to try the benchmark; needs no GPU")
     parser.set_defaults(run=_run)
     return run_command(parser, argv)

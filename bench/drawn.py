@@ -4,23 +4,17 @@ import argparse
 import statistics
 import sys
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any, TypedDict
 
 from justgoal_kernels.cli import positive, run_command
 from justgoal_kernels.console import table
 from justgoal_kernels.gate.processes import cpu_count
-from justgoal_kernels.gate.stages import require_gpu
-from justgoal_kernels.runtime.errors import UsageError
-from justgoal_kernels.runtime.stored import records
-from justgoal_kernels.runtime.stored.files import write_atomically, write_record
 
-from . import rows
+from . import rows, stored
 from .drawn_rows import KINDS, drawn
 from .report import against_fastest
 from .row_workers import measured
 
-FORMAT = 1
 Run = Mapping[str, Any]
 
 
@@ -68,18 +62,8 @@ def markdown(run: Run) -> str:
     return "\n\n".join(filter(None, parts)) + "\n"
 
 
-def _read(path: Path) -> dict[str, Any]:
-    return dict(records.read(path, _Results, FORMAT)) | {"format": FORMAT}
-
-
-def _measure_all(options: argparse.Namespace, path: Path) -> None:
-    card = require_gpu()
-    from justgoal_kernels.gate.device import machine
-
-    run: dict[str, Any] = {"format": FORMAT, "machine": machine(), "kinds": {}}
-    run = _read(path) if options.update else run
-    if (gpu := run["machine"]["gpu"]) != card.name:
-        raise UsageError(f"{path} was measured on another GPU ({gpu}), so --update would mix two cards")
+def _measure_all(options: argparse.Namespace) -> None:
+    run = stored.read_to_update(options.out, _Results) if options.update else stored.new_run() | {"kinds": {}}
     for kind in options.kinds:
         samples = sorted(drawn(kind, options.seed, options.shapes), key=lambda each: [*each.case.params.values()][::-1])
         size = -(-len(samples) // options.jobs)  # a model's shapes share a process, and so what peers compile for them
@@ -87,15 +71,13 @@ def _measure_all(options: argparse.Namespace, path: Path) -> None:
         run["kinds"][kind] = draw = {"seed": options.seed, "rows": []}
         for row in measured(groups, rows.measure_briefly, options.skip):
             draw["rows"].append(row)
-            write_record(path, run)
+            stored.save(options.out, run)
 
 
 def _run(options: argparse.Namespace) -> int:
-    path = options.out.with_suffix(".json")
     if not options.report_only:
-        _measure_all(options, path)
-    print(text := markdown(run := _read(path)))
-    write_atomically(path.with_suffix(".md"), text.encode())
+        _measure_all(options)
+    stored.publish(options.out, markdown(run := stored.read(options.out, _Results)))
     return int(any("jg" in row["failed"] for row in _every_row(run)))
 
 
@@ -105,11 +87,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     add("--kinds", nargs="+", choices=KINDS, default=list(KINDS), help="default: all")
     add("--seed", type=positive, default=1, help="after tuning on one draw, judge on another; default: 1")
     add("--shapes", type=positive, default=40, metavar="N", help="of each kind; default: 40")
-    add("--out", type=Path, default=Path("build/drawn"), help="the path of the files, without a suffix")
     add("--skip", action="append", default=[], metavar="PEER", help="leave this peer out")
     add("--jobs", type=positive, default=min(cpu_count(), 8), help="processes that warm up at once")
-    add("--update", action="store_true", help="keep the other kinds' rows that the JSON has")
-    add("--report-only", action="store_true", help="write the table from the JSON; needs no GPU")
+    stored.add_options(parser, "drawn")
     parser.set_defaults(run=_run)
     return run_command(parser, argv)
 

@@ -4,7 +4,6 @@ import argparse
 import functools
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -14,13 +13,10 @@ from torch import Tensor, nn
 import justgoal_kernels as jg
 from justgoal_kernels.cli import run_command
 from justgoal_kernels.console import log, table
-from justgoal_kernels.gate.stages import require_gpu
 from justgoal_kernels.gate.timing import Contender, interleave, round_to
-from justgoal_kernels.runtime.stored.files import write_atomically, write_record
 
-from . import rows
+from . import rows, stored
 
-FORMAT = 1
 ROUNDS = 25
 Step = Callable[[], Sequence[Tensor]]  # gives the output, and then any gradients
 Row = dict[str, Any]
@@ -160,34 +156,26 @@ def markdown(run: Mapping[str, Any]) -> str:
 
 
 def _run(options: argparse.Namespace) -> None:
-    require_gpu()
-    from justgoal_kernels.gate.device import machine
-
-    run: dict[str, Any] = {"format": FORMAT, "machine": machine(), "ceilings": _ceilings(), "rows": {}}
+    run: dict[str, Any] = stored.new_run() | {"ceilings": _ceilings(), "rows": {}}
     for case in (case for case in ROWS if case.split()[0] in options.rows):
         torch.manual_seed(0)
         with jg.strict():
             run["rows"][case] = ROWS[case](options)
         torch.cuda.empty_cache()
         log.info("%s: %s", case, run["rows"][case])
-        write_record(options.out.with_suffix(".json"), run)
-        write_atomically(options.out.with_suffix(".md"), markdown(run).encode())
-    print(markdown(run))
+        stored.save(options.out, run)
+    stored.publish(options.out, markdown(run))
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    parser, kinds = (
-        argparse.ArgumentParser(prog="python -m bench.fp8_ops", description=__doc__),
-        ["mlp", "moe", "serving"],
-    )
+    parser = argparse.ArgumentParser(prog="python -m bench.fp8_ops", description=__doc__)
+    kinds = ["mlp", "moe", "serving"]
     parser.add_argument("--rows", nargs="+", choices=kinds, default=kinds, help="default: all")
     parser.add_argument(
         "--skip", action="append", default=[], choices=["tensorwise", "rowwise"], help="a recipe of torchao's"
     )
     parser.add_argument("--seconds", type=float, default=0.5, help="of timing for each contender; default: 0.5")
-    parser.add_argument(
-        "--out", type=Path, default=Path("build/fp8-ops"), help="the path of the files, without a suffix"
-    )
+    stored.add_out(parser, "fp8-ops")
     parser.set_defaults(run=_run)
     return run_command(parser, argv)
 

@@ -4,7 +4,6 @@ import argparse
 import statistics
 import sys
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any, TypedDict
 
 import torch
@@ -14,17 +13,13 @@ from justgoal_kernels.cli import run_command
 from justgoal_kernels.console import log, table
 from justgoal_kernels.gate.baselines import gradients
 from justgoal_kernels.gate.samples import Sample
-from justgoal_kernels.gate.stages import require_gpu
 from justgoal_kernels.gate.timing import Contender, interleave, round_to
-from justgoal_kernels.runtime.errors import UsageError
-from justgoal_kernels.runtime.stored import records
-from justgoal_kernels.runtime.stored.files import write_atomically, write_record
 
+from . import stored
 from .paper_rows import OPERATORS
 from .peers.contest import Function, Peer
 from .rows import ROUNDS, Row, ceilings
 
-FORMAT = 1
 SECONDS_EACH = 0.1
 Measured = Mapping[str, Any]  # one row: case, extra, limit, us and failed, the last two by contender
 
@@ -114,18 +109,11 @@ def markdown(run: Mapping[str, Any]) -> str:
     return "\n\n".join(filter(None, parts)) + "\n"
 
 
-def _read(path: Path) -> dict[str, Any]:
-    return dict(records.read(path, _Results, FORMAT)) | {"format": FORMAT}
-
-
-def _measure_all(options: argparse.Namespace, path: Path) -> None:
-    card = require_gpu()
-    from justgoal_kernels.gate.device import machine
-
-    run: dict[str, Any] = {"format": FORMAT, "machine": machine(), "operators": {}}
-    run = _read(path) if options.update else run | {"ceilings": ceilings()}
-    if (gpu := run["machine"]["gpu"]) != card.name:
-        raise UsageError(f"{path} was measured on another GPU ({gpu}), so --update would mix two cards")
+def _measure_all(options: argparse.Namespace) -> None:
+    if options.update:
+        run = stored.read_to_update(options.out, _Results)
+    else:
+        run = stored.new_run() | {"operators": {}, "ceilings": ceilings()}
     for key in options.operators:
         operator, rows = OPERATORS[key], []
         for extra, samples in ((False, operator.rows), (True, operator.extra_rows)):
@@ -135,24 +123,20 @@ def _measure_all(options: argparse.Namespace, path: Path) -> None:
                 torch.cuda.empty_cache()
         with jg.strict():
             run["operators"][key] = rows + [row | {"extra": False} for row in operator.own_rows(SECONDS_EACH)]
-        write_record(path, run)  # a peer may crash the process
+        stored.save(options.out, run)  # a peer may crash the process
 
 
 def _run(options: argparse.Namespace) -> None:
-    path = options.out.with_suffix(".json")
     if not options.report_only:
-        _measure_all(options, path)
-    print(text := markdown(_read(path)))
-    write_atomically(path.with_suffix(".md"), text.encode())
+        _measure_all(options)
+    stored.publish(options.out, markdown(stored.read(options.out, _Results)))
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="python -m bench.paper", description=__doc__)
     parser.add_argument("--operators", nargs="+", choices=OPERATORS, default=list(OPERATORS), help="default: all")
-    parser.add_argument("--out", type=Path, default=Path("build/paper"), help="the path of the files, without a suffix")
     parser.add_argument("--skip", action="append", default=[], metavar="PEER", help="leave this peer out")
-    parser.add_argument("--update", action="store_true", help="keep the other operators' rows that the JSON has")
-    parser.add_argument("--report-only", action="store_true", help="write the table from the JSON; needs no GPU")
+    stored.add_options(parser, "paper")
     parser.set_defaults(run=_run)
     return run_command(parser, argv)
 

@@ -17,17 +17,13 @@ from justgoal_kernels.cli import positive
 from justgoal_kernels.console import log, table
 from justgoal_kernels.gate import Rejection
 from justgoal_kernels.gate.processes import Child, cpu_count
-from justgoal_kernels.gate.stages import require_gpu
 from justgoal_kernels.runtime.errors import UsageError
-from justgoal_kernels.runtime.stored import records
-from justgoal_kernels.runtime.stored.files import write_atomically, write_record
 
-from . import training_steps
+from . import stored, training_steps
 from .models import Row, tiny
 from .sharing import in_turn
 from .training_steps import GIB
 
-FORMAT = 1
 TIMEOUT = 480
 GIB_PER_JOB = 6
 
@@ -51,10 +47,7 @@ def machine_of(cpu_will_do: bool) -> dict[str, Any]:
     versions = {name: metadata.version(name) for name in ("torch", "transformers")}
     if cpu_will_do and not torch.cuda.is_available():
         return {"gpu": None, **versions}
-    require_gpu()
-    from justgoal_kernels.gate.device import machine
-
-    return machine() | versions
+    return dict(stored.new_run()["machine"]) | versions
 
 
 class _Results(TypedDict):
@@ -63,7 +56,7 @@ class _Results(TypedDict):
 
 
 def read(path: Path) -> dict[str, Any]:
-    return dict(records.read(path, _Results, FORMAT))
+    return stored.read(path, _Results)
 
 
 @contextlib.contextmanager
@@ -108,7 +101,7 @@ def _run(steps: Table, options: argparse.Namespace, path: Path) -> None:
 
     with _children(distinct) as children:
         machine = machine_of(options.tiny)
-        fresh: dict[str, Any] = {"format": FORMAT, "machine": machine, "rows": {}}
+        fresh: dict[str, Any] = {"machine": machine, "rows": {}}
         run = _earlier(path, machine, rows) if options.update else fresh
         device = "cuda" if machine["gpu"] else "cpu"
         room = torch.cuda.get_device_properties(0).total_memory // (GIB_PER_JOB * GIB) if machine["gpu"] else 1
@@ -134,7 +127,7 @@ def _run(steps: Table, options: argparse.Namespace, path: Path) -> None:
                 row["failed"][contender] = str(result)
             else:
                 row["results"][contender] = result
-            write_record(path, run)
+            stored.save(path, run)
             log.info("%s %s: %s", name, contender, _cell(row, contender))
     for name, contender in homes if options.cold else ():
         if result := run["rows"][name]["results"].get(contender):
@@ -143,7 +136,7 @@ def _run(steps: Table, options: argparse.Namespace, path: Path) -> None:
             log.info("%s %s, first step: %s", name, contender, seconds)
             if not isinstance(seconds, Rejection):
                 result["first_step_s"] = seconds
-                write_record(path, run)
+                stored.save(path, run)
 
 
 def _cell(row: Mapping[str, Any], contender: str) -> str:
@@ -192,9 +185,7 @@ def _main(steps: Table, options: argparse.Namespace) -> int:
         _run(steps, options, path)
         if options.compile_only:
             return 0
-    run = read(path)
-    print(text := markdown(steps, run))
-    write_atomically(path.with_suffix(".md"), text.encode())
+    stored.publish(path, markdown(steps, run := read(path)))
     return int(any(name.startswith("jg") for row in run["rows"].values() for name in row["failed"]))
 
 
@@ -204,7 +195,7 @@ def parser_for(steps: Table, description: str | None) -> argparse.ArgumentParser
     parser.add_argument(
         "--contenders", nargs="+", choices=steps.contenders, default=steps.contenders, help="default: all"
     )
-    parser.add_argument("--out", type=Path, default=Path("build", steps.name), help="the files' path, without a suffix")
+    stored.add_out(parser, steps.name)
     parser.add_argument("--steps", type=positive, default=steps.per_round, help="in each of the three timed rounds")
     parser.add_argument("--jobs", type=positive, help="processes that compile at once; default: what fits")
     parser.add_argument("--profile", nargs="*", choices=steps.contenders, help="add each kernel's time to the JSON")
