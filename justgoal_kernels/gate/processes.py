@@ -5,6 +5,7 @@ import json
 import multiprocessing
 import os
 import signal
+import threading
 import traceback
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -20,10 +21,19 @@ def cpu_count() -> int:
     return len(os.sched_getaffinity(0))
 
 
+def _end_with_parent() -> None:
+    """A kernel that hangs would otherwise keep the GPU after a kill of the process that was to time it out."""
+    parent = multiprocessing.parent_process()
+    assert parent is not None
+    parent.join()
+    os.killpg(0, signal.SIGKILL)
+
+
 def _serve(pipe: Connection, environment: dict[str, str]) -> None:
     os.environ.clear()
     os.environ.update(environment)
     os.setsid()  # so that a kill reaches the compilers that it starts
+    threading.Thread(target=_end_with_parent, daemon=True).start()
     pipe.send_bytes(b"{}")
     with contextlib.suppress(EOFError, ConnectionError):
         while True:

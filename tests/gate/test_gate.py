@@ -9,6 +9,7 @@ from unittest import mock
 
 import pytest
 import torch
+from support import python
 
 from justgoal_kernels.gate import Rejection, float16, stages, static
 from justgoal_kernels.gate.candidate import Candidate
@@ -130,6 +131,19 @@ def test_a_child_survives_crashes_and_hangs():
         with pytest.raises(Rejection, match="timed out"):
             child.call(time.sleep, 60, timeout=0.5)
         assert child.call(abs, -2, timeout=30) == 2
+
+
+def test_a_child_that_hangs_ends_with_its_parent():
+    script = """
+import os, threading, time
+from justgoal_kernels.gate.processes import Child
+(child := Child(gpu=True)).call(abs, 1, timeout=30)
+threading.Timer(0.2, os._exit, [0]).start()
+child.call(time.sleep, 100, timeout=100)
+"""
+    began = time.monotonic()
+    python("-c", script)  # returns once the child, too, has closed the standard output
+    assert time.monotonic() - began < 100
 
 
 def one_element_off(output, rstd):
