@@ -4,62 +4,20 @@ import argparse
 import contextlib
 import dataclasses
 import sys
-from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 from typing import Any, TypedDict
 
 from justgoal_kernels.cli import chosen_ops, positive, run_command
-from justgoal_kernels.console import log
-from justgoal_kernels.gate import Rejection
 from justgoal_kernels.gate.processes import Child, cpu_count
 from justgoal_kernels.gate.samples import Sample
-from justgoal_kernels.gate.stages import require_gpu
 from justgoal_kernels.runtime.errors import UsageError
-from justgoal_kernels.runtime.stored import records
-from justgoal_kernels.runtime.stored.files import write_atomically, write_record
 
-from . import report, rows
+from . import report, rows, stored
 from .peers import CONTESTS
-from .sharing import in_turn
-
-FORMAT = 1
-TIMEOUT = 600
-
-
-def _row(child: Child, sample: Sample, function: Any, *args: Any) -> dict[str, Any]:
-    try:
-        row = child.call(function, *args, timeout=TIMEOUT)
-    except Rejection as error:
-        row = {"results": {}, "failed": {"jg": str(error)}}
-    times = [f"{name} {result['us']:g}" for name, result in row["results"].items()]
-    times += [f"{name} failed ({why})" for name, why in row["failed"].items()]
-    log.info("%s %s: %s", sample.op, sample.case.name, ", ".join(times))
-    return {"op": sample.op, "case": sample.case.name, **row}
-
-
-def _measure(groups: Sequence[Sequence[Sample]], skip: Sequence[str]) -> list[dict[str, Any]]:
-    """Warms up the first row of each group, all at once, and then times every row alone."""
-
-    def warm_up(child: Child, sample: Sample) -> None:
-        with contextlib.suppress(Rejection):  # it shows again when the row is timed
-            child.call(in_turn, rows.warm_up, sample, skip, timeout=TIMEOUT)
-
-    found = []
-    with contextlib.ExitStack() as stack:
-        children = [stack.enter_context(contextlib.closing(Child(gpu=True))) for _ in groups]
-        with ThreadPoolExecutor(len(groups)) as pool:
-            list(pool.map(warm_up, children, [group[0] for group in groups]))
-        for child, group in zip(children, groups, strict=True):
-            found += [_row(child, sample, rows.measure, sample, skip) for sample in group]
-            child.close()
-    return found
+from .row_workers import measured, measured_in
 
 
 def _run(options: argparse.Namespace) -> dict[str, Any]:
-    require_gpu()
-    from justgoal_kernels.gate.device import machine
-
+    run = stored.new_run()
     ops = chosen_ops(options.ops) if options.ops else [op for op in chosen_ops([]) if op.name in CONTESTS]
     if internal := [op.name for op in ops if not op.functions]:
         raise UsageError(f"{internal[0]} is an internal op, whose time is part of the rows of those that use it")
@@ -71,15 +29,13 @@ def _run(options: argparse.Namespace) -> dict[str, Any]:
         tiny = dataclasses.replace(samples[0].case, name="host", params=CONTESTS[op.name].tiny)
         next(group for group in groups if group[0].op == op.name).append(samples[0]._replace(case=tiny))
     batches = -(-len(groups) // options.jobs)
-    found = [row for batch in range(batches) for row in _measure(groups[batch::batches], options.skip)]
+    found = [row for batch in range(batches) for row in measured(groups[batch::batches], rows.measure, options.skip)]
     order = [(sample.op, sample.case.name) for group in groups for sample in group]
     found.sort(key=lambda row: order.index((row["op"], row["case"])))
     with contextlib.closing(Child(gpu=True)) as child:
         grown = [samples[0] for op, samples in timed.items() if CONTESTS[op.name].tokens and not options.no_growth]
-        growth = [_row(child, sample, rows.growth, sample) for sample in grown]
-    return {
-        "format": FORMAT,
-        "machine": machine(),
+        growth = [measured_in(child, rows.growth, sample) for sample in grown]
+    return run | {
         "ceilings": rows.ceilings(),
         "rows": [row for row in found if row["case"] != "host"],
         "host": [row for row in found if row["case"] == "host"],
@@ -94,10 +50,6 @@ class _Results(TypedDict):
     host: Any
 
 
-def _read(path: Path) -> dict[str, Any]:
-    return dict(records.read(path, _Results, FORMAT))
-
-
 def _updated(earlier: dict[str, Any], run: dict[str, Any]) -> dict[str, Any]:
     """The earlier run, with the rows that were measured again in their places."""
     for part in ("rows", "host", "growth"):
@@ -107,28 +59,21 @@ def _updated(earlier: dict[str, Any], run: dict[str, Any]) -> dict[str, Any]:
 
 
 def _main(options: argparse.Namespace) -> int:
-    path = options.out.with_suffix(".json")
     if not options.report_only:
-        earlier = _read(path) if options.update else None
-        if earlier and (gpu := earlier["machine"]["gpu"]) != require_gpu().name:
-            raise UsageError(f"{path} was measured on another GPU ({gpu}), so --update would mix two cards")
+        earlier = stored.read_to_update(options.out, _Results) if options.update else None
         run = _run(options)
-        write_record(path, _updated(earlier, run) if earlier else run)
-    run = _read(path)
-    print(tables := report.markdown(run))
-    write_atomically(path.with_suffix(".md"), tables.encode())
-    report.plot(run, path.with_suffix(".png"))
+        stored.save(options.out, _updated(earlier, run) if earlier else run)
+    stored.publish(options.out, report.markdown(run := stored.read(options.out, _Results)))
+    report.plot(run, options.out.with_suffix(".png"))
     return int(any("jg" in row["failed"] for row in report.every_row(run)))
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
     parser.add_argument("ops", nargs="*", metavar="OP", help="default: every op")
-    parser.add_argument("--out", type=Path, default=Path("build/bench"), help="the path of the files, without a suffix")
     parser.add_argument("--skip", action="append", default=[], metavar="PEER", help="leave this peer out")
     parser.add_argument("--jobs", type=positive, default=min(cpu_count(), 8), help="rows that warm up at once")
-    parser.add_argument("--update", action="store_true", help="keep the other ops' rows that the JSON has")
     parser.add_argument("--no-growth", action="store_true", help="leave out the runs on more tokens")
-    parser.add_argument("--report-only", action="store_true", help="redraw from the JSON; needs no GPU")
+    stored.add_options(parser, "bench")
     parser.set_defaults(run=_main)
     sys.exit(run_command(parser, None))
