@@ -5,7 +5,7 @@ import contextlib
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict
 
 import torch
 
@@ -17,12 +17,18 @@ from justgoal_kernels.gate.processes import Child
 from justgoal_kernels.gate.samples import Sample, cases_of
 from justgoal_kernels.gate.stages import require_gpu
 from justgoal_kernels.runtime.specs.definition import Op
-from justgoal_kernels.runtime.stored.files import write_atomically, write_record
 from justgoal_kernels.runtime.stored.tree import Kernel, installed, read_kernel
 
-FORMAT = 1
+from . import stored
+
 TIMEOUT = 300
 Row = Mapping[str, Any]
+
+
+class _Run(TypedDict):
+    machine: dict[str, Any]
+    held_sms: int
+    rows: list[dict[str, Any]]
 
 
 def timed_calls(ops: Sequence[Op], arch: str) -> Iterator[tuple[Kernel, Sample]]:
@@ -71,30 +77,38 @@ def markdown(run: Row) -> str:
     )
 
 
-def _main(options: argparse.Namespace) -> int:
-    ops, card, rows = chosen_ops(options.ops), require_gpu(), list[Row]()
-    from justgoal_kernels.gate.device import machine
-
+def _rows(ops: Sequence[Op], with_torch: bool) -> Iterator[Row]:
+    calls = timed_calls(ops, require_gpu().arch)
     with contextlib.closing(Child(gpu=True)) as child:
-        for kernel, sample in timed_calls(ops, card.arch):
+        for kernel, sample in calls:
             try:
-                found = child.call(measure, kernel.path, sample, options.torch, timeout=TIMEOUT)
+                found = child.call(measure, kernel.path, sample, with_torch, timeout=TIMEOUT)
             except Rejection as error:
                 found = {"failed": str(error)}
             if found:
                 log.info("%s %s: %s", kernel.label, sample.case.name, found)
-                rows.append({"kernel": kernel.label, "case": sample.case.name, **found})
-    run = {"format": FORMAT, "machine": machine(), "held_sms": held.held_sms(card.sm_count), "rows": rows}
-    write_record(options.out.with_suffix(".json"), run)
-    print(text := markdown(run))
-    write_atomically(options.out.with_suffix(".md"), text.encode())
-    return int(any("failed" in row or held.fault(row) for row in rows))
+                yield {"kernel": kernel.label, "case": sample.case.name, **found}
+
+
+def _main(options: argparse.Namespace) -> int:
+    if not options.report_only:
+        ops = chosen_ops(options.ops)
+        run = stored.read_to_update(options.out, _Run) if options.update else stored.new_run() | {"rows": []}
+        run["held_sms"] = held.held_sms(require_gpu().sm_count)
+        run["rows"] = [row for row in run["rows"] if row["kernel"].split("/")[-3] not in {op.name for op in ops}]
+        stored.save(options.out, run)
+        for row in _rows(ops, options.torch):
+            run["rows"].append(row)
+            stored.save(options.out, run)
+    run = stored.read(options.out, _Run)
+    stored.publish(options.out, markdown(run))
+    return int(any("failed" in row or held.fault(row) for row in run["rows"]))
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="python -m bench.held", description=__doc__)
     parser.add_argument("ops", nargs="*", metavar="OP", help="default: every op")
-    parser.add_argument("--out", type=Path, default=Path("build/held"), help="the path of the files, without a suffix")
+    stored.add_options(parser, "held")
     parser.add_argument("--torch", action="store_true", help="also time eager torch on each case")
     parser.set_defaults(run=_main)
     return run_command(parser, argv)
