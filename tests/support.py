@@ -255,8 +255,9 @@ def naive_logprobs(x, weight, target, linear_bias=None, temperature=1.0, softcap
 
 def naive_attention(
     q, k, v, sinks=None, *, is_causal=False, scale=None, window_size=(-1, -1), align="top_left", document_ids=None,
-    softcap=None, attn_mask=None, return_lse=False, enable_gqa=False,
+    softcap=None, attn_mask=None, return_lse=False, enable_gqa=False, dropout=1,
 ):  # fmt: skip
+    """`dropout` multiplies the weights after they have been summed."""
     (batch, heads, rows, dim), columns = q.shape, k.shape[2]
     k, v = (t.repeat_interleave(heads // t.shape[1], 1) for t in (k, v))
     scores = q @ k.mT * (dim**-0.5 if scale is None else scale)
@@ -277,7 +278,7 @@ def naive_attention(
     weights = scores.masked_fill(~seen, -torch.inf).exp()
     total = weights.sum(-1) + (0 if sinks is None else sinks.exp()[:, None])
     safe = total.masked_fill(total == 0, 1)
-    output = weights @ v / safe[..., None]
+    output = (weights * dropout) @ v / safe[..., None]
     return (output, safe.log().masked_fill(total == 0, -torch.inf)) if return_lse else output
 
 

@@ -13,6 +13,8 @@ import torch
 from torch import Tensor
 
 from .._compat import flash_sdp_enabled
+from ..ops.attention import dropout
+from ..ops.attention.reference import Forward
 from ..ops.norms import shapes
 from ..runtime.dispatch.dispatcher import DISPATCHERS
 from ..runtime.dispatch.memo import PLAIN
@@ -25,15 +27,18 @@ def is_strict(tensor: Tensor) -> bool:
     return state.strict and type(tensor) in PLAIN
 
 
-def _run(name: str, tensors: tuple[Any, ...], scalars: tuple[Any, ...]) -> Tensor | str:
-    dispatcher = DISPATCHERS[name]
+def _obstacle(name: str, tensors: tuple[Any, ...], scalars: tuple[Any, ...]) -> str | None:
     try:
-        taken = dispatcher.has_kernel(tensors, scalars, is_strict(tensors[0]))
+        taken = DISPATCHERS[name].has_kernel(tensors, scalars, is_strict(tensors[0]))
     except (TypeError, ValueError) as error:
         if type(error) not in (TypeError, ValueError):  # a wrong setting, not a wrong argument
             raise
         return str(error)
-    return dispatcher(tensors, scalars)[0] if taken else EMPTY  # under strict(), any other reason has been raised
+    return None if taken else EMPTY  # under strict(), any other reason has been raised
+
+
+def _run(name: str, tensors: tuple[Any, ...], scalars: tuple[Any, ...]) -> Tensor | str:
+    return _obstacle(name, tensors, scalars) or DISPATCHERS[name](tensors, scalars)[0]
 
 
 def _norm(name: str, tensors: tuple[Any, ...], shape: Sequence[int], scalars: tuple[Any, ...]) -> Tensor | str:
@@ -111,7 +116,13 @@ def _attention(
         return "query and key differ in their number of heads, without enable_gqa"
     scale = 1 / math.sqrt(query.size(-1) or 1) if scale is None else scale
     tensors = (query, key, value, attn_mask, None, None, None, None)
-    return _run("attention", tensors, (0, 0, scale, -1, 0 if is_causal else -1, False, 0.0, dropout_p, False))
+    scalars = (0, 0, scale, -1, 0 if is_causal else -1, False, 0.0, dropout_p, False)
+    if not (dropout_p and dropout.suits(a := Forward(*tensors, *scalars))):
+        return _run("attention", tensors, scalars)
+    # A call that stays with torch must find the generator as it was.
+    undrawn = query.new_empty(dropout.seed_count(a), dtype=torch.int32)
+    reason = _obstacle(dropout.NAME, *dropout.inputs(a, undrawn))
+    return reason or DISPATCHERS[dropout.NAME](*dropout.inputs(a, dropout.draw_seeds(a)))[0]
 
 
 class Replacement(NamedTuple):

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from ..console import table
+from ..ops.attention import dropout
 from ..runtime.dispatch.explain import Explanation, explain_inputs
 from ..runtime.dispatch.modes import observed
 from .graphs import capture
@@ -34,6 +35,10 @@ class Difference(NamedTuple):
 
     parameter: str
     error: float
+
+
+def _drops_other_weights(calls: Mapping[Explanation, int]) -> bool:
+    return any(call.op == dropout.NAME for call in calls)
 
 
 @dataclass(frozen=True, repr=False)
@@ -60,6 +65,8 @@ class Comparison:
         rows.append(["worst gradient's difference", *errors, self.difference.parameter])
         calls = [f"  {count} x {call}" for call, count in self.calls.items()]
         parts = [table(["", "unpatched", "patched", ""], rows), "\n".join(["Calls:", *calls]), repr(self.report)]
+        if _drops_other_weights(self.calls):
+            parts.insert(1, "For the loss and the gradients, torch ran the attention, so that its dropout is the same.")
         return "\n\n".join(parts)
 
 
@@ -167,6 +174,9 @@ def compare(
         step()  # the layers' graphs are captured in the step after this one
         value, found = step(), _gradients(model)
         patched, report = _timed(step, value, steps, gpus), report.frozen()
+        if _drops_other_weights(calls):
+            with dropout.left_to_torch():
+                patched, found = patched._replace(loss=step().item()), _gradients(model)
         unpatch(model)
         value, truth = step(), _gradients(model)
         unpatched = _timed(step, value, steps, gpus)

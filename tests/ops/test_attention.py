@@ -121,6 +121,23 @@ def test_the_tile_sizes_of_smaller_cards(monkeypatch, settings, length, dim):
     place.check(place.leaf(1, 2, length, dim), *(place.leaf(1, 1, 150, dim) for _ in "kv"), attn_mask=mask)
 
 
+@pytest.mark.kernels
+@pytest.mark.parametrize("shape", [(1, 4), (2, 1), (2, 4)], ids=str)
+def test_a_tiled_bias_with_hidden_tiles_and_a_swamped_row(shape):
+    """The last row of a tile is hidden where others are not. Eager attention weighs a swamped row's keys alike."""
+    q, k, v, bias = leaf(2, 4, 70, 16), leaf(2, 2, 136, 16), leaf(2, 2, 136, 16), torch.randn(*shape, 70, 136)
+    bias[..., 72:] = bias[..., 63, 8:] = -torch.inf
+    bias[..., 5, :72] = torch.finfo(torch.float32).min
+    bias = bias.to(DEVICE)
+
+    def eager(q, k, v):
+        scores = q @ k.repeat_interleave(2, 1).mT / 4
+        return (scores + bias).softmax(-1) @ v.repeat_interleave(2, 1)
+
+    assert strictly(jg.explain)(jg.attention, q, k, v, bias, enable_gqa=True).backward.endswith("backward_mask")
+    assert_same_function(functools.partial(strictly(jg.attention), attn_mask=bias, enable_gqa=True), eager, q, k, v)
+
+
 @pytest.mark.parametrize("wanted", ["q", "k", "v", "s"])
 def test_one_gradient_alone(place, wanted):
     tensors = [place.leaf(1, 2, 40, 32) for _ in "qkv"] + [place.leaf(2)]

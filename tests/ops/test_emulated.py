@@ -7,6 +7,7 @@ import itertools
 
 import emulator
 import pytest
+import test_attention_dropout
 import test_attention_gpu
 import test_delta
 import test_isolation
@@ -165,7 +166,8 @@ def test_a_random_call_with_packed_heads(example, emulate):
 def test_attention_with_an_odd_group_and_narrow_heads(resident, emulate, monkeypatch):
     """The forward pairs heads across rows, and the backward splits the group into parts."""
     backward = next(Candidate.of(each) for each in installed("attention", "sm90") if each.serves("backward", "d128"))
-    split = dataclasses.replace(backward, python=backward.python.replace("== torch.bfloat16", "== torch.float16"))
+    passes = backward.files[name := "attention/sm90/passes.py"].replace("== torch.bfloat16", "== torch.float16")
+    split = dataclasses.replace(backward, files={**backward.files, name: passes})
     launched = emulate("attention", 1, {"forward": test_attention_gpu.always_packing_gqa(), "backward": split})
     monkeypatch.setattr(emulator, "RESIDENT", resident)
     functions = (functools.partial(each, is_causal=True) for each in (strictly(jg.attention), naive_attention))
@@ -174,6 +176,15 @@ def test_attention_with_an_odd_group_and_narrow_heads(resident, emulate, monkeyp
         ("attention_forward_pack_gqa", (6, 1, 1)),
         ("attention_backward", (6, 1, 1)),  # every SM, which three key tiles would not fill
     ]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("dim", "softcap"), [(64, None), (80, 3.0)], ids=["fused backward", "two passes"])
+def test_attention_with_dropout(dim, softcap, emulate):
+    launched = emulate("dropout_attention", 0)
+    tensors = leaf(2, 2, 70, dim), leaf(2, 1, 141, dim), leaf(2, 1, 141, dim)
+    test_attention_dropout.check(*tensors, is_causal=True, align="bottom_right", softcap=softcap)
+    assert {"attention_forward", "attention_backward"} <= {args[1] for args in launched}
 
 
 # The heads and key heads, the queries and keys, and whether the call is causal.

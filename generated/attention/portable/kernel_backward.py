@@ -6,9 +6,11 @@ gradients. Tiles are counted from a span's end, so nothing past it is read, and 
 With an attn_mask both passes visit only the tiles that are not empty.
 An additive mask can put a row's lse so low that float32 loses its mass. The first pass finds the mass of such a row
 again. Both passes then take that lse off the scores, and after it the logarithm of the mass.
+With dropout the gradients of the scores are those times the kept share, which the results are divided by at the end.
 """
 
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -17,7 +19,16 @@ from torch import Tensor
 
 from generated._shared.common.arithmetic import LOG2E, exp, tanh
 from generated._shared.heads.tiles import load_rows, matrices
-from generated.attention.portable.masks import load_bias, mask_bits, mask_tiles, start_walk, take_step
+from generated.attention.portable.dropout import Dropout, kept_weights, load_seeds, stream_seeds
+from generated.attention.portable.masks import (
+    by_shared_bias,
+    load_bias,
+    load_transposed_bias,
+    mask_bits,
+    mask_tiles,
+    start_walk,
+    take_step,
+)
 from generated.attention.portable.repair import (
     chosen_span,
     confine,
@@ -31,10 +42,10 @@ from generated.attention.portable.repair import (
     repair_tiling,
     store_chosen,
 )
-from generated.attention.portable.tiles import Tiling, mask_edges, schedule, section_size, tile_span
+from generated.attention.portable.tiles import Tiling, Visibility, mask_edges, schedule, section_size, tile_span
 from justgoal_kernels.launch import cdiv, run_triton, scratch, tiles
 
-_VARYING = ["spans", "lists", "words", "bias", "end", "heads", "length", "key_length", "section", "tasks"]
+_VARYING = ["spans", "lists", "words", "bias", "dropout", "end", "heads", "length", "key_length", "section", "tasks"]
 SWAMPED = tl.constexpr(-(2.0**14))
 
 
@@ -100,8 +111,10 @@ def attention_backward_queries(
     lists,
     words,
     bias,
+    dropout,
     grad_query,
     stats,
+    bases,
     pitch,
     end,
     nan_flag,
@@ -126,6 +139,7 @@ def attention_backward_queries(
     n_tiles = tl.cdiv(length, QUERIES)
     for turn in range(count_tasks(nan_flag, tasks, REPAIR)):
         index, tile = repair_task(turn, n_tiles) if REPAIR else schedule(n_tiles, section)
+        index = by_shared_bias(index, heads, bias)
         batch, head = index // heads, index % heads
         tile = n_tiles - 1 - tile  # late queries see the most keys
         first, place = tile * QUERIES, (batch, head, tile)
@@ -158,8 +172,14 @@ def attention_backward_queries(
         pair = (delta.to(tl.int32, bitcast=True).to(tl.int64) << 32) | row_lse.to(tl.uint32, bitcast=True).to(tl.int64)
         tl.store(own_stats + skew, pair, rows < length)
         tl.store(own_stats, 0, rows < skew)
+        if bases is not None:
+            own_bases = bases + (index.to(tl.int64) * pitch + rows)
+            tl.store(own_bases + skew, lowered, rows < length)
+            tl.store(own_bases, 0.0, rows < skew)
 
         if grad_query is not None:
+            if dropout is not None:
+                query_seeds, delta = load_seeds(dropout[0], index, first, length, QUERIES), delta * dropout[3]
             documents = 1
             if REPAIR:
                 wanted = holds_nan(grad_query, batch, head, first, length, QUERIES, DIM, WIDTH)
@@ -184,6 +204,9 @@ def attention_backward_queries(
                         tl.dot(q, k.T), row_lse[:, None], factor, softcap, added, base, words, place, entry, at, edges
                     )
                     grad_weights = tl.dot(grad, v.T)
+                    if dropout is not None:
+                        key_seeds = stream_seeds(dropout[1], index // group, at, key_length, KEYS)
+                        grad_weights = tl.where(kept_weights(query_seeds, key_seeds, dropout[2]), grad_weights, 0.0)
                     total = tl.dot((weights * (grad_weights - delta[:, None]) * derivative).to(k.dtype), k, total)
                     entry = following
                 total = tl.where((low < high)[:, None], total * scale, 0.0)
@@ -199,11 +222,13 @@ def attention_backward_keys(
     grad_output,
     lse,
     stats,
+    bases,
     end,
     spans,
     lists,
     words,
     bias,
+    dropout,
     grad_key,
     grad_value,
     nan_flag,
@@ -228,6 +253,7 @@ def attention_backward_keys(
     n_tiles = tl.cdiv(key_length, KEYS)
     for turn in range(count_tasks(nan_flag, tasks, REPAIR)):
         index, tile = repair_task(turn, n_tiles) if REPAIR else schedule(n_tiles, section)
+        index = by_shared_bias(index, heads, bias)
         batch, head = index // heads, index % heads
         first, documents = tile * KEYS, 1  # early keys are seen by the most queries
         if REPAIR:
@@ -247,6 +273,8 @@ def attention_backward_keys(
             skew = _skew(end, length)
             aligned_stop = tl.where(start < stop, ((stop + skew + 3) & -4) - skew, 0)
             steps, walk, entry = start_walk(lists, batch, head, tile, start, aligned_stop, length, QUERIES)
+            if dropout is not None:
+                key_seeds = load_seeds(dropout[1], index, first, key_length, KEYS)
             for step in range(steps * GROUP):
                 at, following = take_step(lists, walk, entry, step // GROUP, (step + 1) // GROUP, length, QUERIES)
                 member = step % GROUP
@@ -258,9 +286,12 @@ def attention_backward_keys(
                 row_lse, delta = _unpack(confine(pairs, at, start, stop, REPAIR, AXIS=1))
                 added, base = None, None
                 if bias is not None:
-                    added = load_bias(bias, batch, query_head, at, first, length, key_length, QUERIES, KEYS).T
-                    columns = at + tl.arange(0, QUERIES)[None, :]
-                    base = _base(tl.load(lse + query_index.to(tl.int64) * length + columns, columns >= 0, 0.0))
+                    added = load_transposed_bias(bias, batch, query_head, at, first, length, key_length, QUERIES, KEYS)
+                    if bases is None:
+                        columns = at + tl.arange(0, QUERIES)[None, :]
+                        base = _base(tl.load(lse + query_index.to(tl.int64) * length + columns, columns >= 0, 0.0))
+                    else:
+                        base = bases.load([query_index, at + skew])
                 place, edges = (batch, query_head, tile), (low, high, all_low, all_high)
                 weights, derivative = _weights(
                     tl.dot(k, q.T), row_lse, factor, softcap, added, base, words, place, entry, at, edges
@@ -268,9 +299,16 @@ def attention_backward_keys(
                 # In this order, each product runs while the elementwise work for the next is done.
                 if grad_key is not None:
                     grad_weights = tl.dot(v, grad.T)
+                dropped = weights
+                if dropout is not None:
+                    query_seeds = stream_seeds(dropout[0], query_index, at, length, QUERIES)
+                    kept = kept_weights(key_seeds, query_seeds, dropout[2])
+                    dropped = tl.where(kept, weights, 0.0)
                 if grad_value is not None:
-                    value_total = tl.dot(weights.to(grad.dtype), grad, value_total)
+                    value_total = tl.dot(dropped.to(grad.dtype), grad, value_total)
                 if grad_key is not None:
+                    if dropout is not None:
+                        grad_weights, delta = tl.where(kept, grad_weights, 0.0), delta * dropout[3]
                     key_total = tl.dot((weights * (grad_weights - delta) * derivative).to(q.dtype), q, key_total)
                 entry = following
             seen = (low < high)[:, None]
@@ -279,6 +317,8 @@ def attention_backward_keys(
                 flag_nan(None if REPAIR else nan_flag, key_total)
                 store_chosen(grad_key, batch, head, first, key_length, key_total, DIM, chosen)
             if grad_value is not None:
+                if dropout is not None:
+                    value_total *= 1 / dropout[3]
                 value_total = tl.where(seen, value_total, 0.0)
                 flag_nan(None if REPAIR else nan_flag, value_total)
                 store_chosen(grad_value, batch, head, first, key_length, value_total, VALUE_DIM, chosen)
@@ -300,6 +340,15 @@ def attention_backward_sinks(sinks, lse, stats, pitch, end, grad_sinks, batches,
     tl.store(grad_sinks + head, tl.sum(total))
 
 
+class Gradients(NamedTuple):
+    """None where one is not wanted."""
+
+    query: Tensor | None
+    key: Tensor | None
+    value: Tensor | None
+    sinks: Tensor | None
+
+
 class AttentionBackward:
     """The launches for one call. The query pass must come first, since the others read its statistics."""
 
@@ -317,6 +366,8 @@ class AttentionBackward:
         scale: float,
         softcap: float,
         nan_flag: Tensor | None,
+        dropout: Dropout | None = None,
+        tiled_bias: bool = False,
     ) -> None:
         self.query, self.key, self.value, self.attn_mask, self.nan_flag = query, key, value, attn_mask, nan_flag
         self.output, self.lse, self.grad_output, self.grad_lse = output, lse, grad_output, grad_lse
@@ -324,8 +375,14 @@ class AttentionBackward:
         self.key_heads, self.key_length = key.shape[1:3]
         self.pitch = 8 * cdiv(self.length + 3, 8)
         self.stats = scratch(self.batch * self.heads, self.pitch, dtype=torch.int64)  # lse in base 2, and delta
+        self.bases = scratch(self.batch * self.heads, self.pitch) if tiled_bias else None  # `_base`, for TMA to read
         self.end = None if cu_seq_q is None else cu_seq_q[-1:]
-        self.scalars = (scale, softcap or scale, scale / softcap if softcap else None)
+        self.dropout, self.tiled_batches = dropout, self.batch if tiled_bias else 0
+        self.scalars = (
+            scale / (dropout.kept_share if dropout else 1),
+            softcap or scale,
+            scale / softcap if softcap else None,
+        )
 
     def query_pass(self, tiling: Tiling, spans: Any, grad_query: Tensor | None, repair: bool = False) -> None:
         queries, keys, warps, stages = tiling
@@ -342,9 +399,11 @@ class AttentionBackward:
             self.lse,
             self.grad_lse,
             spans,
-            *mask_tiles(self.attn_mask, *lengths, queries, keys),
+            *mask_tiles(self.attn_mask, *lengths, queries, keys, None, self.tiled_batches),
+            self.dropout,
             None if grad_query is None else matrices(grad_query, queries, tma),
             self.stats,
+            self.bases,
             self.pitch,
             self.end,
             self.nan_flag,
@@ -378,9 +437,11 @@ class AttentionBackward:
             matrices(self.grad_output, queries, tma),
             self.lse,
             (descriptor,) if descriptor else (self.stats, self.pitch),
+            None if self.bases is None else tiles(self.bases, (1, queries)),
             self.end,
             spans,
-            *mask_tiles(self.attn_mask, self.key_length, self.length, keys, queries, group),
+            *mask_tiles(self.attn_mask, self.key_length, self.length, keys, queries, group, self.tiled_batches),
+            self.dropout,
             *(None if grad is None else matrices(grad, keys, tma) for grad in (grad_key, grad_value)),
             self.nan_flag,
             self.key_heads,
@@ -401,6 +462,20 @@ class AttentionBackward:
     def sink_pass(self, sinks: Tensor | None, grad_sinks: Tensor) -> None:
         arguments = (sinks, self.lse, self.stats, self.pitch, self.end, grad_sinks, self.batch, self.length)
         run_triton(attention_backward_sinks, self.heads, *arguments, BLOCK=4096, num_warps=16)
+
+    def run(self, tilings: Sequence[Tiling], visibility: Visibility, sinks: Tensor | None, grads: Gradients) -> None:
+        """`tilings` has the query pass, then the KV pass. With a third, the value gradient has a pass of its own."""
+        (query_tiling, *key_tilings), lengths = tilings, (self.length, self.key_length)
+        query_spans, key_spans = visibility.query_spans(*lengths), None
+        self.query_pass(query_tiling, query_spans, grads.query)
+        if grads.sinks is not None:
+            self.sink_pass(sinks, grads.sinks)
+        if grads.key is not None:
+            key_spans = visibility.key_spans(*lengths)
+            passes = [(grads.key, grads.value)] if len(key_tilings) == 1 else [(grads.key, None), (None, grads.value)]
+            for tiling, each in zip(key_tilings, passes, strict=True):
+                self.key_pass(tiling, key_spans, *each)
+        self.repair(query_spans, key_spans, grads.query, grads.key, grads.value)
 
     def repair(
         self,

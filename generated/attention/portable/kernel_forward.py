@@ -13,7 +13,8 @@ from torch import Tensor
 
 from generated._shared.common.arithmetic import LOG2E, LOWEST, tanh
 from generated._shared.heads.tiles import load_rows, matrices
-from generated.attention.portable.masks import load_bias, mask_bits, mask_tiles, start_walk, take_step
+from generated.attention.portable.dropout import Dropout, kept_weights, load_seeds, stream_seeds
+from generated.attention.portable.masks import by_shared_bias, load_bias, mask_bits, mask_tiles, start_walk, take_step
 from generated.attention.portable.repair import (
     chosen_span,
     confine,
@@ -37,10 +38,10 @@ from generated.attention.portable.tiles import (
 )
 from justgoal_kernels.launch import cdiv, run_triton
 
+_VARYING = ["spans", "lists", "words", "bias", "dropout", "heads", "group", "length", "key_length", "section", "tasks"]
 
-@triton.jit(
-    do_not_specialize=["spans", "lists", "words", "bias", "heads", "group", "length", "key_length", "section", "tasks"]
-)
+
+@triton.jit(do_not_specialize=_VARYING)
 def attention_forward(
     query,
     key,
@@ -50,6 +51,7 @@ def attention_forward(
     lists,
     words,
     bias,
+    dropout,
     output,
     lse,
     nan_flag,
@@ -72,6 +74,7 @@ def attention_forward(
     n_tiles = tl.cdiv(length, QUERIES)
     for turn in range(count_tasks(nan_flag, tasks, REPAIR)):
         index, tile = repair_task(turn, n_tiles) if REPAIR else schedule(n_tiles, section)
+        index = by_shared_bias(index, heads, bias)
         batch, head = index // heads, index % heads
         tile = n_tiles - 1 - tile  # late queries see the most keys
         first, documents = tile * QUERIES, 1
@@ -87,6 +90,8 @@ def attention_forward(
             total = tl.zeros((QUERIES, VALUE_WIDTH), tl.float32)
             peak = tl.full((QUERIES,), LOWEST, tl.float32)  # finite, so that a masked row gives no NaN
             mass = tl.zeros((QUERIES,), tl.float32)
+            if dropout is not None:
+                query_seeds = load_seeds(dropout[0], index, first, length, QUERIES)
             steps, walk, entry = start_walk(lists, batch, head, tile, start, stop, key_length, KEYS)
             for step in range(steps):
                 at, following = take_step(lists, walk, entry, step, step + 1, key_length, KEYS)
@@ -100,11 +105,16 @@ def attention_forward(
                 scores = mask_bits(scores, words, batch, head, tile, entry)
                 scores = mask_edges(scores, at, low, high, all_low, all_high)
                 weights, shrink, peak, mass = softmax_step(scores, factor * LOG2E if bias is None else None, peak, mass)
+                if dropout is not None:
+                    key_seeds = stream_seeds(dropout[1], index // group, at, key_length, KEYS)
+                    weights = tl.where(kept_weights(query_seeds, key_seeds, dropout[2]), weights, 0.0)
                 v = load_rows(value, batch, head // group, at, key_length, KEYS, VALUE_DIM, VALUE_WIDTH)
                 total = tl.dot(weights.to(v.dtype), confine(v, at, start, stop, REPAIR), total * shrink[:, None])
                 entry = following
 
             row_lse, norm = softmax_end(peak * (1 / LOG2E) if bias is None else peak, mass, sinks, head)
+            if dropout is not None:
+                norm /= dropout[3]
             if REPAIR:  # the lse is right already, since hidden scores are replaced and not multiplied
                 total = tl.where((low < high)[:, None], total, 0.0)
             else:
@@ -128,6 +138,8 @@ class AttentionForward(NamedTuple):
     output: Tensor
     lse: Tensor
     nan_flag: Tensor | None
+    dropout: Dropout | None = None
+    tiled_bias: bool = False  # see masks.py
 
     def run(self, tiling: Tiling, repair: bool = False) -> None:
         (batch, heads, length, _), (_, key_heads, key_length, _) = self.query.shape, self.key.shape
@@ -142,7 +154,8 @@ class AttentionForward(NamedTuple):
             matrices(self.value, keys, tma),
             self.sinks,
             self.spans,
-            *mask_tiles(self.attn_mask, length, key_length, queries, keys),
+            *mask_tiles(self.attn_mask, length, key_length, queries, keys, None, batch if self.tiled_bias else 0),
+            self.dropout,
             matrices(self.output, queries, tma),
             self.lse,
             self.nan_flag,

@@ -3,6 +3,9 @@
 A program holds some rows (queries, or keys in the backward's KV pass) and steps along the other side. Without a mask
 its tiles are counted from the end of its span. With one they are counted from the end of the axis, and two small
 kernels first list those that are not empty. They also pack a boolean mask, into one word for each row of a tile.
+
+An additive mask may be a `tiled_bias`. That is read by TMA, the batches that share it run together so that they find it
+in L2, and the survey of a tile ends at its first row unless that is all hidden.
 """
 
 from typing import Any
@@ -12,7 +15,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from justgoal_kernels.launch import cdiv, run_triton, scratch
+from justgoal_kernels.launch import cdiv, run_triton, scratch, tiles
 
 
 def is_additive(mask: Tensor | None) -> bool:
@@ -29,6 +32,20 @@ def _values(mask: Tensor) -> tuple[Any, ...]:
     *outer, inner = mask_strides(mask)
     aligned = inner == 1 and not any(each % 8 for each in (*outer, mask.shape[3]))
     return (mask, *outer) if aligned else (mask, *outer, inner)
+
+
+def suits_tma(mask: Tensor | None) -> bool:
+    """Whether it can be a tiled bias: additive, with values of its own for each query, in aligned rows."""
+    if mask is None or not is_additive(mask) or len(_values(mask)) != 4:
+        return False
+    return tiles(_without_broadcasts(mask), (1, 1, 16, 16)) is not None and mask_strides(mask)[2] > 0
+
+
+def _without_broadcasts(mask: Tensor) -> Tensor:
+    """With size 1 for a batch or a head that is broadcast, in a stride that TMA takes."""
+    outer = [(size, step) if step else (1, 8) for size, step in zip(mask.shape[:2], mask_strides(mask), strict=False)]
+    sizes, strides = zip(*outer, strict=True)
+    return mask.as_strided((*sizes, *mask.shape[2:]), (*strides, *mask.stride()[2:]))
 
 
 @triton.jit
@@ -78,6 +95,35 @@ def _survey_tiles(
     tl.store(states + tile, (count > 0).to(tl.int8) + (count == ROWS * STEP).to(tl.int8))
 
 
+@triton.jit(do_not_specialize=["values", "heads", "row_tiles", "steps", "length", "other_length"])
+def _survey_bias(
+    values,
+    states,
+    heads,
+    row_tiles,
+    steps,
+    length,
+    other_length,
+    ROWS: tl.constexpr,
+    STEP: tl.constexpr,
+    KEY_ROWS: tl.constexpr,
+):
+    """A tile's state is 0 if it is all hidden, and else 1. Its last query is read first, and nearly always decides."""
+    tile = tl.program_id(0)
+    batch, head = tile // steps // row_tiles // heads, tile // steps // row_tiles % heads
+    first, first_key = tile // steps % row_tiles * ROWS, other_length - (tile % steps + 1) * STEP
+    QUERIES: tl.constexpr = STEP if KEY_ROWS else ROWS
+    KEYS: tl.constexpr = ROWS if KEY_ROWS else STEP
+    if KEY_ROWS:
+        first, first_key, length, other_length = first_key, first, other_length, length
+    last = _load_values(values, batch, head, first + QUERIES - 1, first_key, length, other_length, 1, KEYS)
+    seen = tl.max((last != float("-inf")).to(tl.int32))
+    if seen == 0:
+        whole = _load_values(values, batch, head, first, first_key, length, other_length, QUERIES, KEYS)
+        seen = tl.max((whole != float("-inf")).to(tl.int32))
+    tl.store(states + tile, seen.to(tl.int8))
+
+
 @triton.jit(do_not_specialize=["group", "row_tiles", "surveyed", "steps"])
 def _list_tiles(states, lists, group, row_tiles, surveyed, steps, BLOCK: tl.constexpr):
     """For a tile of rows: how many of the steps before each are not empty, and then those steps.
@@ -101,11 +147,18 @@ def _list_tiles(states, lists, group, row_tiles, surveyed, steps, BLOCK: tl.cons
 
 
 def mask_tiles(
-    mask: Tensor | None, length: int, other_length: int, rows: int, step: int, group: int | None = None
+    mask: Tensor | None,
+    length: int,
+    other_length: int,
+    rows: int,
+    step: int,
+    group: int | None = None,
+    tiled_batches: int = 0,
 ) -> tuple[Any, Any, Any]:
     """The `lists`, `words` and `bias` of a mask, for tiles of `rows` by `step`; a step is at most 64.
 
-    With a `group`, the rows are keys, which meet that many query heads. Name all three in `do_not_specialize`.
+    With a `group`, the rows are keys, which meet that many query heads. A tiled bias needs `tiled_batches`, the batch
+    size of the call. Name all three results in `do_not_specialize`.
     """
     if mask is None:
         return None, None, None
@@ -119,10 +172,20 @@ def mask_tiles(
     states = scratch(*shape, dtype=torch.int8)
     words = None if is_additive(mask) else scratch(*shape, rows, dtype=torch.int64)
     lists = scratch(batch, heads // members, shape[2], 2 * (steps + 1), dtype=torch.int32)
-    run_triton(_survey_tiles, states.numel(), _values(mask), words, states, *shape[1:], *sizes, rows, step, bool(group))
+    survey, bias = (states, *shape[1:], *sizes, rows, step, bool(group)), _values(mask)
+    if tiled_batches:
+        run_triton(_survey_bias, states.numel(), bias, *survey, num_warps=2)
+        descriptor = tiles(_without_broadcasts(mask), (1, 1, step, rows) if group else (1, 1, rows, step))
+        bias = (
+            descriptor,
+            tiled_batches // batch,
+            int(heads > 1),
+        )  # the batches that share it, and the step of its heads
+    else:
+        run_triton(_survey_tiles, states.numel(), bias, words, *survey)
     run_triton(_list_tiles, lists.shape[:3].numel(), states, lists, members, *shape[2:], steps, BLOCK=256)
     listed = (lists, *mask_strides(lists)[:3])
-    return (listed, None, _values(mask)) if words is None else (listed, (words, *mask_strides(words)[:4]), None)
+    return (listed, None, bias) if words is None else (listed, (words, *mask_strides(words)[:4]), None)
 
 
 @triton.jit
@@ -174,5 +237,35 @@ def mask_bits(scores, words, batch, head, tile, entry):
 
 @triton.jit
 def load_bias(bias, batch, head, first, first_key, length, key_length, QUERIES: tl.constexpr, KEYS: tl.constexpr):
-    """A [QUERIES, KEYS] tile of an additive mask, in float32."""
-    return _load_values(bias, batch, head, first, first_key, length, key_length, QUERIES, KEYS).to(tl.float32)
+    """A [QUERIES, KEYS] tile of an additive mask, in float32. Outside the mask, a tiled bias gives zeros."""
+    if len(bias) == 3:
+        tile = _load_tiled(bias, batch, head, first, first_key).reshape(QUERIES, KEYS)
+    else:
+        tile = _load_values(bias, batch, head, first, first_key, length, key_length, QUERIES, KEYS)
+    return tile.to(tl.float32)
+
+
+@triton.jit
+def load_transposed_bias(
+    bias, batch, head, first, first_key, length, key_length, QUERIES: tl.constexpr, KEYS: tl.constexpr
+):
+    """The transpose of `load_bias`. Before it is widened, a tiled bias is transposed as it leaves shared memory."""
+    if len(bias) == 3:
+        tile = _load_tiled(bias, batch, head, first, first_key).reshape(QUERIES, KEYS).T.to(tl.float32)
+    else:
+        tile = load_bias(bias, batch, head, first, first_key, length, key_length, QUERIES, KEYS).T
+    return tile
+
+
+@triton.jit
+def _load_tiled(bias, batch, head, first, first_key):
+    return bias[0].load([tl.where(bias[1] > 1, 0, batch), head * bias[2], first, first_key])
+
+
+@triton.jit
+def by_shared_bias(index, heads, bias):
+    """Reorders the heads of all batches, so that those which share a tiled bias are adjacent."""
+    if bias is not None:
+        if len(bias) == 3:
+            index = index % bias[1] * heads + index // bias[1]
+    return index

@@ -117,6 +117,27 @@ def row_spans(
     return before - shift, after + shift
 
 
+class Visibility(NamedTuple):
+    """The options that decide which keys a query sees, apart from an attn_mask."""
+
+    left: int
+    right: int
+    bottom_right: bool
+    document_ids: Tensor | None
+    cu_seq_q: Tensor | None = None
+    cu_seq_k: Tensor | None = None
+
+    def is_packed(self) -> bool:
+        return self.document_ids is not None or self.cu_seq_q is not None
+
+    def query_spans(self, length: int, key_length: int) -> tuple[Any, ...]:
+        return row_spans(length, key_length, *self)
+
+    def key_spans(self, length: int, key_length: int) -> tuple[Any, ...]:
+        left, right, bottom_right, document_ids, cu_seq_q, cu_seq_k = self
+        return row_spans(key_length, length, right, left, bottom_right, document_ids, cu_seq_k, cu_seq_q)
+
+
 @triton.jit
 def tile_span(spans, batch, first, length, other_length, ROWS: tl.constexpr):
     """For the rows from `first` on: each one's span [low, high), the span that any meets, and the one that all do."""

@@ -4,6 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
+from generated.attention.portable.dropout import Dropout
 from justgoal_kernels.launch import cdiv
 
 
@@ -21,3 +22,10 @@ def query_sections(query: Tensor, key: Tensor, value: Tensor) -> list[int]:
 def mask_fields(spans: tuple[Any, ...]) -> tuple[Any, ...]:
     """The first three fields of a `Mask`, from `row_spans`."""
     return (spans[0], 0, 0) if len(spans) == 1 else (None, *spans)
+
+
+def dropout_fields(dropout: Dropout | None, holds_keys: bool) -> tuple[Any, ...]:
+    """The `DROPOUT_PARAMETERS` of dropout.cuh."""
+    if dropout is None:
+        return ()
+    return (dropout.key_seeds, dropout.query_seeds, *dropout[2:]) if holds_keys else tuple(dropout)

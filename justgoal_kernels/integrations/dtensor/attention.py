@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from ...ops.attention.api import run
 from ...runtime.dispatch.dispatcher import Dispatcher
 from .exchange import exchange
 from .split import Axes, Split, shard_sizes
@@ -124,7 +125,7 @@ def attend(dispatcher: Dispatcher, args: Any) -> Sequence[Tensor] | None:
         trades.append(_Trade(local, axes, split.mesh.get_group(index), (queries, keys)))
         local = trades[-1].to_heads(local)
     results = []
-    outputs = dispatcher(*dispatcher.op.forward.split(local))
+    outputs = run(*dispatcher.op.forward.split(local))
     for result, places in zip(outputs, [axes, _LSE][: 1 + args.return_lse], strict=False):
         for trade in reversed(trades):
             result = trade.to_sequence(result, places)

@@ -49,6 +49,7 @@ def disabled_ops() -> set[str]:
     if setting in ("1", "true", "yes", "on", "all"):
         return set(OPS)
     try:
-        return {find_op(name).name for name in setting.replace(",", " ").split()}
+        named = {find_op(name).name for name in setting.replace(",", " ").split()}
     except UsageError as error:
         raise UsageError(f"JG_DISABLE should be 1 or a list of ops: {error}") from None
+    return named | {"dropout_attention"} if "attention" in named else named

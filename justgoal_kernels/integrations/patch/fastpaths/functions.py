@@ -14,6 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ...._compat import flash_sdp_enabled
+from ....ops.attention import dropout
 from ....ops.attention.api import attention
 from ....ops.losses.cross_entropy import cross_entropy
 from ....ops.norms.layer import layer_norm
@@ -44,15 +45,15 @@ def _attention(
 ) -> Tensor | str:
     if unknown or not _are_plain(query, key, value, attn_mask):
         return _UNKNOWN if unknown else _UNUSUAL
-    if dropout_p:
-        return "its dropout draws as torch's attention does"
+    if dropout_p and not dropout.has_kernels(query, autocast.dtype_for(query) or query.dtype):
+        return "no kernel takes its dropout in this dtype and on this device"
     if not query.ndim == key.ndim == value.ndim == 4 or not (enable_gqa or query.shape[1] == key.shape[1]):
         return "its queries, keys and values are not [B, H, S, D] with heads that match"
     if key.shape[1] != value.shape[1] or (is_causal and attn_mask is not None):
         return "its keys and values differ in their heads, or it has both a mask and is_causal"
     if not flash_sdp_enabled():
         return "sdpa_kernel asks for another back end than flash attention"
-    return attention(query, key, value, attn_mask, 0.0, is_causal, scale=scale, enable_gqa=enable_gqa)
+    return attention(query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa)
 
 
 def loss_options(target: Any, *more: Any, **options: Any) -> dict[str, Any] | None:

@@ -1,4 +1,4 @@
-// Attention forward; forward.py gives the algorithm.
+// Attention forward; ping_pong.py gives the algorithm.
 //
 //   Warpgroup 0   producer    One warp takes tasks, and loads Q, K and V by TMA.
 //   The others    consumers   Each holds 64 queries. They take turns on the tensor cores (ping-pong).
@@ -6,6 +6,7 @@
 // Three pipelines join them: `queries`, with the task that they belong to, `keys` and `values`. In each, the producer
 // waits for a stage's `empty` barrier, and the consumers for its `full`. The turns use the named barriers from 1 on.
 #include "attention/sm90/common.cuh"
+#include "attention/sm90/dropout.cuh"
 #include "attention/sm90/nan_flag.cuh"
 #include "attention/sm90/reset.cuh"
 
@@ -90,6 +91,8 @@ struct Consumer {
   const int group;
   const float factor, softcap;
   int* const nan_flag;
+  const Dropout dropout;
+  const int heads, sharing;  // of the queries, and how many of them share one of the keys
   const Turns<CONSUMERS> turns = {group};
   Cursor<QUERY_STAGES> query_at;
   Cursor<STAGES> key_at, value_at;
@@ -98,6 +101,8 @@ struct Consumer {
   Rows rows;
   float acc[VALUE_WIDTH / 2];
   u32 weights[BLOCK_N / 4];
+  DropoutMask<BLOCK_N> dropped;
+  int key_index;  // among the key heads of all batches
 
   DEVICE bool next_task() {
     shared.queries.wait(query_at);
@@ -106,6 +111,10 @@ struct Consumer {
     all = {uniform(task.all.low), uniform(task.all.high)};
     rows = {task.batch, task.head, task.first + 64 * group + fragment_row(), {-1e37f, -1e37f}};  // finite: no NaN
     spans[0] = mask.of_row(rows.batch, rows.row), spans[1] = mask.of_row(rows.batch, rows.row + 8);
+    if (DROPOUT) {
+      const int index = uniform(rows.batch * heads + rows.head);
+      dropped.load_rows(dropout, index, rows.row, mask.length), key_index = index / sharing;
+    }
     return steps;
   }
 
@@ -122,6 +131,7 @@ struct Consumer {
   // One tile's masked scores. Meanwhile, with VALUES, the tile before is added to the accumulator.
   template <bool VALUES>
   DEVICE void get_scores(float (&scores)[BLOCK_N / 2]) {
+    if (DROPOUT) dropped.load_columns(dropout, key_index, column, mask.other_length);
     shared.keys.wait(key_at);
     turns.take();
     multiply_transposed<T>(scores, shared.query[query_at.slot], 64 * group, shared.key[key_at.slot]);
@@ -159,7 +169,8 @@ struct Consumer {
       const float x = fast_exp2(scores[2 * i] * factor - rows.row_max[i % 2]);
       const float y = fast_exp2(scores[2 * i + 1] * factor - rows.row_max[i % 2]);
       sums[i % 2] = i < 2 ? x + y : sums[i % 2] + (x + y);
-      weights[i] = rounded<T>(x, y);
+      const Kept kept = dropped.next_pair(dropout, 2 * i);
+      weights[i] = rounded<T>(kept.x ? x : 0.0f, kept.y ? y : 0.0f);
     }
   }
 
@@ -188,7 +199,7 @@ struct Consumer {
     rows.row_sum[0] += sums[0], rows.row_sum[1] += sums[1];
   }
 
-  DEVICE void finish(const Rows& done, const Output<T>& output, float* lse, const SINK* sinks, int heads) {
+  DEVICE void finish(const Rows& done, const Output<T>& output, float* lse, const SINK* sinks) {
     float scale[2];
     lse += i64(done.batch * heads + done.head) * mask.length + done.row;
 #pragma unroll
@@ -201,7 +212,7 @@ struct Consumer {
         row_max = fmaxf(row_max, sink), decay = fast_exp2(done.row_max[h] - row_max);
         row_sum = row_sum * decay + fast_exp2(sink - row_max);
       }
-      scale[h] = row_sum == 0.0f ? 0.0f : __fdividef(decay, row_sum);
+      scale[h] = row_sum == 0.0f ? 0.0f : __fdividef(decay, DROPOUT ? row_sum * dropout.kept_share : row_sum);
       if (threadIdx.x % 4 == 0 && done.row + 8 * h < mask.length) {
         lse[8 * h] = (row_max + __log2f(row_sum)) * (1 / LOG2E);
       }
@@ -210,7 +221,7 @@ struct Consumer {
     output.store(done.batch, done.head, done.row, 0, acc, scale);
   }
 
-  DEVICE void run(const Output<T>& output, float* lse, const SINK* sinks, int heads) {
+  DEVICE void run(const Output<T>& output, float* lse, const SINK* sinks) {
     if (!next_task()) return;
     first_step<false>();
     while (true) {
@@ -220,10 +231,10 @@ struct Consumer {
       const Rows done = rows;
       if (!next_task()) {
         start_values(), end_values();
-        return finish(done, output, lse, sinks, heads);
+        return finish(done, output, lse, sinks);
       }
       first_step<true>();
-      finish(done, output, lse, sinks, heads);
+      finish(done, output, lse, sinks);
     }
   }
 };
@@ -234,7 +245,7 @@ extern "C" __global__ void __launch_bounds__(128 * (CONSUMERS + 1), 1)
                       T* output, i64 batch_stride, i64 head_stride, i64 row_stride, int columns,  //
                       const int* table, int before, int after, int length, int key_length,        //
                       int* counter, int batches, int heads, int group, int section, int last_section,
-                      float factor, float softcap, int* nan_flag) {
+                      float factor, float softcap, int* nan_flag DROPOUT_PARAMETERS) {
   Shared& shared = *reinterpret_cast<Shared*>(shared_bytes);
   if (threadIdx.x == 0) {
     shared.queries.init(128 * CONSUMERS), shared.keys.init(4 * CONSUMERS), shared.values.init(4 * CONSUMERS);
@@ -250,7 +261,7 @@ extern "C" __global__ void __launch_bounds__(128 * (CONSUMERS + 1), 1)
     if (warp == 0) run_producer(shared, query, key, value, mask, schedule, heads, group);
   } else {
     take_registers<CONSUMERS == 2 ? 232 : 160>();
-    Consumer consumer = {shared, mask, warp / 4 - 1, factor, softcap, nan_flag};
-    consumer.run({output, batch_stride, head_stride, row_stride, length, columns}, lse, sinks, heads);
+    Consumer consumer = {shared, mask, warp / 4 - 1, factor, softcap, nan_flag, {DROPOUT_FIELDS}, heads, group};
+    consumer.run({output, batch_stride, head_stride, row_stride, length, columns}, lse, sinks);
   }
 }

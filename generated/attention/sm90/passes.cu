@@ -1,8 +1,9 @@
-// One pass of attention's backward; backward.py gives the algorithm.
+// One pass of attention's backward; passes.py gives the algorithm.
 //
 // A task holds 128 rows of one side (keys and values if KV_PASS, else queries and output gradients), 64 in each of two
 // warpgroups, and the other side's rows stream past. It makes the gradient of its OWN keys or queries, of its VALUES,
-// and if FUSED its share of the streamed queries'.
+// and if FUSED its share of the streamed queries'. TMA pads the tiles with zeros to whole panels, of WIDTH and
+// VALUE_WIDTH columns. All GEMMs but that for the share stop at DIM and VALUE_DIM, the head dimensions rounded up to 16.
 //
 //   Warp 0           producer    Takes tasks, and loads the held and the streamed tiles by TMA.
 //   Warps 1-3        writers     If FUSED, they add the shares of dQ in a fixed order; see ordered_sum.cuh.
@@ -12,16 +13,19 @@
 //   steps       The streamed tiles with their statistics, likewise. Only the consumers read them.
 //   exchanged   If FUSED: each consumer waits until both have stored their dS, which the GEMM for dQ needs whole.
 #include "attention/sm90/common.cuh"
+#include "attention/sm90/dropout.cuh"
 #include "attention/sm90/nan_flag.cuh"
 #include "attention/sm90/ordered_sum.cuh"
 
 constexpr int ROWS = 128;
 constexpr int GRAIN = FUSED ? STEP : KV_PASS ? 4 : 1;  // steps start on the sums' tiles, or where TMA can read stats
 // At most 208 registers can serve the tensor cores. With room for the rounded weights, their GEMM starts EARLY. With
-// no room for the scores beside their gradients, the pass is LEAN: it makes one after the other.
+// no room for the scores beside their gradients, the pass is LEAN: it makes one after the other. Dropout's seeds
+// take that room in a fused pass.
 constexpr int REGISTERS = (OWN * WIDTH + VALUES * VALUE_WIDTH) / 2 + (1 + OWN) * STEP / 2;
-constexpr bool LEAN = REGISTERS > 208, EARLY = LEAN || REGISTERS + STEP / 4 <= 208;
+constexpr bool LEAN = REGISTERS > 208, EARLY = LEAN || (REGISTERS + STEP / 4 <= 208 && !(DROPOUT && FUSED));
 static_assert(!(SOFTCAP && VALUES && OWN) || (EARLY && !LEAN), "the weights and the cap's slope must be kept apart");
+static_assert(!(DROPOUT && LEAN), "dS needs the weights that were dropped too");
 
 struct Task {
   int steps;  // negative when no task is left
@@ -115,9 +119,22 @@ DEVICE Task plan(const Problem& p, int index, int tile, int tiles) {
   return task;
 }
 
+// The schedule runs over `band` tiles of every head before the next `band`, so that the shortest tasks come last.
+DEVICE bool take_by_bands(Schedule schedule, int band, int& head, int& tile) {
+  int first = 0;
+  if (FUSED && !TABLE && band < schedule.tiles) {  // only these have bands, and registers for them
+    first = uniform(schedule.ticket) / (schedule.heads * band) * band;
+    if (first >= schedule.tiles) return false;
+    schedule.ticket -= first * schedule.heads, schedule.tiles = min(band, schedule.tiles - first);
+  }
+  if (!schedule.take(head, tile)) return false;
+  tile += first;
+  return true;
+}
+
 DEVICE void run_producer(Shared& shared, const TensorMap& held, const TensorMap& held_values, const TensorMap& streamed,
-                         const TensorMap& streamed_values, const TensorMap& stats, const Problem& p,
-                         Schedule schedule) {
+                         const TensorMap& streamed_values, const TensorMap& stats, const Problem& p, Schedule schedule,
+                         int band) {
   Cursor<HELD_STAGES> task_at;
   Cursor<STAGES> step_at;
 
@@ -137,7 +154,7 @@ DEVICE void run_producer(Shared& shared, const TensorMap& held, const TensorMap&
   };
 
   int index, tile;
-  for (schedule.request(true); schedule.take(index, tile);) {
+  for (schedule.request(true); take_by_bands(schedule, band, index, tile);) {
     const Task task = plan(p, index, tile, schedule.tiles);
     const int key_head = task.head / p.sharing, held_head = KV_PASS ? key_head : task.head;
     // A single buffer is still in use, so its rows wait in L2, and the first steps are loaded ahead of them.
@@ -156,7 +173,7 @@ DEVICE void run_producer(Shared& shared, const TensorMap& held, const TensorMap&
       Barrier& full = shared.steps.acquire(step_at);
       if (elected()) {
         const Place place = place_at(walk.column, task.earlier, task.later_low);
-        shared.step[step_at.slot] = {walk.column, FUSED ? head << 2 | place.follows | place.ends << 1 : 0};
+        shared.step[step_at.slot] = {walk.column, FUSED || DROPOUT ? head << 2 | place.follows | place.ends << 1 : 0};
         full.arrive_expecting(STEP * (WIDTH + VALUE_WIDTH) * sizeof(T) + KV_PASS * sizeof(shared.stats[0]));
         load_rows(shared.streamed[step_at.slot], streamed, full, task.batch, head, walk.column);
         load_rows(shared.streamed_values[step_at.slot], streamed_values, full, task.batch, head, walk.column);
@@ -229,6 +246,37 @@ struct QueryGradient {
 };
 #endif
 
+// d = a[row : row + 64] b^T, over the first K columns
+template <int K, int COLUMNS>
+DEVICE void multiply_rows(float (&d)[STEP / 2], const Tile<ROWS, COLUMNS>& a, int row, const Tile<STEP, COLUMNS>& b) {
+  const Operand left(a.panel[0], row);
+  const Operand right(b.panel[0]);
+  begin_product();
+#pragma unroll
+  for (int k = 0; k < K; k += 16) wgmma<T, 0, 0>(d, left.at(0, k), right.at(0, k), k > 0);
+  end_product();
+}
+
+// d += a b, for as many columns as d has
+template <int N, int COLUMNS>
+DEVICE void accumulate_columns(float (&d)[N], u32 (&a)[STEP / 4], const Tile<STEP, COLUMNS>& b) {
+  const Operand right(b.panel[0]);
+  pin(d), pin(a);
+  begin_product();
+#pragma unroll
+  for (int k = 0; k < STEP; k += 16) wgmma<T, 1>(d, a + k / 4, right.at(k, 0), 1);
+  end_product();
+}
+
+// Rows are stored 32 columns at a time, so the accumulator is extended to that.
+template <int N>
+DEVICE void store_gradient(const Output<T>& to, int batch, int head, int row, const float (&values)[N], float scale) {
+  float extended[(N + 15) / 16 * 16] = {};
+#pragma unroll
+  for (int i = 0; i < N; ++i) extended[i] = values[i];
+  to.store(batch, head, row, 0, extended, {scale, scale});
+}
+
 // The statistics that go with a thread's scores: those of its two rows, or of the streamed columns.
 struct Statistics {
   const float* streamed;
@@ -243,7 +291,7 @@ struct Statistics {
 
 DEVICE void run_consumer(Shared& shared, int group, const Problem& p, const float* all_stats, const Output<T>& grad_own,
                          const Output<T>& grad_value, const Output<T>& grad_query, float scale, float factor,
-                         float softcap, int* nan_flag) {
+                         float softcap, int* nan_flag, const Dropout& dropout) {
   const Turns<TURNS ? 2 : 0> turns = {group};
   Cursor<HELD_STAGES> task_at;
   Cursor<STAGES> step_at;
@@ -260,7 +308,13 @@ DEVICE void run_consumer(Shared& shared, int group, const Problem& p, const floa
       const float* mine = all_stats + 2LL * (task.batch * p.heads + task.head) * p.pitch + row + p.skew;
       stats = {nullptr, {{mine[0], mine[8]}, {mine[p.pitch], mine[p.pitch + 8]}}};
     }
-    float own_acc[WIDTH / 2], value_acc[VALUE_WIDTH / 2];
+    DropoutMask<STEP> dropped;
+    if (DROPOUT) {
+      const int index = task.batch * p.heads + task.head;
+      dropped.load_rows(dropout, KV_PASS ? index / p.sharing : index, row, p.mask.length);
+    }
+    const int first_head = !DROPOUT ? 0 : uniform(task.batch) * (KV_PASS ? p.heads * p.members : p.heads / p.sharing);
+    float own_acc[DIM / 2], value_acc[VALUE_DIM / 2];
     clear(own_acc), clear(value_acc);
 
 #pragma unroll 1
@@ -272,18 +326,19 @@ DEVICE void run_consumer(Shared& shared, int group, const Problem& p, const floa
       u32 weights[STEP / 4], grad_scores[STEP / 4];
       auto start_grads = [&] {
 #if OWN
-        multiply_transposed<T>(grads, shared.held_values[task_at.slot], 64 * group, streamed_values);
+        multiply_rows<VALUE_DIM>(grads, shared.held_values[task_at.slot], 64 * group, streamed_values);
 #endif
       };
 
       shared.steps.wait(step_at);
       const Step now = {uniform(shared.step[step_at.slot].column), uniform(shared.step[step_at.slot].packed)};
       stats.streamed = shared.stats[step_at.slot][0] + fragment_column();
+      if (DROPOUT) dropped.load_columns(dropout, first_head + now.head(), now.column, p.mask.other_length);
       float2 first_lse[4];  // read ahead of the GEMMs, which keep shared memory busy
 #pragma unroll
       for (int j = 0; j < 4; ++j) first_lse[j] = stats.pair(0, 4 * j);
       if (TURNS == 1 || step == 0) turns.take();
-      multiply_transposed<T>(scores, held, 64 * group, streamed);
+      multiply_rows<DIM>(scores, held, 64 * group, streamed);
       if (!LEAN) start_grads();
       turns.pass();
       wait_for_products<OWN && !LEAN>(scores);
@@ -295,13 +350,14 @@ DEVICE void run_consumer(Shared& shared, int group, const Problem& p, const floa
       for (int i = 0; i < STEP / 2; i += 2) {
         const float2 lse = KV_PASS && i < 16 ? first_lse[i / 4] : stats.pair(0, i);
         const float x = fast_exp2(scores[i] * factor - lse.x), y = fast_exp2(scores[i + 1] * factor - lse.y);
-        if (EARLY) weights[i / 2] = rounded<T>(x, y);
+        const Kept kept = EARLY && VALUES ? dropped.next_pair(dropout, i) : Kept{true, true};
+        if (EARLY) weights[i / 2] = rounded<T>(kept.x ? x : 0.0f, kept.y ? y : 0.0f);
         // A masked score is -inf, which the cap's derivative must not turn into NaN.
         scores[i] = SOFTCAP ? x * fmaxf(1.0f - scores[i] * scores[i], 0.0f) : x;
         scores[i + 1] = SOFTCAP ? y * fmaxf(1.0f - scores[i + 1] * scores[i + 1], 0.0f) : y;
       }
       if (TURNS == 2 && !OWN) turns.take();
-      if (VALUES && EARLY) accumulate<T>(value_acc, weights, streamed_values);
+      if (VALUES && EARLY) accumulate_columns(value_acc, weights, streamed_values);
       if (OWN) {
         if (LEAN) start_grads(), wait_for_products<0>(grads, weights);
         else pin(scores), wait_for_products<VALUES && EARLY>(grads);
@@ -309,8 +365,11 @@ DEVICE void run_consumer(Shared& shared, int group, const Problem& p, const floa
         for (int i = 0; i < STEP / 2; i += 2) {
           const float2 weight = LEAN ? get_pair(Pack<T, 2>{weights[i / 2]}, 0) : make_float2(scores[i], scores[i + 1]);
           const float2 delta = stats.pair(1, i);
-          grad_scores[i / 2] = rounded<T>(weight.x * (grads[i] - delta.x), weight.y * (grads[i + 1] - delta.y));
-          if (!EARLY) weights[i / 2] = rounded<T>(weight.x, weight.y);
+          const Kept kept = dropped.next_pair(dropout, i);
+          const float share = DROPOUT ? dropout.kept_share : 1.0f;  // `scale` divides by it again
+          grad_scores[i / 2] = rounded<T>(weight.x * ((kept.x ? grads[i] : 0.0f) - delta.x * share),
+                                          weight.y * ((kept.y ? grads[i + 1] : 0.0f) - delta.y * share));
+          if (!EARLY) weights[i / 2] = rounded<T>(kept.x ? weight.x : 0.0f, kept.y ? weight.y : 0.0f);
         }
       }
 #if FUSED
@@ -319,11 +378,11 @@ DEVICE void run_consumer(Shared& shared, int group, const Problem& p, const floa
       store_tile(shared.grad_scores[step & 1], 64 * group, grad_scores);
 #endif
       if (TURNS == 2 && OWN) turns.take();
-      if (VALUES && !EARLY) accumulate<T>(value_acc, weights, streamed_values);
+      if (VALUES && !EARLY) accumulate_columns(value_acc, weights, streamed_values);
 #if FUSED
       queries.start(part, step, held);
 #endif
-      if (OWN) accumulate<T>(own_acc, grad_scores, streamed);
+      if (OWN) accumulate_columns(own_acc, grad_scores, streamed);
       if (TURNS == 2 && step == steps - 1) turns.pass();
 #if FUSED
       fence_shared_for_async();
@@ -350,8 +409,9 @@ DEVICE void run_consumer(Shared& shared, int group, const Problem& p, const floa
     shared.tasks.release(task_at);
     if (OWN) flag_nan(nan_flag, own_acc);
     if (VALUES) flag_nan(nan_flag, value_acc);
-    if (OWN) grad_own.store(batch, head, first + fragment_row(), 0, own_acc, {scale, scale});
-    if (VALUES) grad_value.store(batch, head, first + fragment_row(), 0, value_acc, {1.0f, 1.0f});
+    if (OWN) store_gradient(grad_own, batch, head, first + fragment_row(), own_acc, scale);
+    const float value_scale = DROPOUT ? __fdividef(1.0f, dropout.kept_share) : 1.0f;
+    if (VALUES) store_gradient(grad_value, batch, head, first + fragment_row(), value_acc, value_scale);
   }
 }
 
@@ -365,8 +425,8 @@ extern "C" __global__ void __launch_bounds__(384, 1) attention_backward(
     T* value, i64 value_batch, i64 value_head, i64 value_row, int value_columns,                          //
     T* query, i64 query_batch, i64 query_head, i64 query_row, int query_columns,                          //
     const int* table, int before, int after, int length, int other_length, const int* end, const int* query_end,
-    int* counter, int batches, int tiles, int heads, int members, int sharing, int by_member, int section,
-    int last_section, float scale, float factor, float softcap, int* nan_flag) {
+    int* counter, int batches, int tiles, int heads, int members, int sharing, int by_member, int band, int section,
+    int last_section, float scale, float factor, float softcap, int* nan_flag DROPOUT_PARAMETERS) {
   Shared& shared = *reinterpret_cast<Shared*>(shared_bytes);
   if (threadIdx.x == 0) {
     shared.tasks.init(256 + FUSED * 32 * WRITERS), shared.steps.init(256);
@@ -384,7 +444,9 @@ extern "C" __global__ void __launch_bounds__(384, 1) attention_backward(
   if (warp < 4) {
     give_up_registers<24>();
     const Schedule schedule = {counter, batches * heads, tiles, section, last_section};
-    if (warp == 0) run_producer(shared, held, held_values, streamed, streamed_values, stats_map, problem, schedule);
+    if (warp == 0) {
+      run_producer(shared, held, held_values, streamed, streamed_values, stats_map, problem, schedule, band);
+    }
 #if FUSED
     else write_sums(shared, warp - 1, sums, flags, problem);
 #endif
@@ -393,7 +455,7 @@ extern "C" __global__ void __launch_bounds__(384, 1) attention_backward(
     run_consumer(shared, warp / 4 - 1, problem, stats, {own, own_batch, own_head, own_row, length, own_columns},
                  {value, value_batch, value_head, value_row, length, value_columns},
                  {query, query_batch, query_head, query_row, other_length, query_columns}, scale, factor, softcap,
-                 nan_flag);
+                 nan_flag, {DROPOUT_FIELDS});
   }
 }
 static_assert(sizeof(Shared) <= 227 * 1024);
