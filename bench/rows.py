@@ -47,7 +47,7 @@ class Row:
             try:
                 if function := peer(self.args):
                     with jg.strict():
-                        results = [_excerpt(t) for t in self.step(function, self.fresh()) if t.is_floating_point()]
+                        results = [_excerpt(t) for t in self._first_step(function) if t.is_floating_point()]
                     ours = ours or results
                     _compare(results, ours)
                     self.functions[name] = function
@@ -66,6 +66,14 @@ class Row:
         args, leaves, grads = state
         results = _results(function, args)
         return [*results, *gradients(results, leaves, grads)]
+
+    def _first_step(self, function: Function) -> list[Tensor]:
+        """Each contender drops other weights, so those with dropout are compared without it."""
+        results = self.step(function, self.fresh())
+        if not getattr(self.args, "dropout_p", 0):
+            return results
+        args, *rest = self.fresh()
+        return self.step(function, (args._replace(dropout_p=0.0), *rest))
 
     def peak_mib(self, function: Function) -> int:
         state = self.fresh()

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import justgoal_kernels as jg
+from justgoal_kernels.ops.attention.dropout_reference import without_seeds
 from justgoal_kernels.ops.attention.fallback import is_plain
 
 from .contest import Contest, Function, always
@@ -25,7 +26,7 @@ def _jg_attention(a: Any) -> Tensor:
 
 
 def _sdpa(a: Any) -> Tensor:
-    return F.scaled_dot_product_attention(a.query, a.key, a.value, a.attn_mask, is_causal=a.right == 0, enable_gqa=True)
+    return F.scaled_dot_product_attention(*a[:4], a.dropout_p, a.right == 0, enable_gqa=True)
 
 
 def _backend(backend: SDPBackend) -> Function:
@@ -141,5 +142,16 @@ CONTESTS = {
         tiny={"batch": 1, "length": 128},
         tokens="batch",
         eager=always(_sdpa),
-    )
+    ),
+    "dropout_attention": Contest(
+        {
+            "jg": always(lambda a: jg.attention(*a[:4], a.dropout_p, a.right == 0, enable_gqa=True)),
+            "cudnn": always(_backend(SDPBackend.CUDNN_ATTENTION)),
+            "efficient": lambda case: _efficient(without_seeds(case)),
+            "fa2": lambda case: _flash(without_seeds(case)),
+        },
+        tiny={"batch": 1, "length": 128},
+        tokens=None,
+        eager=always(_sdpa),
+    ),
 }

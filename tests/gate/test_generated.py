@@ -73,11 +73,12 @@ def test_it_compiles_for_its_architectures(kernel, monkeypatch):
 
 @pytest.mark.parametrize("kernel", installed("attention", "portable"), ids=lambda kernel: kernel.label)
 def test_attentions_parity_cases_fit_the_smallest_card(kernel):
-    """With few cores, only those with a float32 mask."""
+    """With few cores, only those with a float32 mask, or else the last."""
     whole, card = Candidate.of(kernel), TARGETS["sm86"]
     samples = [Sample(whole.op, whole.spec, case, 0) for case, _ in cases_of(OPS[whole.op], "parity", whole.classes)]
     if stages.cpu_count() < 8:
-        samples = [each for each in samples if getattr(each.inputs("meta").attn_mask, "dtype", None) == torch.float32]
+        wide = [each for each in samples if getattr(each.inputs("meta").attn_mask, "dtype", None) == torch.float32]
+        samples = wide or samples[-1:]
     jobs = [(kernel.path, sample, card) for sample in samples]
     results = in_parallel(compile_sample, jobs, stages.cpu_count(), stages.COMPILE_SECONDS)
     assert [str(result) for result in results if isinstance(result, Rejection)] == []

@@ -114,7 +114,7 @@ def test_odd_sizes(place, heads, dims):
 @pytest.mark.parametrize("dim", [64, 128, 256, 512])
 @pytest.mark.parametrize("length", [1, 140])
 def test_the_tile_sizes_of_smaller_cards(monkeypatch, settings, length, dim):
-    patch_kernel_file(monkeypatch, "attention/portable/tiles.py", target=lambda: TARGETS["sm86"])
+    patch_kernel_file(monkeypatch, "_shared/attention/tiles.py", target=lambda: TARGETS["sm86"])
     settings()
     place = Place(DEVICE, HALF, strict=True)
     mask = torch.randn(length, 150, device=DEVICE)

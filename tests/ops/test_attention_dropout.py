@@ -13,6 +13,8 @@ import justgoal_kernels as jg
 from justgoal_kernels.ops.attention import dropout
 from justgoal_kernels.ops.attention.dropout_reference import kept
 from justgoal_kernels.runtime.dispatch.explain import call_of
+from justgoal_kernels.runtime.specs.cases import Draw
+from justgoal_kernels.runtime.specs.definition import OPS
 
 attention = strictly(jg.attention)
 
@@ -55,6 +57,14 @@ def test_results_and_gradients_are_those_of_one_mask(kind):
     }[kind]
     sinks = [leaf(4)] if kind == "extras" else []
     check(leaf(2, 4, 70, 16), leaf(2, 2, keys, 16), leaf(2, 2, keys, 24), *sinks, ulps=1.5 + len(sinks), **options)
+
+
+def test_the_reference_is_attention_with_its_mask():
+    op = OPS["dropout_attention"]
+    a = op.example(Draw(op.cases[0], "cpu", 0), length=30, dim=8, dtype=torch.float64, sinks=torch.float64)
+    mask = kept(a, slice(None)) / (1 - a.dropout_p)
+    truths = naive_attention(*a[:3], a.sinks, is_causal=True, return_lse=True, dropout=mask)
+    torch.testing.assert_close(op.forward.reference(a), truths)
 
 
 @pytest.mark.parametrize("p", [0.02, 0.1, 0.5])

@@ -166,7 +166,9 @@ def test_a_random_call_with_packed_heads(example, emulate):
 def test_attention_with_an_odd_group_and_narrow_heads(resident, emulate, monkeypatch):
     """The forward pairs heads across rows, and the backward splits the group into parts."""
     backward = next(Candidate.of(each) for each in installed("attention", "sm90") if each.serves("backward", "d128"))
-    passes = backward.files[name := "attention/sm90/passes.py"].replace("== torch.bfloat16", "== torch.float16")
+    passes = backward.files[name := "_shared/hopper_attention/passes.py"].replace(
+        "== torch.bfloat16", "== torch.float16"
+    )
     split = dataclasses.replace(backward, files={**backward.files, name: passes})
     launched = emulate("attention", 1, {"forward": test_attention_gpu.always_packing_gqa(), "backward": split})
     monkeypatch.setattr(emulator, "RESIDENT", resident)

@@ -22,6 +22,7 @@ from justgoal_kernels.gate.baselines import gradients
 from justgoal_kernels.gate.samples import Sample, reference
 from justgoal_kernels.runtime.compilers import cache, cuda_backend
 from justgoal_kernels.runtime.dispatch.dispatcher import DISPATCHERS
+from justgoal_kernels.runtime.dispatch.explain import explain_inputs
 from justgoal_kernels.runtime.specs.definition import OPS
 
 pytestmark = pytest.mark.gpu
@@ -46,6 +47,8 @@ def test_every_case_from_forward_to_backward(op, case, mode):
     sample = Sample(op.name, "forward", case, 0)
     args, grads = sample.draw("cuda")
     trainable, leaves = sample.trainable(args)
+    if op.name == "dropout_attention" and mode is not jg.strict and explain_inputs(op, trainable).forward is None:
+        pytest.skip("torch draws another mask")
     poison_free_memory()
     with mode():
         results = DISPATCHERS[op.name](*op.forward.split(trainable))

@@ -11,8 +11,9 @@ each_function = pytest.mark.parametrize("name", CALLS)
 
 
 def test_every_public_function_is_drawn():
-    """Those in FP8 have an oracle that rounds as they do, in test_fp8.py."""
-    assert CALLS.keys() == {name for op in OPS.values() if "fp8" not in op.name for name in op.functions}
+    """Those in FP8 have an oracle that rounds as they do, in test_fp8.py. Dropout has a file of its own too."""
+    functions = {name for op in OPS.values() if "fp8" not in op.name for name in op.functions}
+    assert CALLS.keys() == functions - {"dropout_attention"}
 
 
 @pytest.mark.parametrize("fault", [lambda y: y * 1.02, lambda y: y.detach() + 1.02 * (y - y.detach())])

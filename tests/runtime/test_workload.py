@@ -141,8 +141,8 @@ def test_the_gate_runs_the_call_that_was_recorded(op, case):
     args = meta_inputs(sample.inputs("meta"))
     needs = [name for name, need in zip(op.forward.tensors, sample.needs(args), strict=True) if need]
     shape = workload.checked_shape(json.loads(json.dumps(shape_of(op, args, needs))))
-    if op.forward.operands(args).itemsize == 1:
-        assert "quantised weights" in workspace.shape_obstacle(shape)
+    if op.forward.operands(args).itemsize == 1 or "seeds" in args._fields:
+        assert "the gate cannot make up" in workspace.shape_obstacle(shape)
         return
     assert workspace.shape_obstacle(shape) is None
     (goal,) = specialise.estimated([workload.Call(shape, 1, int(bool(needs)))], GENERATED, "sm90", "sm90")

@@ -5,10 +5,10 @@ With packed documents both are launched again, and recompute the tiles that anot
 
 from torch import Tensor
 
-from generated.attention.portable.kernel_backward import AttentionBackward, Gradients
-from generated.attention.portable.repair import new_nan_flag
-from generated.attention.portable.tiles import Visibility
-from generated.attention.portable.tilings import backward_tilings
+from generated._shared.attention.kernel_backward import AttentionBackward, Gradients
+from generated._shared.attention.repair import new_nan_flag
+from generated._shared.attention.tiles import Visibility
+from generated._shared.attention.tilings import backward_tilings
 
 
 def supports() -> str | None:

@@ -5,10 +5,10 @@ With packed documents a second launch follows, which recomputes the tiles that a
 
 from torch import Tensor
 
-from generated.attention.portable.kernel_forward import AttentionForward
-from generated.attention.portable.repair import new_nan_flag
-from generated.attention.portable.tiles import Visibility
-from generated.attention.portable.tilings import forward_tiling
+from generated._shared.attention.kernel_forward import AttentionForward
+from generated._shared.attention.repair import new_nan_flag
+from generated._shared.attention.tiles import Visibility
+from generated._shared.attention.tilings import forward_tiling
 
 
 def supports() -> str | None:

@@ -9,11 +9,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from generated._shared.attention.masks import mask_strides
+from generated._shared.attention.tiles import Tiling, is_hopper, row_spans, softmax_end, softmax_step
 from generated._shared.common.arithmetic import FAR, LOWEST, exp, tanh
 from generated._shared.common.pdl import pdl_options, wait_for_previous_kernel
 from generated._shared.heads.tiles import load_rows, matrices, padded
-from generated.attention.portable.masks import mask_strides
-from generated.attention.portable.tiles import Tiling, is_hopper, row_spans, softmax_end, softmax_step
 from justgoal_kernels.launch import cdiv, next_power_of_2, run_triton, scratch, target
 
 # By tile width. Fewer queries get fewer rows.

@@ -2,9 +2,9 @@
 
 from torch import Tensor
 
-from generated.attention.portable.kernel_backward import Gradients
-from generated.attention.portable.tiles import Visibility
-from generated.attention.sm90.passes import run_passes
+from generated._shared.attention.kernel_backward import Gradients
+from generated._shared.attention.tiles import Visibility
+from generated._shared.hopper_attention.passes import run_passes
 
 
 def supports() -> str | None:

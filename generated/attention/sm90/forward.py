@@ -6,11 +6,11 @@ reached.
 
 from torch import Tensor
 
-from generated.attention.portable.kernel_forward import AttentionForward
-from generated.attention.portable.tiles import row_spans
-from generated.attention.sm90.arguments import panel_width
+from generated._shared.attention.kernel_forward import AttentionForward
+from generated._shared.attention.tiles import row_spans
+from generated._shared.hopper_attention.arguments import panel_width
+from generated._shared.hopper_attention.ping_pong import Config, run_ping_pong
 from generated.attention.sm90.pack_gqa import run_pack_gqa
-from generated.attention.sm90.ping_pong import Config, run_ping_pong
 from generated.attention.sm90.work import span_lengths
 from justgoal_kernels.launch import cdiv, target
 

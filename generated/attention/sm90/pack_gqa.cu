@@ -18,10 +18,10 @@
 //   WIDTH, VALUE_WIDTH    the head dimensions, rounded up to 16; TMA pads with zeros
 //   STAGES, SHARED_BYTES  of the KV pipeline, and of the launch
 #include "_shared/common/softmax.cuh"
-#include "attention/sm90/common.cuh"
+#include "_shared/hopper_attention/common.cuh"
 #include "attention/sm90/load_tile.cuh"
-#include "attention/sm90/nan_flag.cuh"
-#include "attention/sm90/reset.cuh"
+#include "_shared/hopper_attention/nan_flag.cuh"
+#include "_shared/hopper_attention/reset.cuh"
 
 constexpr int BLOCK_M = 64;   // queries of a consumer
 constexpr int WARP_M = 16;    // queries of a warp

@@ -49,12 +49,18 @@ def _masked() -> list[Case]:
 
 
 def cases() -> list[Case]:
+    padding: dict[str, Any] = {"right": -1, "mask": "padding", "mask_axes": "b11k"}
     timed = [
         _timed(16, 1024, 12, 12, 64, "causal"),
+        _timed(4, 1024, 25, 25, 64, "causal"),
         _timed(32, 512, 16, 16, 64, "full", right=-1),
-        _timed(4, 2048, 16, 16, 128, "causal"),
+        _timed(64, 128, 12, 12, 64, "full", right=-1),
+        _timed(8, 1024, 16, 16, 128, "causal"),
+        _timed(16, 512, 16, 16, 128, "full", right=-1),
         _timed(2, 2048, 8, 4, 256, "causal"),
-        _timed(32, 512, 12, 12, 64, "padding", right=-1, mask="padding", mask_axes="b11k"),
+        _timed(32, 512, 12, 12, 64, "padding", **padding),
+        _timed(64, 128, 16, 16, 64, "padding", **padding),
+        _timed(16, 512, 16, 16, 128, "padding", **padding),
     ]
     wide = [_case("d256 causal", dim=256), _case("d320/264 full", dim=320, value_dim=264, right=-1, key_length=_SIZE)]
     special = [

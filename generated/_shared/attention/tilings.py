@@ -2,9 +2,9 @@
 
 from torch import Tensor
 
+from generated._shared.attention.masks import is_additive, suits_tma
+from generated._shared.attention.tiles import Tiling, Visibility, is_hopper
 from generated._shared.heads.tiles import padded
-from generated.attention.portable.masks import is_additive, suits_tma
-from generated.attention.portable.tiles import Tiling, Visibility, is_hopper
 
 # By tile width. Triton keeps a block's warps in step, so on Hopper the softmax overlaps
 # the GEMMs only where two blocks share an SM.

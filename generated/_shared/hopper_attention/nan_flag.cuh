@@ -2,7 +2,7 @@
 #include "prelude.cuh"
 
 // Raises the flag if any of a thread's results is NaN, which may have come from another document in its tile.
-// portable/repair.py says what follows.
+// _shared/attention/repair.py says what follows.
 template <int N>
 DEVICE void flag_nan(int* flag, const float (&values)[N]) {
   if (!TABLE) return;

@@ -17,10 +17,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from generated._shared.common.arithmetic import LOG2E, exp, tanh
-from generated._shared.heads.tiles import load_rows, matrices
-from generated.attention.portable.dropout import Dropout, kept_weights, load_seeds, stream_seeds
-from generated.attention.portable.masks import (
+from generated._shared.attention.dropout import Dropout, kept_weights, load_seeds, stream_seeds
+from generated._shared.attention.masks import (
     by_shared_bias,
     load_bias,
     load_transposed_bias,
@@ -29,7 +27,7 @@ from generated.attention.portable.masks import (
     start_walk,
     take_step,
 )
-from generated.attention.portable.repair import (
+from generated._shared.attention.repair import (
     chosen_span,
     confine,
     count_tasks,
@@ -42,7 +40,9 @@ from generated.attention.portable.repair import (
     repair_tiling,
     store_chosen,
 )
-from generated.attention.portable.tiles import Tiling, Visibility, mask_edges, schedule, section_size, tile_span
+from generated._shared.attention.tiles import Tiling, Visibility, mask_edges, schedule, section_size, tile_span
+from generated._shared.common.arithmetic import LOG2E, exp, tanh
+from generated._shared.heads.tiles import load_rows, matrices
 from justgoal_kernels.launch import cdiv, run_triton, scratch, tiles
 
 _VARYING = ["spans", "lists", "words", "bias", "dropout", "end", "heads", "length", "key_length", "section", "tasks"]

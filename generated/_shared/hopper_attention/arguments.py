@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
-from generated.attention.portable.dropout import Dropout
+from generated._shared.attention.dropout import Dropout
 from justgoal_kernels.launch import cdiv
 
 

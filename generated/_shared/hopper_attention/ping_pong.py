@@ -12,11 +12,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from generated._shared.attention.kernel_forward import AttentionForward
 from generated._shared.common.arithmetic import LOG2E
 from generated._shared.heads.tma import panels, readable, writable
-from generated.attention.portable.kernel_forward import AttentionForward
-from generated.attention.sm90.arguments import dropout_fields, mask_fields, panel_width, query_sections
-from generated.attention.sm90.reset import flag_and_counter
+from generated._shared.hopper_attention.arguments import dropout_fields, mask_fields, panel_width, query_sections
+from generated._shared.hopper_attention.reset import flag_and_counter
 from justgoal_kernels.launch import CudaFile, cdiv, target
 
 CUDA = CudaFile(__file__)

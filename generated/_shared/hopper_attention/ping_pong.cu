@@ -5,10 +5,10 @@
 //
 // Three pipelines join them: `queries`, with the task that they belong to, `keys` and `values`. In each, the producer
 // waits for a stage's `empty` barrier, and the consumers for its `full`. The turns use the named barriers from 1 on.
-#include "attention/sm90/common.cuh"
-#include "attention/sm90/dropout.cuh"
-#include "attention/sm90/nan_flag.cuh"
-#include "attention/sm90/reset.cuh"
+#include "_shared/hopper_attention/common.cuh"
+#include "_shared/hopper_attention/dropout.cuh"
+#include "_shared/hopper_attention/nan_flag.cuh"
+#include "_shared/hopper_attention/reset.cuh"
 
 constexpr int BLOCK_M = 64 * CONSUMERS;
 

@@ -11,9 +11,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from generated._shared.attention.tiles import Tiling, tile_span
 from generated._shared.common.arithmetic import FAR
 from generated._shared.heads.tiles import _addresses, load_rows, padded, store_rows
-from generated.attention.portable.tiles import Tiling, tile_span
 from justgoal_kernels.launch import run_triton, scratch, target
 
 

@@ -12,10 +12,10 @@
 //   tasks       The held tiles with their Task. The producer waits for `empty`, and all others for `full`.
 //   steps       The streamed tiles with their statistics, likewise. Only the consumers read them.
 //   exchanged   If FUSED: each consumer waits until both have stored their dS, which the GEMM for dQ needs whole.
-#include "attention/sm90/common.cuh"
-#include "attention/sm90/dropout.cuh"
-#include "attention/sm90/nan_flag.cuh"
-#include "attention/sm90/ordered_sum.cuh"
+#include "_shared/hopper_attention/common.cuh"
+#include "_shared/hopper_attention/dropout.cuh"
+#include "_shared/hopper_attention/nan_flag.cuh"
+#include "_shared/hopper_attention/ordered_sum.cuh"
 
 constexpr int ROWS = 128;
 constexpr int GRAIN = FUSED ? STEP : KV_PASS ? 4 : 1;  // steps start on the sums' tiles, or where TMA can read stats

@@ -11,11 +11,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from generated._shared.common.arithmetic import LOG2E, LOWEST, tanh
-from generated._shared.heads.tiles import load_rows, matrices
-from generated.attention.portable.dropout import Dropout, kept_weights, load_seeds, stream_seeds
-from generated.attention.portable.masks import by_shared_bias, load_bias, mask_bits, mask_tiles, start_walk, take_step
-from generated.attention.portable.repair import (
+from generated._shared.attention.dropout import Dropout, kept_weights, load_seeds, stream_seeds
+from generated._shared.attention.masks import by_shared_bias, load_bias, mask_bits, mask_tiles, start_walk, take_step
+from generated._shared.attention.repair import (
     chosen_span,
     confine,
     count_tasks,
@@ -28,7 +26,7 @@ from generated.attention.portable.repair import (
     repair_tiling,
     store_chosen,
 )
-from generated.attention.portable.tiles import (
+from generated._shared.attention.tiles import (
     Tiling,
     mask_edges,
     schedule,
@@ -36,6 +34,8 @@ from generated.attention.portable.tiles import (
     softmax_end,
     softmax_step,
 )
+from generated._shared.common.arithmetic import LOG2E, LOWEST, tanh
+from generated._shared.heads.tiles import load_rows, matrices
 from justgoal_kernels.launch import cdiv, run_triton
 
 _VARYING = ["spans", "lists", "words", "bias", "dropout", "heads", "group", "length", "key_length", "section", "tasks"]

@@ -14,13 +14,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from generated._shared.attention.dropout import Dropout
+from generated._shared.attention.kernel_backward import AttentionBackward, Gradients, row_delta
+from generated._shared.attention.tiles import Visibility
 from generated._shared.common.arithmetic import LOG2E
 from generated._shared.heads.tiles import load_rows, matrices, padded, store_rows
 from generated._shared.heads.tma import panels, readable, writable
-from generated.attention.portable.dropout import Dropout
-from generated.attention.portable.kernel_backward import AttentionBackward, Gradients, row_delta
-from generated.attention.portable.tiles import Visibility
-from generated.attention.sm90.arguments import dropout_fields, mask_fields, panel_width, query_sections
+from generated._shared.hopper_attention.arguments import dropout_fields, mask_fields, panel_width, query_sections
 from justgoal_kernels.launch import CudaFile, cdiv, run_triton, scratch, target, tiles
 
 CUDA = CudaFile(__file__)
