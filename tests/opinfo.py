@@ -57,6 +57,8 @@ def reaches_kernel(info, sample, expected, strict):
             torch.testing.assert_close(value, own, equal_nan=True, msg=lambda text: f"{text}\n{sample}")
             continue
         assert torch.equal(value.isnan(), truth.isnan()), sample
+        if calls[0][0].name == "dropout_attention":  # it drops other weights
+            continue
         ours, torchs = ((t.double() - truth).nan_to_num().norm() for t in (value, own))
         # Sums of a few terms can cancel, so the floor is not relative to the result alone.
         floor = 4 * max(torch.finfo(value.dtype).eps, 1e-6) * max(truth.nan_to_num().norm(), 1)

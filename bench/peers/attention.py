@@ -25,8 +25,14 @@ def _jg_attention(a: Any) -> Tensor:
     )
 
 
+def _jg_dropout(a: Any) -> Tensor:
+    return jg.attention(a.query, a.key, a.value, a.attn_mask, a.dropout_p, a.right == 0, enable_gqa=True)
+
+
 def _sdpa(a: Any) -> Tensor:
-    return F.scaled_dot_product_attention(*a[:4], a.dropout_p, a.right == 0, enable_gqa=True)
+    return F.scaled_dot_product_attention(
+        a.query, a.key, a.value, a.attn_mask, a.dropout_p, a.right == 0, enable_gqa=True
+    )
 
 
 def _backend(backend: SDPBackend) -> Function:
@@ -145,7 +151,7 @@ CONTESTS = {
     ),
     "dropout_attention": Contest(
         {
-            "jg": always(lambda a: jg.attention(*a[:4], a.dropout_p, a.right == 0, enable_gqa=True)),
+            "jg": always(_jg_dropout),
             "cudnn": always(_backend(SDPBackend.CUDNN_ATTENTION)),
             "efficient": lambda case: _efficient(without_seeds(case)),
             "fa2": lambda case: _flash(without_seeds(case)),

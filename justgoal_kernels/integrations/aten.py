@@ -117,7 +117,7 @@ def _attention(
     scale = 1 / math.sqrt(query.size(-1) or 1) if scale is None else scale
     tensors = (query, key, value, attn_mask, None, None, None, None)
     scalars = (0, 0, scale, -1, 0 if is_causal else -1, False, 0.0, dropout_p, False)
-    if not (dropout_p and dropout.suits(a := Forward(*tensors, *scalars))):
+    if not (dropout_p and dropout.suits(a := Forward._make(tensors + scalars))):
         return _run("attention", tensors, scalars)
     # A call that stays with torch must find the generator as it was.
     undrawn = query.new_empty(dropout.seed_count(a), dtype=torch.int32)
