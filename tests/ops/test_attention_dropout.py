@@ -45,18 +45,19 @@ def dropping(x):
 
 
 @pytest.mark.kernels
-@pytest.mark.parametrize("kind", ["causal", "documents", "padding", "bias", "extras"])
+@pytest.mark.parametrize("kind", ["causal", "documents", "padding", "bias", "wide bias", "extras"])
 def test_results_and_gradients_are_those_of_one_mask(kind):
-    keys = 70 if kind == "documents" else 88
+    keys, dim = 70 if kind == "documents" else 88, 72 if kind == "wide bias" else 16
     options = {
         "causal": {"is_causal": True},
         "documents": {"document_ids": (torch.arange(140, device=DEVICE) // 25 - 1).view(2, 70)},
         "padding": {"attn_mask": torch.rand(2, 1, 1, keys, device=DEVICE) > 0.3},
         "bias": {"attn_mask": leaf(4, 70, keys).detach()},
+        "wide bias": {"attn_mask": leaf(2, 1, 70, keys).detach(), "is_causal": True},
         "extras": {"window_size": (30, 3), "align": "bottom_right", "softcap": 2.0, "return_lse": True},
     }[kind]
     sinks = [leaf(4)] if kind == "extras" else []
-    check(leaf(2, 4, 70, 16), leaf(2, 2, keys, 16), leaf(2, 2, keys, 24), *sinks, ulps=1.5 + len(sinks), **options)
+    check(leaf(2, 4, 70, dim), leaf(2, 2, keys, dim), leaf(2, 2, keys, 24), *sinks, ulps=1.5 + len(sinks), **options)
 
 
 def test_the_reference_is_attention_with_its_mask():

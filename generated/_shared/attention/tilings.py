@@ -72,13 +72,18 @@ BACKWARD_SMALL = {  # within 99 KiB
 
 
 # For a tiled bias, on Hopper.
-FORWARD_TILED_BIAS = FORWARD_HOPPER_ADDITIVE | {}
-BACKWARD_TILED_BIAS = BACKWARD_HOPPER_ADDITIVE | {64: BACKWARD_HOPPER[64]}
+FORWARD_TILED_BIAS = {64: FORWARD_HOPPER[64], 128: Tiling(rows=128, step=64, warps=8, stages=3)}
+BACKWARD_TILED_BIAS = {
+    64: BACKWARD_HOPPER[64],
+    128: [Tiling(rows=128, step=64, warps=8, stages=3), Tiling(rows=64, step=32, warps=4, stages=3)],
+}
 
 
 def is_tiled_bias(query: Tensor, value: Tensor, attn_mask: Tensor | None) -> bool:
-    """Whether the mask is best read as one. Beside wider heads there is little room for its tiles."""
-    return is_hopper() and tile_width(query, value) <= 128 and query.shape[2] > 16 and suits_tma(attn_mask)
+    """Whether the mask is best read as one. Its tiles must fit beside those of the heads."""
+    if attn_mask is None or not is_hopper() or query.shape[2] <= 16:
+        return False
+    return tile_width(query, value) * attn_mask.itemsize <= 256 and suits_tma(attn_mask)
 
 
 def tile_width(query: Tensor, value: Tensor) -> int:

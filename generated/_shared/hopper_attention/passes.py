@@ -49,6 +49,7 @@ class Order(NamedTuple):
 
 # The fused passes, by width.
 FUSED_64 = Config(step=128, stages=2, held_stages=2, turns=0)
+FUSED_64_DROPOUT = FUSED_64._replace(turns=2)  # 8% faster than with none, since the mask adds to the arithmetic
 FUSED_128 = Config(step=64, stages=3, held_stages=1, turns=1)
 # By the sum of both tile widths: the query pass and the KV pass. With a third entry, the value gradient has a pass of
 # its own, since both accumulators would not fit in registers.
@@ -147,9 +148,11 @@ def _rough_order(splits: list[int], heads: int, n_tiles: int, steps: int, even: 
     return Order(next(enough, most), n_tiles, sections)
 
 
-def _dense_order(splits: list[int], heads: int, n_tiles: int, steps: int, causal: bool) -> Order:
+def _dense_order(splits: list[int], heads: int, n_tiles: int, steps: int, causal: bool, width: int) -> Order:
     """For a fused pass with a full or a causal mask, whose first key tile has `steps` over its whole group."""
     sms = target().sm_count
+    # Up to so many heads, with so many steps for each key tile, all fit in L2 together.
+    few_heads, few_steps = (32, 4) if width == 64 else (16, 6)
 
     def timed(parts: int) -> tuple[float, Order]:
         longest, tasks, overhead = steps // parts, heads * parts * n_tiles, 2.5 if parts == 1 else 4.5
@@ -160,7 +163,7 @@ def _dense_order(splits: list[int], heads: int, n_tiles: int, steps: int, causal
             return time, Order(parts, n_tiles, [section, last])
         bands = cdiv(n_tiles, 12)
         tail = longest / bands / 2
-        if tasks <= 1.8 * sms or (longest <= 4 * n_tiles and heads * parts <= 16):
+        if tasks <= 1.8 * sms or (longest <= few_steps * n_tiles and heads * parts <= few_heads):
             bands, last, tail = 1, heads * parts, longest / 20
         time = max(tasks / sms * ((longest + longest / n_tiles) / 2 + overhead) + tail, longest + overhead)
         return time, Order(parts, cdiv(n_tiles, bands), [section, last if bands == 1 else section])
@@ -229,10 +232,10 @@ def run_passes(
     key_tiles = cdiv(key_length + slack, ROWS)
     # Parts are rounded, and in float16 small ones would underflow.
     splits = [n for n in range(1, group + 1) if group % n == 0] if query.dtype == torch.bfloat16 else [1]
-    fused_config = FUSED_64 if width == 64 else FUSED_128
+    fused_config = FUSED_128 if width > 64 else FUSED_64_DROPOUT if dropout else FUSED_64
     if fused and not packed and left < 0 and (right < 0 or (right == 0 and length == key_length)):
         steps = group * cdiv(length, fused_config.step)
-        key_order = _dense_order(splits, batch * key_heads, key_tiles, steps, right == 0)
+        key_order = _dense_order(splits, batch * key_heads, key_tiles, steps, right == 0, width)
     else:
         steps = 0 if by_member else group * longest // 64
         key_order = _rough_order(splits, batch * key_heads, key_tiles, steps, by_member or right < 0)
