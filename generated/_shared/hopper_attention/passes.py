@@ -1,4 +1,4 @@
-"""Hopper's attention backward for any call with no attn_mask, with the same bits on every run.
+"""Hopper's attention backward up to 256 channels and with no attn_mask. It gives the same bits on every run.
 
 A first kernel leaves each query's lse and delta. Then one block on each SM takes tiles of 128 keys and streams their
 queries past, over the heads of the group, for the key and value gradients. Up to 128 channels that pass also makes the

@@ -1,4 +1,4 @@
-"""Hopper's attention forward for any call with no attn_mask, with an online softmax.
+"""Hopper's attention forward up to 256 channels and with no attn_mask, by an online softmax.
 
 One block stays on each SM and takes tiles of queries, longest first. One warp loads through TMA, and two or three
 warpgroups of 64 queries take turns on the tensor cores. Each starts a tile's scores together with the values' GEMM
