@@ -165,7 +165,7 @@ def test_uncovered_calls_get_torchs_own_bits():
         (lambda: F.cross_entropy(logits, logits.detach().softmax(-1)), "probabilities"),
         (lambda: F.cross_entropy(leaf(1, 512, 3), labels()[None]), "not adjacent"),
         (lambda: sdpa(q, q, q, mask), "gradient of attn_mask"),
-        (lambda: sdpa(q, q, q, dropout_p=1.0), "dropout_p"),
+        (lambda: sdpa(*[q.float()] * 3, dropout_p=0.5), "float32"),
         (lambda: sdpa(q[0], q[0], q[0]), r"\[B, H, S, D\]"),
         (lambda: in_math(q, k, v), "sdpa_kernel"),
         (lambda: torch.func.jvp(norm, (x,), (x * x,))[1], "torch.func"),

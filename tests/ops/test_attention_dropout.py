@@ -183,6 +183,11 @@ def test_inductor_gives_each_call_one_new_mask(mode, checkpointed):
     assert torch.equal(first[0], again[0])
 
 
+def test_a_dropout_of_one_gives_zeros():
+    x = leaf(1, 2, 128, 64)
+    assert not any(each.any() for each in step(lambda x: jg.attention(x, x, x, dropout_p=1.0, is_causal=True), x))
+
+
 @pytest.mark.gpu
 def test_each_replay_of_a_cuda_graph_has_a_new_mask():
     graph, results = torch.cuda.CUDAGraph(), []

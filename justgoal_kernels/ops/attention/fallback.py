@@ -142,6 +142,8 @@ def _fused(a: Forward) -> Tensor | None:
     q, k, v = a.query, a.key, a.value
     if _needs_scores(a) or transforming() or a.scale <= 0 or 0 in (q.numel(), k.numel(), v.numel()):
         return None
+    if a.dropout_p == 1:  # which cuDNN refuses
+        return None
     if a.cu_seq_q is None and q.is_cuda and q.ndim == 4 and max(q.size(0), q.size(1)) > MAX_GRID_AXIS:
         return None
     if a.attn_mask is not None or not is_plain(a):
