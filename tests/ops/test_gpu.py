@@ -69,6 +69,8 @@ def test_every_case_from_forward_to_backward(op, case, mode):
         ulps = 8  # rounding moves about one value in a thousand across the clamp, where the slope jumps
     if op.name == "linear_jsd" and "teacher_hidden" not in case.params:
         ulps = 16  # a close teacher's logits differ little from the student's, and both are rounded, as in torch
+    if case.params.get("spread", 1) > 2**15:
+        ulps = 24  # logits this large tie at the peak once they are rounded, which costs torch itself 17 ulp
     for value, truth in zip(values, truths, strict=True):
         coarsest = max(value.dtype, args[0].dtype, key=lambda dtype: torch.finfo(dtype).eps)
         # Rows are judged in pieces, so that a few wrong ones show. Sums over all rows are not: one element can cancel.
