@@ -57,6 +57,11 @@ def _promote(options: argparse.Namespace) -> int:
     return int(bool(promotion.skipped) and not promotion.promoted)
 
 
+def _withdraw(options: argparse.Namespace) -> None:
+    for verdict in promote.withdraw(options.tree, options.ledgers, options.reason):
+        print(f"withdrew {promote.label(verdict)}")
+
+
 def _renew(options: argparse.Namespace) -> int:
     return int(not renew.renew(options.tree, chosen_ops(options.ops), options.jobs))
 
@@ -99,6 +104,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     admit.add_argument("ledgers", nargs="*", type=Path, metavar="FILE", help="default: the tree's own ledger")
     admit.set_defaults(run=_promote)
 
+    bar = commands.add_parser("withdraw", help="keep kernels that passed, and have proved wrong, from being promoted")
+    bar.add_argument("ledgers", nargs="+", type=Path, metavar="FILE", help="holds their verdicts")
+    bar.add_argument("--reason", required=True, help="the fault, for the record")
+    bar.set_defaults(run=_withdraw)
+
     keep = commands.add_parser("renew", help="keep evidence through edits that change nothing that runs; needs no GPU")
     keep.add_argument("ops", nargs="*", metavar="OP", help="default: every op")
     keep.add_argument("--jobs", type=positive, help="parallel compilers; default: one per CPU")
@@ -110,7 +120,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     again.add_argument("--jobs", type=positive, help="parallel compilers; default: one per CPU")
     again.set_defaults(run=_rejudge)
 
-    for command in (goal, judge, admit, keep, *run_options.add_commands(commands)):
+    for command in (goal, judge, admit, bar, keep, *run_options.add_commands(commands)):
         command.add_argument("--tree", type=Path, default=GENERATED, metavar="DIR", help="default: the shipped kernels")
     forecast.add_commands(commands)
     return run_command(parser, argv)

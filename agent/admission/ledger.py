@@ -3,7 +3,8 @@
 A `source` line holds an entry point's text, and names a `file` line for each other file that it reaches. A `verdict`
 line names its source and the constants that were put into it. A `renewal` line names the source that took over a
 kernel's evidence. A `rejudgement` line holds a kernel's result after an edit of the primitives or launch helpers, and
-names their `file` lines. A `comparison` line holds a result of `jg-agent compare`.
+names their `file` lines. A `comparison` line holds a result of `jg-agent compare`. A `withdrawal` line names a passed
+verdict whose kernel has proved wrong since.
 """
 
 import json
@@ -64,6 +65,11 @@ class _Rejudgement(TypedDict):
     library: dict[str, str]  # the ids of `file` lines, by name
     times: dict[str, Timing]
     failure: str | None
+
+
+class _Withdrawal(TypedDict):
+    verdict: str
+    reason: str
 
 
 class _Verdict(TypedDict):
@@ -137,6 +143,7 @@ _BY_KIND = {
     "rejudgement": _Rejudgement,
     "verdict": _Verdict,
     "comparison": _Comparison,
+    "withdrawal": _Withdrawal,
 }
 _BY_STATUS = {"rejected": _Rejected, "screened": _Screened, "passed": _Passed}  # what a verdict has besides
 
@@ -170,6 +177,10 @@ def verdict_record(content: Record) -> Record:
 
 def comparison_record(content: Record) -> Record:
     return _record("comparison", content)
+
+
+def withdrawal_record(verdict: Record, reason: str) -> Record:
+    return _record("withdrawal", {"verdict": verdict["id"], "reason": reason})
 
 
 def _parse(line: str, where: str) -> Record:

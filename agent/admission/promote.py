@@ -22,6 +22,10 @@ from .evaluate import MIN_GAIN, beats_incumbent, incumbent_of
 _MISPLACED = "a kernel for one shape belongs in a tree of your own; pass --tree DIR"
 
 
+def label(verdict: ledger.Record) -> str:
+    return f"{verdict['op']}/{verdict['arch']}/{verdict['name']}"
+
+
 def _time(verdict: ledger.Record, shape_class: str) -> float:
     return float(math.prod(case["us"] for case in verdict["times"].values() if case["class"] == shape_class))
 
@@ -112,6 +116,15 @@ class Promotion(NamedTuple):
         return [*self.skipped, *self.promoted] or [nothing]
 
 
+def withdraw(tree: Path, files: Sequence[Path], reason: str) -> list[ledger.Record]:
+    """Merges the files into the tree's ledger, and bars their passed verdicts from promotion. Returns those."""
+    given = [record for file in files for record in ledger.read(file)]
+    if not (passed := [record for record in given if record.get("status") == "passed"]):
+        raise UsageError("there is nothing to withdraw, since no verdict in these files has passed")
+    ledger.append(tree / ledger.NAME, [*given, *(ledger.withdrawal_record(each, reason) for each in passed)])
+    return passed
+
+
 def promote(tree: Path, files: Sequence[Path]) -> Promotion:
     """Merges the files into the tree's ledger, and installs the fastest winner of each class."""
     path, result = tree / ledger.NAME, Promotion([], [])
@@ -121,16 +134,21 @@ def promote(tree: Path, files: Sequence[Path]) -> Promotion:
         require_migrated(tree)
         records = ledger.read(path)
         history = _History(records, named=bool(files))
+        withdrawn = {record["verdict"]: record["reason"] for record in records if record["kind"] == "withdrawal"}
         contenders: dict[tuple[str, ...], list[tuple[Candidate, ledger.Record]]] = {}
         for verdict in given:
             if verdict.get("status") != "passed":
+                continue
+            if verdict["id"] in withdrawn:
+                if files:
+                    result.skipped.append(f"skipped {label(verdict)}: it was withdrawn: {withdrawn[verdict['id']]}")
                 continue
             if verdict["arch"] not in ARCHS or verdict["spec"] not in find_op(verdict["op"]).specs:
                 raise UsageError(f"the verdict on {verdict['name']} names an unknown architecture or direction")
             candidate = ledger.candidate_of(verdict, records)
             classes, obstacle = _claim(tree, candidate, verdict, history)
             if obstacle:
-                result.skipped.append(f"skipped {candidate.op}/{candidate.arch}/{candidate.name}: {obstacle}")
+                result.skipped.append(f"skipped {label(verdict)}: {obstacle}")
             for name in classes:
                 slot = (candidate.op, candidate.spec, candidate.arch, name)
                 contenders.setdefault(slot, []).append((candidate, verdict))
@@ -143,5 +161,5 @@ def promote(tree: Path, files: Sequence[Path]) -> Promotion:
                 place = install.install(tree, candidate, verdict, classes, records)
                 result.promoted.append(f"promoted {candidate.name} to {place} for {', '.join(classes)}")
             except install.UnjudgedChange as error:
-                result.skipped.append(f"skipped {candidate.op}/{candidate.arch}/{candidate.name}: {error}")
+                result.skipped.append(f"skipped {label(verdict)}: {error}")
     return result

@@ -69,7 +69,7 @@ def _once(contender: Contender, holder: Holder) -> Slowdown:
 
 
 def _rested(contender: Contender, about_us: float) -> Contender:
-    """At the card's power limit the clock swings, and the ratio of two long calls with it."""
+    """At the card's power limit the clock swings, and with it the ratio of two long calls."""
 
     def before() -> Any:
         time.sleep(min(2e-6 * about_us, MOST_REST_SECONDS))

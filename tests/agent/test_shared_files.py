@@ -106,6 +106,18 @@ def test_a_dependent_may_break_that_limit_only_if_it_did_before(tmp_path, before
     assert verdict["status"] == status and ("SMs are held" in verdict.get("reason", "")) == (status == "rejected")
 
 
+def test_a_withdrawn_winner_is_never_promoted(tmp_path, capsys):
+    desk, verdicts = Desk(tmp_path), tmp_path / "verdicts.jsonl"
+    before = files_in(desk.tree)
+    write_files(desk.folder / "candidates", {"forward.py": kernel("SPEED = 2")})
+    assert desk.run("evaluate", desk.folder, "--ledger", verdicts) == 0
+    assert desk.run("withdraw", verdicts, "--reason", "a rare race") == 0
+    assert (desk.run("promote"), desk.run("promote", verdicts)) == (0, 1) and files_in(desk.tree) == before
+    assert "skipped rms_norm/portable/forward: it was withdrawn: a rare race" in capsys.readouterr().out
+    verdicts.write_text("")
+    assert desk.run("withdraw", verdicts, "--reason", "none") != 0 and "nothing to withdraw" in capsys.readouterr().err
+
+
 def test_a_winner_may_not_slow_another_kernel(tmp_path):
     desk = Desk(tmp_path)
     before, verdict = files_in(desk.tree), desk.with_shared("SPEED = 4", "SPEED = 0.9\n")

@@ -71,14 +71,14 @@ def test_the_hold_ends_by_itself_or_when_it_is_released():
 @pytest.mark.large
 @pytest.mark.skipif(not torch.cuda.is_available() or torch.cuda.get_device_capability() != (9, 0), reason="needs sm_90")
 def test_a_fixed_share_for_each_sm_breaks_the_limit():
-    queued = Candidate.of(read_kernel(GENERATED / "gated_mlp/sm90/forward.py"))
-    name = "_shared/gemm/tile_queue.py"
-    never_queued = {**queued.files, name: f"{queued.files[name]}LEAST_WORK = 2**62\n"}
-    trials = [Trial(queued), Trial(dataclasses.replace(queued, files=never_queued))]
+    """Without its spare blocks, MLA's prefill is such a kernel. Only its longest case is judged."""
+    shipped = Candidate.of(read_kernel(GENERATED / "mla_attention/sm90/forward_prefill.py"))
+    without_spares = dataclasses.replace(shipped, python=f"{shipped.python}SPANS_THAT_REPAY_SPARES = 2**62\n")
+    trials = [Trial(shipped), Trial(without_spares)]
     with contextlib.closing(Gate(current_target())) as gate:
         gate.compile(trials, ("timed",))
         gate.time(trials, baselines=(), held=True)
     assert [trial.failure for trial in trials] == [None, None]
-    sound, fixed = (list(trial.findings["times"].values()) for trial in trials)
-    assert all(times["held"] > 1 and not held.fault(times) for times in sound), sound
-    assert fixed and all(held.fault(times) and times["own_held"] > 1.4 for times in fixed), fixed
+    sound, fixed = (max(trial.findings["times"].values(), key=lambda times: times["us"]) for trial in trials)
+    assert sound["held"] > 1 and not held.fault(sound), sound
+    assert "while some SMs are held" in held.fault(fixed)

@@ -35,6 +35,7 @@ def small(case):
     """In float16, for the Triton steps."""
     params = {name: SMALL[name] if isinstance(value, range) else value for name, value in case.params.items()}
     params |= {name: torch.float16 for name, value in params.items() if value is torch.bfloat16}
+    params |= {"top": min(params["top"], params["experts"])} if "top" in params else {}
     if isinstance(inner := case.params.get("inner"), range) and inner.step == 128:
         params["inner"] = 128
     return dataclasses.replace(case, params={"dtype": torch.float16} | params)

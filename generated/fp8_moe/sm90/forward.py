@@ -8,13 +8,13 @@ from torch import Tensor
 
 from generated._shared.experts.routing import route
 from generated._shared.fp8.gates import Routing, gate_forward
-from generated._shared.fp8.gemm_next import Schedule, project
+from generated._shared.fp8.gemm import project
 from generated._shared.fp8.operands import E4M3, Groups, Matrices, Spare
 from generated._shared.fp8.weights import Together, Weight, quantise_weight
 from generated._shared.gemm.gates import Gating
 from generated.fp8_moe.sm90.combine import combine
 from generated.fp8_moe.sm90.few_pairs import few_pairs, suits_few_pairs
-from generated.fp8_moe.sm90.projection_next import project_tokens
+from generated.fp8_moe.sm90.projection import project_tokens
 from justgoal_kernels.launch import scratch
 
 
@@ -59,7 +59,6 @@ def launch(
     (experts, width, inner), count = down.shape, top_k_index.numel()
     gate, together = Gating(activation, interleaved, alpha, limit), Together()
     routes = None if projected is None and suits_few_pairs(top_k_index, experts) else route(top_k_index, experts)
-    schedule = Schedule.of(0 if routes is None else 3 * count * width * inner)
     first = _matrices(gate_up, gate_up_kept, gate_up_kept_scale, together)
     second = _matrices(down, down_kept, down_kept_scale, together)
     if routes is None:
@@ -69,9 +68,9 @@ def launch(
     routing = Routing(routes.pairs, scratch(count, dtype=torch.int32), top_k_weights)
     spare, kept = Spare(results), projected is not None
     both = spare.take(count, 2 * inner, dtype=input.dtype) if projected is None else projected
-    project_tokens(input, routes.tokens, first, gate_up_bias, both, groups, schedule, spare, together, tail=kept)
+    project_tokens(input, routes.tokens, first, gate_up_bias, both, groups, spare, together, tail=kept)
     hidden, _ = Spare().by_rows(groups, [inner])
     gates, ups = gate.sides(both)
     gate_forward(gates, ups, inner, gate, groups, hidden, routing=routing)
-    project(hidden, [second], [results], [None], groups, schedule)
+    project(hidden, [second], [results], [None], groups)
     combine(results, top_k_index, routing.places, top_k_weights, output, experts)

@@ -7,14 +7,14 @@
 #include "_shared/losses/softcap.cuh"
 
 #ifndef LOGIT
-#include "_shared/losses/logits_next.cuh"
+#include "_shared/losses/logits.cuh"
 
 // The tiles in some bands of 256 tokens.
 struct Bands : MGrouped<int, false> {
   u32 wanted;
 
-  DEVICE bool next(Queue& queue, TileCoord& coord) {
-    while (MGrouped::next(queue, coord))
+  DEVICE bool next(TileCoord& coord) {
+    while (MGrouped::next(coord))
       if (wanted >> coord.row / 256 & 1) return true;
     return false;
   }
@@ -73,13 +73,11 @@ struct Exponentials {
 };
 
 // With `recompute`, it makes only the bands of 256 tokens that hold a nonzero flag.
-GEMM_KERNEL linear_cross_entropy_gemm(u32* counter, A_PARAMETERS, const __grid_constant__ TensorMap weight,
-                                      ELEMENT* out, i64 stride, float2* partials, const i64* target,
-                                      const float* references, const int* recompute, int tokens, int classes,
-                                      int hidden, float softcap) {
+GEMM_KERNEL linear_cross_entropy_gemm(A_PARAMETERS, const __grid_constant__ TensorMap weight, ELEMENT* out, i64 stride,
+                                      float2* partials, const i64* target, const float* references,
+                                      const int* recompute, int tokens, int classes, int hidden, float softcap) {
   u32 bands = ~0u;
   if (recompute) {
-    wait_for_previous_kernel();
     bands = 0;
     for (int group = threadIdx.x % 32; 16 * group < tokens; group += 32) bands |= recompute[group] << group / 16;
     bands = __reduce_or_sync(~0u, bands);
@@ -87,7 +85,7 @@ GEMM_KERNEL linear_cross_entropy_gemm(u32* counter, A_PARAMETERS, const __grid_c
   }
   const Bands scheduler = {{{nullptr, 1, tokens}, hidden, classes}, bands};
   const Exponentials epilogue = {out, stride, partials, target, references, classes, softcap};
-  gemm(counter, A_OPERAND, weight, weight, scheduler, epilogue);
+  gemm(A_OPERAND, weight, weight, scheduler, epilogue);
 }
 
 #else

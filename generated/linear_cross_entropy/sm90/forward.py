@@ -16,7 +16,7 @@ import triton.language as tl
 from torch import Tensor
 
 from generated._shared.common.arithmetic import exp, log1p, tanh
-from generated._shared.gemm.hopper_next import BLOCK_N, HopperGemm, suits_hopper_gemm
+from generated._shared.gemm.hopper import BLOCK_N, HopperGemm, suits_hopper_gemm
 from generated._shared.losses.cross_entropy import reduce_losses, softcap_backward
 from generated._shared.losses.lm_head import head_blocks
 from justgoal_kernels.launch import CudaFile, cdiv, matmul, next_power_of_2, run_triton, scratch
@@ -172,10 +172,6 @@ def _in_the_epilogue(
     stride, count, cap = 64 * cdiv(classes, 64), cdiv(classes, BLOCK_N), softcap or None
     size = 256 * cdiv(tokens, 256 * cdiv(tokens, min(TOKENS, BLOCK_BYTES // (512 * stride) * 256)))
     span = 64 * cdiv(classes, 64 * cdiv(classes, SPAN))
-    # cuBLAS's fast kernels need a multiple of 8 classes, so any other vocabulary's tail is a GEMM of its own.
-    whole = classes // 64 * 64 if classes % 8 else classes
-    tail = [slice(whole, classes)] if whole < classes else []
-    spans = [slice(start, min(start + span, whole)) for start in range(0, whole, span)] + tail
     gradient = for_input is not None or for_weight is not None
     buffer = scratch(min(size, tokens), stride, dtype=input.dtype) if gradient else None
     scaled = None if for_weight is None else scratch(size, hidden, dtype=input.dtype)
@@ -227,15 +223,15 @@ def _in_the_epilogue(
             loss_scale,
         )
         if buffer is not None and for_input is not None:
-            for part in spans:
-                matmul(buffer[:rows, part], weight[part], for_input[block], accumulate=part.start > 0)
+            for start in range(0, classes, span):
+                part = slice(start, min(start + span, classes))
+                matmul(buffer[:rows, part], weight[part], for_input[block], accumulate=start > 0)
             rest = (factors[block], *of_weight, labels[block], classes, hidden)
             run_triton(_scale_rows, (rows, cdiv(hidden, 1024)), for_input[block], hidden, for_input[block], *rest)
         if buffer is not None and scaled is not None and for_weight is not None:
             unweighted = (factors[block], None, 0, None, classes, hidden)
             run_triton(_scale_rows, (rows, cdiv(hidden, 1024)), x, x.stride(0), scaled, *unweighted)
-            for part in (slice(whole), *tail):
-                matmul(buffer[:rows, part].T, scaled[:rows], for_weight[part], accumulate=first > 0)
+            matmul(buffer[:rows, :classes].T, scaled[:rows], for_weight, accumulate=first > 0)
             run_triton(_sort_labels, cdiv(rows, 16), labels[block], order, runs, rows, classes)
             terms = (labels[block], factors[block], order, runs, for_weight, hidden)
             run_triton(_add_label_terms, (rows, cdiv(hidden, 512)), x, x.stride(0), *terms, num_warps=2)

@@ -90,9 +90,17 @@ constexpr int SPAN = 64 * CLUSTER;
 DEVICE int spans_of(const Sequence& s) { return (s.count * HEADS + SPAN - 1) / SPAN; }
 DEVICE int level_of(const Sequence& s) { return min(i64(max(s.length - s.count, 0)) * HEADS / SPAN, 1LL << 30); }
 
+struct Tally {
+  int spans;
+  int started;     // counts the clusters, and has CLOSED once one has ended
+  int on_time;     // one more than those that had started by then
+  int tickets[1];  // what each cluster found in `started`
+};
+constexpr int CLOSED = 1 << 30;
+
 #if PREPARE
-// Writes one sequence's spans to their places in the order of falling cost. The first block writes their number too.
-DEVICE void sort_spans(const int* cu_seq_q, const int* seq_lens, int2* order, int* total, int batch, int capacity) {
+// Writes one sequence's spans to their places in the order of falling cost. The first block sets up the tally too.
+DEVICE void sort_spans(const int* cu_seq_q, const int* seq_lens, int2* order, Tally* tally, int batch, int capacity) {
   __shared__ int2 known[256];
   const Sequence mine(cu_seq_q, seq_lens, blockIdx.x, capacity);
   for (int first = 0; first < max(spans_of(mine), int(blockIdx.x == 0)); first += 256) {
@@ -111,7 +119,7 @@ DEVICE void sort_spans(const int* cu_seq_q, const int* seq_lens, int2* order, in
       }
     }
     if (span < spans_of(mine)) order[rank] = make_int2(blockIdx.x, span);
-    if (span == 0 && blockIdx.x == 0) *total = all;
+    if (span == 0 && blockIdx.x == 0) tally->spans = all, tally->started = tally->on_time = 0;
   }
 }
 
@@ -119,10 +127,10 @@ DEVICE void sort_spans(const int* cu_seq_q, const int* seq_lens, int2* order, in
 // `gathered` is null, copy its keys to [batch, padded, 576].
 extern "C" __global__ void __launch_bounds__(256)
     prepare(const ELEMENT* latent, i64 latent_page, i64 latent_row, const ELEMENT* rope, i64 rope_page, i64 rope_row,
-            const int* table, const int* seq_lens, const int* cu_seq_q, ELEMENT* gathered, int2* order, int* total,
+            const int* table, const int* seq_lens, const int* cu_seq_q, ELEMENT* gathered, int2* order, Tally* tally,
             int batch, int max_pages, int pages, int capacity, int padded, int chunks) {
   let_next_kernel_start();
-  if (blockIdx.x < batch) return sort_spans(cu_seq_q, seq_lens, order, total, batch, capacity);
+  if (blockIdx.x < batch) return sort_spans(cu_seq_q, seq_lens, order, tally, batch, capacity);
   const int index = (blockIdx.x - batch) % batch, chunk = (blockIdx.x - batch) / batch, part = threadIdx.x % 8;
   const Sequence sequence(cu_seq_q, seq_lens, index, capacity);
   const int length = sequence.length;
@@ -160,33 +168,64 @@ DEVICE Item item_of(const Sequence& sequence, int index, int span) {
   return item;
 }
 
-// The clusters take the sorted spans in turns, forwards and backwards.
+// Deals to `count` takers in turns, forwards and backwards. Returns the place of what this one gets in this turn.
+DEVICE int dealt(int turn, int taker, int count) { return turn * count + (turn % 2 ? count - 1 - taker : taker); }
+
+// A cluster's part of some of the lists.
+struct Share {
+  int first_list, lists, part, parts;
+};
+
+// A list goes to each cluster that starts before any has ended. Where another kernel holds some SMs, lists are left
+// over, and later clusters divide those up, as many at a time as have been seen to fit. The whole cluster calls this.
+DEVICE Share share_of(Tally* tally, int lists) {
+  const int cluster = blockIdx.x / CLUSTER;
+  if (lists * CLUSTER == gridDim.x) return {cluster, 1, 0, 1};
+  if (blockIdx.x % CLUSTER == 0 && threadIdx.x == 0) tally->tickets[cluster] = atomicAdd(&tally->started, 1);
+  if (CLUSTER == 2) cluster_barrier();
+  else __syncthreads();
+  const int ticket = __ldcg(tally->tickets + cluster);
+  if (ticket < CLOSED) return {ticket, 1, 0, ticket < lists};
+  wait_until_reached(&tally->on_time, 1);
+  const int on_time = __ldcg(&tally->on_time) - 1, left = max(lists - on_time, 0);
+  return {on_time, left, ticket - CLOSED - on_time, (left + on_time - 1) / on_time * on_time};
+}
+
+DEVICE void close_tally(Tally* tally) {
+  if (const int started = atomicOr(&tally->started, CLOSED); started < CLOSED) raise_flag(&tally->on_time, started + 1);
+}
+
+// The sorted spans are dealt to `lists` lists. The grid has a cluster for each, or twice that.
 ATTENTION_KERNEL attend_rows(SOURCE(q_nope), SOURCE(q_rope), SOURCE(latent), SOURCE(rope), const int* table,
                              const int* seq_lens, const int* cu_seq_q, ELEMENT* output, float* lse, const int2* order,
-                             const int* total, Item* items, int batch, int tokens, int max_pages, int pages,
+                             Tally* tally, Item* items, int lists, int batch, int tokens, int max_pages, int pages,
                              int capacity, float scale) {
   const Source &a = SOURCE_OF(q_nope), &b = SOURCE_OF(q_rope), &c = SOURCE_OF(latent), &d = SOURCE_OF(rope);
   const Problem p{a, b, c, d, table, max_pages, pages, scale, output, nullptr, lse, nullptr, items};
   set_up(p);
   wait_for_previous_kernel();
+  const int spans = __ldcg(&tally->spans);
+  const Share share = share_of(tally, lists);
   if (threadIdx.x < 32) {
-    const int workers = gridDim.x / CLUSTER, worker = blockIdx.x / CLUSTER, spans = __ldcg(total);
     int count = 0;
 #pragma unroll
-    for (int first = 0; first < MAX_ITEMS; first += 32) {
-      const int turn = first + threadIdx.x, rank = turn * workers + (turn % 2 ? workers - 1 - worker : worker);
-      const bool taken = turn < MAX_ITEMS && rank < spans;
-      if (taken) {
+    for (int first = 0; first < MAX_ITEMS && share.part < share.parts; first += 32) {
+      const int turn = first + threadIdx.x, entry = dealt(turn, share.part, share.parts);
+      const int rank = dealt(entry / share.lists, share.first_list + entry % share.lists, lists);
+      const u32 taken = __ballot_sync(~0u, turn < MAX_ITEMS && rank < spans);
+      if (taken >> threadIdx.x & 1) {
         const int2 span = __ldcg(order + rank);
-        item_at(p, turn) = item_of(Sequence(cu_seq_q, seq_lens, span.x, capacity), span.x, span.y);
+        const Sequence sequence(cu_seq_q, seq_lens, span.x, capacity);
+        item_at(p, count + __popc(taken & ((1u << threadIdx.x) - 1))) = item_of(sequence, span.x, span.y);
       }
-      count += __popc(__ballot_sync(~0u, taken));
+      count += __popc(taken);
     }
     if (threadIdx.x == 0) shared().count = count;
   } else if (threadIdx.x >= 128) {
     clear_rows<8>(output, lse, __ldg(cu_seq_q), __ldg(cu_seq_q + batch), tokens, threadIdx.x / 32 - 4);
   }
   attend(p);
+  if (lists * CLUSTER < gridDim.x && blockIdx.x % CLUSTER == 0 && threadIdx.x == 0) close_tally(tally);
 }
 #endif
 #endif

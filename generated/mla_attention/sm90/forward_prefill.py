@@ -2,8 +2,9 @@
 
 A sequence's tokens and heads form one axis of rows. A block keeps 64 rows of queries in registers, which leaves shared
 memory for three tiles of 64 keys. A first kernel checks the inputs and sorts the spans of rows by cost, and resident
-blocks take them in turns. If a page is not made of whole tiles, the first kernel also gathers each sequence's keys, so
-that TMA can multicast them to pairs of blocks. Where that does not pay or fit, the blocks copy by cp.async.
+blocks take them in turns. In a long call, spare blocks share out the turns of those that found no free SM. If a page is
+not made of whole tiles, the first kernel also gathers each sequence's keys, so that TMA can multicast them to pairs of
+blocks. Where that does not pay or fit, the blocks copy by cp.async.
 
 The smallest calls take one kernel instead, in which a block has 16 or 32 rows and multiplies by mma.sync.
 """
@@ -23,6 +24,7 @@ LEAD = 4
 SPREAD = 1
 MOST_GATHERED_KEYS = 2**17
 ROWS_THAT_REPAY_GATHERING = 1024  # for each sequence
+SPANS_THAT_REPAY_SPARES = 8  # for each cluster
 
 KERNELS = CudaFile(__file__)
 
@@ -111,26 +113,28 @@ def launch(
     }
 
     spans = tokens * heads // (64 * cluster) + batch  # at most
-    order, total = scratch(spans, 2, dtype=int32), scratch(1, dtype=int32)
+    resident = sm_count // cluster
+    lists = cdiv(spans, MAX_ITEMS * resident) * resident
+    clusters = 2 * lists if spans >= SPANS_THAT_REPAY_SPARES * resident else lists
+    order, tally = scratch(spans, 2, dtype=int32), scratch(3 + clusters, dtype=int32)
     chunks = 1 if gathered is None else min(padded // 32, cdiv(8 * sm_count, batch))
     KERNELS.run(
         "prepare",
         batch * (1 + chunks),
         *by_pointer(latent_cache, rope_cache),
-        *(block_table, seq_lens, cu_seq_q, gathered, order, total),
+        *(block_table, seq_lens, cu_seq_q, gathered, order, tally),
         *(batch, max_pages, pages, capacity, min(padded, 2**31 - 1), chunks),
         threads=256,
         **defines,
         PREPARE=1,
     )
-    resident = sm_count // cluster
-    blocks = cdiv(spans, MAX_ITEMS * resident) * resident * cluster
+    blocks = clusters * cluster
     KERNELS.run(
         "attend_rows",
         blocks,
         *(query_maps + key_maps if query_maps and key_maps else by_pointer(*tensors)),
-        *(block_table, seq_lens, cu_seq_q, output, lse, order, total, scratch(blocks, MAX_ITEMS, 8, dtype=int32)),
-        *(batch, tokens, max_pages, pages, capacity, scale * LOG2E),
+        *(block_table, seq_lens, cu_seq_q, output, lse, order, tally, scratch(blocks, MAX_ITEMS, 8, dtype=int32)),
+        *(lists, batch, tokens, max_pages, pages, capacity, scale * LOG2E),
         threads=THREADS,
         shared=SHARED,
         overlap=True,
