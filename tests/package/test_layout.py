@@ -53,8 +53,9 @@ def test_the_primitives_hold_no_kernel_and_name_no_op():
 
 
 def test_the_package_holds_no_device_code():
+    """But for the gate's sleeping blocks, which compute nothing. In a tree, a candidate could replace them."""
     paths = [path for folder in ("justgoal_kernels", "agent") for path in (ROOT / folder).rglob("*")]
-    assert not [path for path in paths if path.suffix in (".cu", ".cuh")]
+    assert [path for path in paths if path.suffix in (".cu", ".cuh")] == [ROOT / "justgoal_kernels/gate/holding.cu"]
     jitted = re.compile(r"(?m)^\s*@(?:triton\.)?jit\b")
     assert not [path for path in paths if path.suffix == ".py" and jitted.search(path.read_text())]
 
