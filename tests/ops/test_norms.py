@@ -205,3 +205,13 @@ class TestOtherKernels:
         expected = x.grad.clone()
         x.grad.zero_()
         assert torch.equal(residual.grad, expected)
+
+
+@pytest.mark.kernels
+def test_the_total_may_be_changed_in_place_if_its_norm_goes_unused():
+    for _ in range(2):  # the second call takes the direct route
+        x, residual, weight = leaf(3, 16), leaf(3, 16, dtype=torch.float32), leaf(16)
+        with jg.strict():
+            total = jg.add_rms_norm(x, residual, weight)[1]
+        total.mul_(3).sum().backward()
+        assert x.grad.dtype == HALF and (x.grad == 3).all() and (residual.grad == 3).all() and weight.grad is None

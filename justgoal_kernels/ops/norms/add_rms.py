@@ -162,5 +162,6 @@ _run = register(
         load_cases=cases_in("add_rms_norm"),
         layouts={prefix + name: rows for name in _MATRICES for prefix in ("", "grad_")},
         gradient_aliases={"input": "residual"},
+        summands=("input", "residual"),
     )
 )

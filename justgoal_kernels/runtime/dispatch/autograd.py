@@ -73,6 +73,7 @@ class IndexMap:
             (forward.tensors.index(name), produced[f"grad_{alias}"]) for name, alias in op.gradient_aliases.items()
         ]
         self.by_input = self._by_input_with_aliases if op.gradient_aliases else self._own
+        self._summands = [name in op.summands for name in forward.tensors]
         # A gradient that the backward cannot do without is zeros when its result goes unused.
         self._required = [
             (index, backward.tensors.index(name.removeprefix("grad_")))
@@ -102,6 +103,12 @@ class IndexMap:
         needs = needs or [tensor is not None and tensor.is_floating_point() for tensor in tensors]
         tensors_after, scalars_after = self._arguments(grads, self.saved((*tensors, *outputs)), scalars, needs)
         return self._spec.inputs(*tensors_after, *scalars_after)
+
+    def of_sum_alone(self, grads: Tensors) -> Tensors | None:
+        """The inputs' gradients, if only a result that is their sum has one. No saved tensor is read for that."""
+        if grads[0] is not None or not any(self._summands):
+            return None
+        return [grads[1] if is_summand else None for is_summand in self._summands]
 
     def gradients(
         self, grads: Tensors, saved: Tensors, scalars: Sequence[Any], needs: Sequence[bool], strict: bool
@@ -148,6 +155,8 @@ class Direct(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: Any) -> Any:
+        if grads[0] is None and (passed_on := ctx.route.index_map.of_sum_alone(grads)):
+            return None, *passed_on
         route, saved, needs = ctx.route, ctx.saved_tensors, ctx.needs_input_grad
         index_map = route.index_map
         if is_dynamo_compiling() or torch.is_grad_enabled() or modes_active():

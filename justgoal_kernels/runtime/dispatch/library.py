@@ -60,7 +60,8 @@ def define_autograd(op: Op, forward: Any, index_map: IndexMap) -> None:
         ctx.set_materialize_grads(False)
 
     def backward(ctx: Any, *grads: Any) -> Any:
-        gradients = index_map.gradients(grads[: op.results], ctx.saved_tensors, ctx.scalars, ctx.needs, ctx.strict)
+        if not (gradients := index_map.of_sum_alone(grads := grads[: op.results])):
+            gradients = index_map.gradients(grads, ctx.saved_tensors, ctx.scalars, ctx.needs, ctx.strict)
         return *gradients, *[None] * (len(ctx.scalars) + 1)
 
     torch.library.register_autograd(forward, backward, setup_context=setup_context, lib=_library)

@@ -141,6 +141,9 @@ class Op:
     float16_intermediates: bool = False
     # {a: b}: where the backward leaves grad_a out, a's gradient is grad_b.
     gradient_aliases: Mapping[str, str] = field(default_factory=dict)
+    # The inputs of which the second of two results is the plain sum. As in torch, it may be changed in place
+    # if the first result goes unused.
+    summands: tuple[str, ...] = ()
     # For a cache that grows from call to call: the axis of each input that grows with it, and a call's length of it,
     # or None for a call that is not of this kind. One plan then serves a range of lengths.
     growing_axes: Mapping[str, int] = field(default_factory=dict)
