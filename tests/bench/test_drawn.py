@@ -1,6 +1,9 @@
 """The draws of shapes that no kernel was tuned on."""
 
+import json
+
 import pytest
+from support import ROOT
 
 from bench import drawn
 from bench.drawn_rows import KINDS
@@ -25,3 +28,11 @@ def test_the_summary_is_against_each_row_s_fastest_peer():
     rows = [row(jg=10, a=80, b=90), row(jg=20, a=30, b=10), row(jg=5), row()]
     line = drawn.summary({"kinds": {"mlp": {"seed": 7, "rows": rows}}}).splitlines()[-1]
     assert [cell.strip() for cell in line.split("|")[1:-1]] == ["mlp", "7", "2", "2.00x", "0.50x", "1", "a, b"]
+
+
+def test_the_published_tables_are_those_of_the_stored_runs():
+    kinds = {}
+    for path in (ROOT / "bench/results").glob("*-drawn.json"):
+        assert path.with_suffix(".md").read_text() == drawn.markdown(run := json.loads(path.read_text()))
+        kinds |= run["kinds"]
+    assert drawn.summary({"kinds": kinds}) in (ROOT / "docs/performance.md").read_text()
