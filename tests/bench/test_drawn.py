@@ -33,6 +33,7 @@ def test_the_summary_is_against_each_row_s_fastest_peer():
 def test_the_published_tables_are_those_of_the_stored_runs():
     kinds = {}
     for path in (ROOT / "bench/results").glob("*-drawn.json"):
-        assert path.with_suffix(".md").read_text() == drawn.markdown(run := json.loads(path.read_text()))
+        run = json.loads(path.read_text())
+        assert path.with_suffix(".md").read_text() == drawn.markdown(run)
         kinds |= run["kinds"]
     assert drawn.summary({"kinds": kinds}) in (ROOT / "docs/performance.md").read_text()
