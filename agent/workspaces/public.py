@@ -31,7 +31,7 @@ def _public_cases() -> bytes:
 
 @functools.cache
 def _sources() -> dict[str, str]:
-    files = {str(path.relative_to(PACKAGE)): path for path in PACKAGE.rglob("*.py")}
+    files = {str(path.relative_to(PACKAGE)): path for path in [*PACKAGE.rglob("*.py"), *PACKAGE.glob("gate/*.cu")]}
     files |= {str(path.relative_to(ROOT)): path for path in [*(ROOT / "agent").rglob("*.py"), *CSRC.glob("*.cuh")]}
     return {name: read_text(path) for name, path in files.items() if not name.startswith(_HIDDEN)} | {
         "ops/cases.py": _LOADER

@@ -172,3 +172,6 @@ def test_the_models_copy_of_the_library_has_no_held_out_case_and_no_kernel(tmp_p
         timed = [case.params for case in op.cases if case.kind == "timed"]
         assert [case.params for case in loaded["cases_in"](name)()] == timed * 2
     assert not list(package.rglob("*.zip"))
+    assert {path.name for path in (package / "gate").iterdir()} == {
+        path.name for path in (PACKAGE / "gate").iterdir() if path.is_file()
+    }, "the model runs the whole gate"
