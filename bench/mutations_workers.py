@@ -26,7 +26,7 @@ def _is_heavy(op: str, name: str, seed: int) -> bool:
     case = next(case for case in OPS[op].cases if case.name == name)
     args = Sample(op, "forward", case, seed).inputs("meta")
     logits = args.input.shape[:-1].numel() * len(args.linear_weight) if "linear_weight" in args._fields else 0
-    dense = "key" in args._fields and args.cu_seq_q is None
+    dense = "key" in args._fields and args.key.ndim == 4  # packed documents have three axes
     scores = args.query.shape[:3].numel() * args.key.shape[2] if dense else 0
     return max(main_tensor(args).numel(), logits, scores) >= HEAVY_ELEMENTS
 

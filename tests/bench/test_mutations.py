@@ -41,6 +41,13 @@ def test_mutants_are_distinct_and_spread_over_kernels_and_kinds(originals):
             ast.parse(mutant.candidate.source.named(mutant.original.entry_point)[mutant.mutation.file])
 
 
+def test_the_cases_of_every_op_are_told_light_from_heavy():
+    for op in OPS.values():
+        case = next(case for case in op.cases if case.kind == "parity")
+        assert not mutations_workers._is_heavy(op.name, case.name, 1), op.name
+    assert mutations_workers._is_heavy("attention", "b4 s4096 h32/8 d128 causal", 1)
+
+
 def test_the_first_mutants_reach_every_file_that_has_device_code(originals):
     reached = {each.path for each in itertools.islice(mutations_edits.mutants(originals, 1), 200)}
     shared = {name: text for original in originals for name, text in original.files.items()}
