@@ -31,7 +31,10 @@ def against_fastest(row: Run) -> tuple[str, float] | None:
 
 
 def _lead(row: Run) -> str:
-    return "{1:.2f}x {0}".format(*contest) if (contest := against_fastest(row)) else ""
+    if not (contest := against_fastest(row)):
+        return ""
+    peer, ratio = contest
+    return f"{ratio:.2f}x {peer}"
 
 
 def _roofline(run: Run, row: Run) -> str:

@@ -144,14 +144,14 @@ def streams(plan: Plan, sample: Sample) -> None:
     spec = sample.definition[1]
     executable = functools.partial(run_on_copies, Executable(plan, torch.cuda.current_device()).run, spec)
     new = sample._replace(distribution=DISTRIBUTIONS[1]).inputs("cuda")
-    held, old = sample.inputs("cuda"), sample.inputs("cuda")
+    live, old = sample.inputs("cuda"), sample.inputs("cuda")
     expected = executable(new)
     Oracle(spec, new).judge(expected)
     if not all(_same_bits(expected, executable(new)) for _ in range(10)):
         raise Rejection("the results differ from run to run")
 
     def fill(source: Any) -> None:
-        for tensor, value in zip(spec.split(held)[0], spec.split(source)[0], strict=True):
+        for tensor, value in zip(spec.split(live)[0], spec.split(source)[0], strict=True):
             if tensor is not None:
                 tensor.untyped_storage().copy_(value.untyped_storage())
 
@@ -159,12 +159,12 @@ def streams(plan: Plan, sample: Sample) -> None:
     with torch.cuda.stream(torch.cuda.Stream()):
         cuda_sleep(10**7)  # work on any other stream would now run early, and read the old data
         fill(new)
-        if not _same_bits(expected, executable(held)):
+        if not _same_bits(expected, executable(live)):
             raise Rejection("the results are wrong on a non-default stream")
     fill(old)
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
-        outputs = executable(held)
+        outputs = executable(live)
     graph.replay()
     fill(new)
     graph.replay()

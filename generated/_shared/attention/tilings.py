@@ -91,8 +91,10 @@ def tile_width(query: Tensor, value: Tensor) -> int:
 
 
 def forward_tiling(
-    query: Tensor, value: Tensor, attn_mask: Tensor | None, visibility: Visibility, softcap: float
+    query: Tensor, value: Tensor, attn_mask: Tensor | None, visibility: Visibility, softcap: float, tiled: bool = False
 ) -> Tiling:
+    if tiled:
+        return FORWARD_TILED_BIAS[tile_width(query, value)]
     extras = visibility.left >= 0 or softcap or visibility.is_packed() or attn_mask is not None
     table = (FORWARD_HOPPER_EXTRAS if extras else FORWARD_HOPPER) if is_hopper() else FORWARD_SMALL
     if is_additive(attn_mask):
@@ -100,8 +102,12 @@ def forward_tiling(
     return table[tile_width(query, value)]
 
 
-def backward_tilings(query: Tensor, value: Tensor, attn_mask: Tensor | None, visibility: Visibility) -> list[Tiling]:
+def backward_tilings(
+    query: Tensor, value: Tensor, attn_mask: Tensor | None, visibility: Visibility, tiled: bool = False
+) -> list[Tiling]:
     width = tile_width(query, value)
+    if tiled:
+        return BACKWARD_TILED_BIAS[width]
     if not is_hopper():
         return BACKWARD_SMALL[width]
     if query.shape[2] <= 16 < value.shape[2] and width <= 128 and visibility.cu_seq_q is None:

@@ -4,7 +4,7 @@ from torch import Tensor
 
 from generated._shared.attention.kernel_backward import AttentionBackward, Gradients
 from generated._shared.attention.tiles import Visibility
-from generated._shared.attention.tilings import BACKWARD_TILED_BIAS, backward_tilings, is_tiled_bias, tile_width
+from generated._shared.attention.tilings import backward_tilings, is_tiled_bias
 
 
 def supports() -> str | None:
@@ -30,6 +30,5 @@ def launch(
     call = AttentionBackward(
         grad_output, grad_lse, query, key, value, attn_mask, None, output, lse, scale, 0.0, None, None, tiled
     )
-    usual = backward_tilings(query, value, attn_mask, visibility)
-    tilings = BACKWARD_TILED_BIAS[tile_width(query, value)] if tiled else usual
+    tilings = backward_tilings(query, value, attn_mask, visibility, tiled)
     call.run(tilings, visibility, None, Gradients(grad_query, grad_key, grad_value, None))

@@ -4,7 +4,7 @@ from torch import Tensor
 
 from generated._shared.attention.kernel_forward import AttentionForward
 from generated._shared.attention.tiles import Visibility
-from generated._shared.attention.tilings import FORWARD_TILED_BIAS, forward_tiling, is_tiled_bias, tile_width
+from generated._shared.attention.tilings import forward_tiling, is_tiled_bias
 
 
 def supports() -> str | None:
@@ -24,5 +24,4 @@ def launch(
     visibility, tiled = Visibility(-1, right, False, None), is_tiled_bias(query, value, attn_mask)
     spans = visibility.query_spans(query.shape[2], key.shape[2])
     call = AttentionForward(query, key, value, attn_mask, None, spans, scale, 0.0, output, lse, None, None, tiled)
-    usual = forward_tiling(query, value, attn_mask, visibility, 0.0)
-    call.run(FORWARD_TILED_BIAS[tile_width(query, value)] if tiled else usual)
+    call.run(forward_tiling(query, value, attn_mask, visibility, 0.0, tiled))

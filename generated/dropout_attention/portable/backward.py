@@ -6,7 +6,7 @@ from generated._shared.attention.dropout import dropout_of
 from generated._shared.attention.kernel_backward import AttentionBackward, Gradients
 from generated._shared.attention.repair import new_nan_flag
 from generated._shared.attention.tiles import Visibility
-from generated._shared.attention.tilings import BACKWARD_TILED_BIAS, backward_tilings, is_tiled_bias, tile_width
+from generated._shared.attention.tilings import backward_tilings, is_tiled_bias
 
 
 def supports() -> str | None:
@@ -41,6 +41,5 @@ def launch(
     call = AttentionBackward(
         grad_output, grad_lse, query, key, value, attn_mask, None, output, lse, scale, softcap, nan_flag, dropout, tiled
     )
-    usual = backward_tilings(query, value, attn_mask, visibility)
-    tilings = BACKWARD_TILED_BIAS[tile_width(query, value)] if tiled else usual
+    tilings = backward_tilings(query, value, attn_mask, visibility, tiled)
     call.run(tilings, visibility, sinks, Gradients(grad_query, grad_key, grad_value, grad_sinks))

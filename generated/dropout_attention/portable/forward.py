@@ -6,7 +6,7 @@ from generated._shared.attention.dropout import dropout_of
 from generated._shared.attention.kernel_forward import AttentionForward
 from generated._shared.attention.repair import new_nan_flag
 from generated._shared.attention.tiles import Visibility
-from generated._shared.attention.tilings import FORWARD_TILED_BIAS, forward_tiling, is_tiled_bias, tile_width
+from generated._shared.attention.tilings import forward_tiling, is_tiled_bias
 
 
 def supports() -> str | None:
@@ -36,6 +36,5 @@ def launch(
     call = AttentionForward(
         query, key, value, attn_mask, sinks, spans, scale, softcap, output, lse, nan_flag, dropout, tiled
     )
-    usual = forward_tiling(query, value, attn_mask, visibility, softcap)
-    call.run(FORWARD_TILED_BIAS[tile_width(query, value)] if tiled else usual)
+    call.run(forward_tiling(query, value, attn_mask, visibility, softcap, tiled))
     call.repair()

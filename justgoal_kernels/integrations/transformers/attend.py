@@ -8,10 +8,9 @@ from torch import Tensor, nn
 
 from ..._compat import forward_hooks
 from ...ops.attention.api import attention
-from ...ops.attention.dropout import has_kernels
 from ...ops.common import HALF, with_autocast
 from ...runtime.dispatch.modes import state
-from ..patch import autocast
+from ..patch.dropout import obstacle as dropout_obstacle
 from ..patch.fastpath import note
 from ..patch.probe import Refused
 from . import versions
@@ -114,17 +113,11 @@ def refusal(meaning: Meaning, module: Any, q: Any, k: Any, mask: Any, options: d
     return None
 
 
-def _dropout_obstacle(q: Tensor, options: dict[str, Any]) -> str | None:
-    if options.get("dropout") and not has_kernels(q, autocast.dtype_for(q) or q.dtype):
-        return "no kernel takes its dropout in this dtype and on this device"
-    return None
-
-
 def _costs_less(q: Tensor, k: Tensor, mask: Any, options: dict[str, Any]) -> bool:
     """Whether transformers' own function does. That one also draws the dropout that no kernel takes."""
     if state.strict:
         return False
-    if _dropout_obstacle(q, options):
+    if dropout_obstacle(q, options.get("dropout")):
         return True
     served = (q.is_cuda and q.dtype in HALF) or torch.compiler.is_compiling()
     return not served and (q.shape[2] != k.shape[2] or not (mask is None or isinstance(mask, CausalMask)))
@@ -207,7 +200,7 @@ def attend(eager: Meaning | None, weights_read: Any, function: Any, *args: Any, 
     if isinstance(k, Cached) and not (meaning.weights and weights_read):
         return _step(meaning, module, q, k, v, mask, options)
     reason = refusal(meaning, module, q, k, mask, options)
-    note(module, "attention", reason or _dropout_obstacle(q, options))
+    note(module, "attention", reason or dropout_obstacle(q, options.get("dropout")))
     weights = _wants_weights(options) or (meaning.weights and bool(weights_read))
     if weights and meaning is not eager and not reason and _eager_function(module):
         return _with_weights(meaning, module, q, k, v, mask, options)

@@ -14,13 +14,12 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ...._compat import flash_sdp_enabled
-from ....ops.attention import dropout
 from ....ops.attention.api import attention
 from ....ops.losses.cross_entropy import cross_entropy
 from ....ops.norms.layer import layer_norm
 from ....ops.norms.rms import rms_norm
 from ....runtime.dispatch.memo import PLAIN
-from .. import assumptions, autocast, syntax
+from .. import assumptions, autocast, dropout, syntax
 from ..fastpath import Callee, Guarded, Known, SitePath, global_functions, note
 
 _UNUSUAL = "an operand is no plain, dense tensor"
@@ -45,8 +44,8 @@ def _attention(
 ) -> Tensor | str:
     if unknown or not _are_plain(query, key, value, attn_mask):
         return _UNKNOWN if unknown else _UNUSUAL
-    if dropout_p and not dropout.has_kernels(query, autocast.dtype_for(query) or query.dtype):
-        return "no kernel takes its dropout in this dtype and on this device"
+    if reason := dropout.obstacle(query, dropout_p):
+        return reason
     if not query.ndim == key.ndim == value.ndim == 4 or not (enable_gqa or query.shape[1] == key.shape[1]):
         return "its queries, keys and values are not [B, H, S, D] with heads that match"
     if key.shape[1] != value.shape[1] or (is_causal and attn_mask is not None):
