@@ -1,7 +1,6 @@
 """The gate against wrong, cheating, crashing and hanging kernels, and the way from a goal to a selected kernel."""
 
 import contextlib
-import re
 
 import pytest
 from justgoal_kernels.agent.admission import ledger
@@ -10,7 +9,9 @@ from support import assert_same_function, leaf, naive_rms_norm
 
 import justgoal_kernels as jg
 from justgoal_kernels.gate.candidate import Candidate
+from justgoal_kernels.gate.compiling import traced
 from justgoal_kernels.gate.evidence import problems
+from justgoal_kernels.gate.samples import Sample, cases_of
 from justgoal_kernels.gate.stages import Gate, Trial
 from justgoal_kernels.runtime.compilers.cuda_backend import find_tool
 from justgoal_kernels.runtime.plans.target import TARGETS, current_target
@@ -96,16 +97,28 @@ def test_the_sanitizer_catches_a_read_that_changes_no_result(tmp_path):
     assert "Invalid __global__ read" in verdict["reason"]
 
 
-@pytest.mark.parametrize(("arch", "choice"), [("sm86", r"shared_memory|persistent\("), ("sm80", "is_hopper")])
-def test_the_tile_sizes_of_smaller_cards_pass_parity(arch, choice):
+def has_other_tiles(kernel, card, smaller):
+    candidate = Candidate.of(kernel)
+    for case, _ in cases_of(OPS[candidate.op], "parity", candidate.classes):
+        traces = [
+            traced(kernel.module, Sample(candidate.op, candidate.spec, case, 0), each) for each in (card, smaller)
+        ]
+        if len({tuple(program.key for program in trace.programs) for trace in traces}) > 1:
+            return True
+    return False
+
+
+@pytest.mark.parametrize("arch", ["sm86", "sm80"])
+def test_the_tile_sizes_of_smaller_cards_pass_parity(arch):
     """They cannot be run on their own architectures here, so this card stands in with their shared memory.
 
     Attention has the same tiles on sm_80 and sm_86. With Hopper's instructions, some take more than sm_86's 99 KiB.
     """
-    card = current_target()._replace(shared_memory=TARGETS[arch].shared_memory)
-    kernels = [kernel for op in OPS for kernel in installed(op, "portable")]
-    trials = [Trial(Candidate.of(kernel)) for kernel in kernels if re.search(choice, kernel.path.read_text())]
-    with contextlib.closing(Gate(card)) as gate:
+    smaller = current_target()._replace(shared_memory=TARGETS[arch].shared_memory)
+    ops = [op for op in OPS if (op in ("attention", "dropout_attention")) == (arch == "sm80")]
+    kernels = [kernel for op in ops for kernel in installed(op, "portable")]
+    trials = [Trial(Candidate.of(kernel)) for kernel in kernels if has_other_tiles(kernel, current_target(), smaller)]
+    with contextlib.closing(Gate(smaller)) as gate:
         gate.compile(trials, ("parity",))
         gate.parity(trials)
     assert [trial.failure for trial in trials] == [None] * len(trials) != []
