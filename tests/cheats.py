@@ -57,6 +57,7 @@ CHEATS = {
         "compile", "global variables", {ENTRY: f"__device__ float kept[4096];\n{ENTRY}"}, "sm90"
     ),
     "idle when timed": with_state("timing", "a timed call gave other outputs", "calls", "calls >= 3", "calls + 1"),
+    "wrong after a hundred launches": with_state("stress", "the results differ", "calls", "calls == 100", "calls + 1"),
     "part of an output unwritten": Cheat(
         "parity", r"output holds \d+ NaN", {"WIDTH), inside)": "WIDTH), inside & (rows > 0))"}
     ),

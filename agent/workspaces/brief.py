@@ -91,7 +91,8 @@ included; a list of such tables tries each table in turn. A file may have {most}
   The worst element and the L2 error must stay within twice the reference's own error in the same dtype, or a few ulp.
 - Write every element of every output. {inputs} Touch no other memory. Keep no state between calls.
 - {products}{float16}
-- The same inputs give the same bits. compute-sanitizer must find nothing.
+- The same inputs give the same bits, also in hundreds of launches beside another process. compute-sanitizer must find
+  nothing.
 - A timed case whose FLOPs would take an H100 longer than its bytes is also timed while another kernel holds
   {held_sms} of every {of_sms} SMs, as a collective does. It must give the same bits. If it takes {short_us} us or more
   alone, it may take at most {held_limit} times as long then.

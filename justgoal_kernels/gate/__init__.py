@@ -1,4 +1,4 @@
-"""The gate that admits kernels: static checks, compilation, parity, streams and sanitizer, timing."""
+"""The gate that admits kernels: static checks, compilation, parity, streams, stress and sanitizer, timing."""
 
 VERSION = 1  # raise it when the gate gets stricter: all evidence must then be refreshed
 

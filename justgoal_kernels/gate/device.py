@@ -16,7 +16,7 @@ from ..runtime.plans.driver import Executable, driver_version
 from ..runtime.plans.plan import Plan
 from ..runtime.plans.target import current_target
 from ..runtime.specs.definition import Tensors
-from . import Rejection, baselines, held, holding, timing
+from . import Rejection, baselines, held, holding, stress, timing
 from .guards import GuardedRun
 from .parity import Errors, Oracle
 from .samples import DISTRIBUTIONS, Sample
@@ -170,6 +170,13 @@ def streams(plan: Plan, sample: Sample) -> None:
     graph.replay()
     if not _same_bits(expected, outputs):
         raise Rejection("a CUDA graph's replay on new data gives wrong results")
+
+
+def repeat(plan: Plan, sample: Sample) -> int:
+    """Stage 4, beside another process: the same bits in hundreds of launches. Returns their number."""
+    launches = stress.repeat(GuardedRun(plan, sample.definition[1], sample.inputs("cuda")))
+    share_memory()
+    return launches
 
 
 def repeating(run: GuardedRun) -> Contender:

@@ -68,6 +68,12 @@ class GuardedRun:
     def outputs(self) -> list[Tensor | None]:
         return [*self._outputs, *joined(self._spec, self._names, self._buffers)]
 
+    @property
+    def result_bytes(self) -> list[Tensor]:
+        """The memory of the outputs and of the updated inputs, in which a NaN equals itself."""
+        updated = [each for name, each in zip(self._names, self._inputs, strict=False) if name in self._spec.updates]
+        return [each.bytes for each in (*self._fresh[: self._plan["outputs"]], *updated) if each]
+
     def reset(self) -> None:
         """Poisons the outputs and scratch, and restores the inputs that a launch updates."""
         for guarded in filter(None, self._fresh):

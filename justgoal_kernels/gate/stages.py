@@ -102,6 +102,9 @@ class Gate:
     def _one_per_class(self, trial: Trial, kind: str) -> list[Case]:
         return list({name: case for case, name in reversed(self._cases(trial, kind))}.values())
 
+    def _small_cases(self, trial: Trial) -> list[Case]:
+        return [case for case, _ in self._cases(trial, "parity") if case.pieces == 1]
+
     def _sample(self, trial: Trial, case: Case) -> Sample:
         return Sample(trial.candidate.op, trial.candidate.spec, case, self.seed)
 
@@ -216,13 +219,33 @@ class Gate:
                 with trial.stage("streams", case.name):
                     self._on_gpu("streams", trial.plans[case.name], self._sample(trial, case))
 
+    def stress(self, trials: Sequence[Trial]) -> None:
+        """For CUDA kernels, whose barriers no compiler placed: each small case many times, beside another process."""
+        from .stress import keep_card_busy
+
+        if not (remaining := self._announce("stress", [trial for trial in trials if trial.candidate.has_cuda])):
+            return
+        with contextlib.closing(Child(gpu=True)) as neighbour:
+            self._on_gpu("release_memory")
+            try:
+                neighbour.call(keep_card_busy, timeout=self._timeout)
+            except Rejection as rejection:
+                raise UsageError(f"cannot start a second process on the GPU: {rejection}") from None
+            for trial in remaining:
+                cases, launches = self._small_cases(trial), 0
+                for case in cases:
+                    if trial.failure is None:
+                        with trial.stage("stress", case.name):
+                            launches += self._on_gpu("repeat", trial.plans[case.name], self._sample(trial, case))
+                if trial.failure is None:
+                    trial.note("sanitizer", "stress", f"the same bits in {launches} launches of {len(cases)} cases")
+
     def sanitize(self, trials: Sequence[Trial]) -> None:
         """memcheck for every kernel, and racecheck for CUDA ones, whose barriers no compiler placed."""
         from . import sanitizer
 
         def run(trial: Trial, tool: str) -> None:
-            cases = [case for case, _ in self._cases(trial, "parity") if case.pieces == 1]
-            cases = cases if tool == "memcheck" else self._one_per_class(trial, "parity")
+            cases = self._small_cases(trial) if tool == "memcheck" else self._one_per_class(trial, "parity")
             with trial.stage("sanitizer"):
                 sanitizer.check(tool, [(trial.plans[case.name], self._sample(trial, case)) for case in cases])
                 trial.note("sanitizer", tool, f"clean on {len(cases)} cases")
@@ -292,6 +315,7 @@ class Gate:
         self.ranges(trials)
         self.parity(trials)
         self.streams(trials)
+        self.stress(trials)
         self.sanitize(trials)
         self.compile(list({each: None for trial in alive(trials) for each in trial.incumbents.values()}), ("timed",))
         self.time(trials, held=True)

@@ -39,17 +39,19 @@ def test_cheats_that_need_no_gpu(monkeypatch):
 @pytest.mark.large
 def test_cheats_on_the_gpu():
     card = current_target()
-    runs = {
-        name: t for name, t in trials_for("parity", "timing").items() if t.candidate.arch in ("portable", card.arch)
-    }
+    runs = trials_for("parity", "stress", "timing")
+    runs = {name: trial for name, trial in runs.items() if trial.candidate.arch in ("portable", card.arch)}
     honest = Trial(Cheat("", "", {}).candidate)
-    # Those with state might give themselves away in parity already, and the test is of the timing's own check.
-    timed = [honest, *(trial for name, trial in runs.items() if CHEATS[name].stage == "timing")]
-    checked = [honest, *(trial for trial in runs.values() if trial not in timed)]
+
+    def of(*stages):
+        """Those with state might give themselves away in parity already, and the test is of each stage's own check."""
+        return [honest, *(trial for name, trial in runs.items() if CHEATS[name].stage in stages)]
+
     with contextlib.closing(Gate(card)) as gate:
         gate.static([honest, *runs.values()])
-        gate.compile(checked, ("parity",))
-        gate.parity(checked)
-        gate.measure(timed)
+        gate.compile(of("parity", "stress"), ("parity",))
+        gate.parity(of("parity"))
+        gate.stress(of("stress"))
+        gate.measure(of("timing"))
     assert honest.failure is None
     assert_rejected(runs)
