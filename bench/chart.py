@@ -9,6 +9,7 @@ from justgoal_kernels.cli import run_command
 from justgoal_kernels.runtime.errors import UsageError
 
 from .step_table import read
+from .stored import json_path
 
 UNPATCHED = {"eager": "unpatched", "liger": "Liger"}
 TRL_BARS = UNPATCHED | {"compile-free": "torch.compile, padding_free", "jg": "jg.patch"}
@@ -50,8 +51,8 @@ def _draw(options: argparse.Namespace) -> None:
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="python -m bench.chart", description=__doc__)
-    parser.add_argument("sft", type=Path, help="the JSON of bench.sft")
-    parser.add_argument("fp8", type=Path, help="the JSON of bench.training_fp8")
+    parser.add_argument("sft", type=json_path, help="the JSON of bench.sft")
+    parser.add_argument("fp8", type=json_path, help="the JSON of bench.training_fp8")
     parser.add_argument("--out", type=Path, default=Path("build/steps.png"))
     parser.set_defaults(run=_draw)
     return run_command(parser, argv)

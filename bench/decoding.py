@@ -16,7 +16,6 @@ from justgoal_kernels.gate.timing import rotated
 
 from . import stored, training_steps
 from .models import MODELS, Row, model_of, tiny
-from .step_table import machine_of
 
 SHORTEST, LONGEST = 20, 200  # of the prompts
 CONTENDERS = ("eager", "jg, graphs=False", "jg")
@@ -85,7 +84,7 @@ def page(machine: dict[str, Any], rows: list[dict[str, Any]]) -> str:
 
 
 def _run(options: argparse.Namespace) -> None:
-    machine, rows = machine_of(options.tiny), []
+    machine, rows = stored.machine_for_models(options.tiny), []
     for name in options.rows:
         row, device = tiny(ROWS[name]) if options.tiny else ROWS[name], "cuda" if machine["gpu"] else "cpu"
         rows.append(measure(row, device, options.prompts, options.tokens, options.rounds))

@@ -87,7 +87,8 @@ def _cells(sample: Sample) -> list[str]:
         times = {name: result["us"] for name, result in row.times(0.1).items()}
     for name, why in row.failed.items():
         log.warning("%s failed on %s: %s", name, sample.case.name, why)
-    cells = [f"{times[n]:,.1f}" if n in times else "failed" * (n in row.failed) for n in ("jg", GIVEN, "fla")]
+    shown = dict.fromkeys(row.failed, "failed") | {name: f"{us:,.1f}" for name, us in times.items()}
+    cells = [shown.get(name, "") for name in ("jg", GIVEN, "fla")]
     return [*cells, f"{times['fla'] / times['jg']:.2f}x" if "fla" in times else ""]
 
 

@@ -18,6 +18,7 @@ from justgoal_kernels.gate.timing import Contender, interleave, round_to
 from . import rows, stored
 
 ROUNDS = 25
+SERVING_TOKENS = (1, 901, 14107)
 Step = Callable[[], Sequence[Tensor]]  # gives the output, and then any gradients
 Row = dict[str, Any]
 
@@ -67,7 +68,7 @@ def _training(steps: Mapping[str, Callable[[], Step]], seconds: float) -> Row:
         except Exception as error:
             if name.startswith("jg"):
                 raise
-            failed[name] = f"{type(error).__name__}: {error}".splitlines()[0][:120]
+            failed[name] = rows.failure(error)
             continue
         values, peak = _excerpts(step)
         truths = truths or values
@@ -111,7 +112,7 @@ def _ceilings() -> dict[str, float]:
     return rows.ceilings() | {"flops_per_second": round_to(2e6 * 8192**3 / interleave({"": product}, 15)[""].us, 4)}
 
 
-def serving_row(tokens: int, options: argparse.Namespace) -> Row:
+def serving_row(tokens: int, seconds: float) -> Row:
     """DeepSeek-V3's experts on one of eight ranks: the top 8 of 256, of which 32 are here."""
     hidden, inner, local = 7168, 2048, 32
     weights = [jg.quantize_fp8(_weight(local, *shape)) for shape in ((2 * inner, hidden), (hidden, inner))]
@@ -123,14 +124,18 @@ def serving_row(tokens: int, options: argparse.Namespace) -> Row:
     size, ceilings = 3 * hidden * inner, _ceilings()
     moved, flops = len(index[chosen].unique()) * size + 2 * x.nbytes, 2 * tokens * size
     limit = 1e6 * max(moved / ceilings["bytes_per_second"], flops / ceilings["flops_per_second"])
-    return interleave({"": contender}, ROUNDS, options.seconds)[""]._asdict() | {"limit_us": round_to(limit, 4)}
+    return interleave({"": contender}, ROUNDS, seconds)[""]._asdict() | {"limit_us": round_to(limit, 4)}
+
+
+def _serving(tokens: int, options: argparse.Namespace) -> Row:
+    return serving_row(tokens, options.seconds)
 
 
 ROWS: dict[str, Callable[[argparse.Namespace], Row]] = {
     "mlp t16384 h4096 i14336": functools.partial(_mlp, 16384, 4096, 14336),
     "mlp t16384 h1024 i3072": functools.partial(_mlp, 16384, 1024, 3072),
     "moe t16384 h2048 i768 e128 k8": functools.partial(_experts, 16384, 2048, 768, 128, 8),
-    **{f"serving t{tokens}": functools.partial(serving_row, tokens) for tokens in (1, 901, 14107)},
+    **{f"serving t{tokens}": functools.partial(_serving, tokens) for tokens in SERVING_TOKENS},
 }
 
 

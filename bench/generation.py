@@ -91,7 +91,7 @@ def _main(options: argparse.Namespace) -> None:
     )
     rows = []
     for work in WORKLOADS:
-        name = f"batch {work.batch}, from {work.prompt:,} keys" + ", padded" * work.padded
+        name = f"batch {work.batch}, from {work.prompt:,} keys" + (", padded" if work.padded else "")
         rows.append([name, *(f"{us:,.1f}" for us in _measure(work, options.layers, options.tokens, 0.3))])
     print(table(["microseconds per call", *CONTENDERS], rows))
 

@@ -75,7 +75,7 @@ def _summary_cells(rows: Sequence[Measured]) -> list[str]:
         return ["not measured", "", "", "", ""]
     ours, ratios = [row["us"]["jg"] for row in rows], [ratio for row in rows if (ratio := _ratio(row))]
     peers = ", ".join(dict.fromkeys(filter(None, map(_fastest_peer, rows)))) or "none ran"
-    partial = f" on {len(ratios)} of {len(rows)} rows" * (len(ratios) < len(rows))
+    partial = f" on {len(ratios)} of {len(rows)} rows" if len(ratios) < len(rows) else ""
     against = [f"{statistics.geometric_mean(ratios):.2f}x{partial}", f"{min(ratios):.2f}x"] if ratios else ["", ""]
     return [f"{min(ours):,.1f} to {max(ours):,.1f}", peers, *against, _share(rows)]
 
@@ -90,7 +90,8 @@ def summary(run: Mapping[str, Any]) -> str:
 def _row_cells(row: Measured) -> list[str]:
     peer = _fastest_peer(row)
     against = [f"{row['us'][peer]:,.1f} {peer}", f"{_ratio(row):.2f}x"] if peer else ["", ""]
-    return [row["case"] + " (extra)" * row["extra"], f"{row['us']['jg']:,.1f}", *against, _share([row])]
+    case = f"{row['case']} (extra)" if row["extra"] else row["case"]
+    return [case, f"{row['us']['jg']:,.1f}", *against, _share([row])]
 
 
 def markdown(run: Mapping[str, Any]) -> str:

@@ -1,6 +1,5 @@
 """The JustGoal paper's ten operators, with its shapes."""
 
-import argparse
 import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -29,9 +28,7 @@ class Operator(NamedTuple):
     rows: Sequence[Sample] = ()  # a sample's `spec` is the direction that is timed
     extra_rows: Sequence[Sample] = ()  # not the paper's shapes, so they count toward no mean
     peers: Callable[[Sample], Mapping[str, Peer]] = _libraries  # "jg" first
-    own_rows: Callable[[float], Iterable[dict[str, Any]]] = (
-        lambda seconds: ()
-    )  # that are no sample, and time themselves
+    own_rows: Callable[[float], Iterable[dict[str, Any]]] = lambda seconds: ()  # no samples: they time themselves
 
 
 def _sample(op: str, name: str, params: Mapping[str, Any], spec: str = "forward", layout: str = "dense") -> Sample:
@@ -66,8 +63,8 @@ def _delta(title: str, paper: float, kind: str) -> Operator:
 
 def _fp8_experts(seconds: float) -> Iterator[dict[str, Any]]:
     """The limit counts only the experts of this rank that get a token, which the op's own measure of work cannot."""
-    for tokens in (1, 901, 14107):
-        row = fp8_ops.serving_row(tokens, argparse.Namespace(seconds=seconds))
+    for tokens in fp8_ops.SERVING_TOKENS:
+        row = fp8_ops.serving_row(tokens, seconds)
         yield {"case": f"t{tokens}, 32 of 256 experts", "limit": row["limit_us"], "us": {"jg": row["us"]}, "failed": {}}
 
 

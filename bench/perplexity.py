@@ -15,7 +15,7 @@ import justgoal_kernels as jg
 from justgoal_kernels.cli import positive, run_command
 from justgoal_kernels.runtime.errors import UsageError
 
-from .step_table import machine_of
+from .stored import machine_for_models
 
 MOST_RISE = 0.03
 
@@ -36,7 +36,7 @@ def _perplexity(model: Any, rows: Tensor) -> float:
 
 
 def _run(options: argparse.Namespace) -> int:
-    device, dtype = ("cuda", torch.bfloat16) if machine_of(True)["gpu"] else ("cpu", torch.float32)
+    device, dtype = ("cuda", torch.bfloat16) if machine_for_models(cpu_will_do=True)["gpu"] else ("cpu", torch.float32)
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
     model = AutoModelForCausalLM.from_pretrained(options.model, dtype=dtype).to(device)

@@ -34,6 +34,11 @@ def _results(function: Function, args: Any) -> Sequence[Tensor]:
     return (results,) if isinstance(results, Tensor) else results
 
 
+def failure(error: Exception) -> str:
+    """Short enough for a table."""
+    return f"{type(error).__name__}: {error}".splitlines()[0][:120]
+
+
 class Row:
     def __init__(self, sample: Sample, peers: Mapping[str, Peer]) -> None:
         self.sample = sample
@@ -54,7 +59,7 @@ class Row:
             except Exception as error:
                 if name == "jg":
                     raise
-                self.failed[name] = f"{type(error).__name__}: {error}".splitlines()[0][:120]
+                self.failed[name] = failure(error)
             torch.cuda.empty_cache()
 
     def fresh(self) -> tuple[Any, list[Tensor], list[Any]]:

@@ -27,12 +27,10 @@ from justgoal_kernels.integrations.graphs.capture import pooled_bytes
 from justgoal_kernels.integrations.graphs.stacks import State
 from justgoal_kernels.runtime.compilers import cache
 from justgoal_kernels.runtime.errors import UsageError
-from justgoal_kernels.runtime.stored.files import write_record
 
+from . import stored
 from .models import MODELS, Row, model_of, tiny
-from .step_table import machine_of
 
-FORMAT = 1
 WINDOWS = 20  # the first is the warm-up
 LOSS_GAPS = {None: 0.02, "fp8": 0.01}  # by precision
 GROWTH_MIB = {"host_mib": 32, "device_mib": 1}  # over the second half, by which the table of plans is full
@@ -140,17 +138,17 @@ def faults(run: Mapping[str, Any]) -> list[str]:
 def _main(options: argparse.Namespace) -> int:
     if options.steps % WINDOWS:
         raise UsageError(f"--steps must be a multiple of {WINDOWS}, not {options.steps}")
-    machine, row = machine_of(options.tiny), MODELS[options.row]
+    machine, row = stored.machine_for_models(options.tiny), MODELS[options.row]
     row = row._replace(sizes=(options.layers, *row.sizes[1:]), length=row.length // 2)
     row, device = tiny(row) if options.tiny else row, "cuda" if machine["gpu"] else "cpu"
-    run: dict[str, Any] = {"format": FORMAT, "machine": machine, "row": row._asdict(), "steps": options.steps}
+    run: dict[str, Any] = {"machine": machine, "row": row._asdict(), "steps": options.steps}
     run["precision"], run["jg"] = options.precision, train(row, "jg", device, options.steps, options.precision)
     if options.precision:
         run["jg-bfloat16"] = train(row, "jg", device, options.steps)
     else:  # cuDNN would plan each new length
         with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):
             run["eager"] = train(row, "eager", device, options.steps)
-    write_record(options.out, run)
+    stored.save(options.out, run)
     title, baseline = _baseline(run)
     rows = [
         [f"{theirs['loss']:.4f}", f"{own['loss']:.4f}", *(f"{own[name]:.0f}" for name in COLUMNS)]

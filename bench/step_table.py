@@ -7,7 +7,6 @@ import os
 import statistics
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from importlib import metadata, util
 from pathlib import Path
 from typing import Any, NamedTuple, TypedDict
 
@@ -41,15 +40,6 @@ class Table(NamedTuple):
     takes_part: Callable[[Row, str], bool] = lambda row, contender: True
 
 
-def machine_of(cpu_will_do: bool) -> dict[str, Any]:
-    if util.find_spec("transformers") is None:
-        raise UsageError('this benchmark needs transformers: pip install ".[hf]"')
-    versions = {name: metadata.version(name) for name in ("torch", "transformers")}
-    if cpu_will_do and not torch.cuda.is_available():
-        return {"gpu": None, **versions}
-    return dict(stored.new_run()["machine"]) | versions
-
-
 class _Results(TypedDict):
     machine: dict[str, Any]
     rows: Any
@@ -80,15 +70,13 @@ def _call(child: Child, function: Any, *args: Any) -> Any:
 
 
 def _earlier(path: Path, machine: Mapping[str, Any], rows: Mapping[str, Row]) -> dict[str, Any]:
-    run = read(path)
-    differing = [name for name in ("gpu", "torch", "transformers") if run["machine"].get(name) != machine[name]]
-    differing += ["model" for name, row in run["rows"].items() if name in rows and row["title"] != rows[name].title]
-    if differing:
-        raise UsageError(f"{path} was measured with another {differing[0]}, so --update would mix the two")
+    run = stored.read_to_update(path, _Results, machine)
+    if any(row["title"] != rows[name].title for name, row in run["rows"].items() if name in rows):
+        raise UsageError(f"{path} was measured with another model, so --update would mix the two")
     return run
 
 
-def _run(steps: Table, options: argparse.Namespace, path: Path) -> None:
+def _run(steps: Table, options: argparse.Namespace) -> None:
     rows = {name: steps.rows[name] for name in options.rows}
     rows = {name: tiny(row) for name, row in rows.items()} if options.tiny else rows
     # Liger changes transformers for the whole process. Compiling is slow, so there each row has a process.
@@ -100,9 +88,9 @@ def _run(steps: Table, options: argparse.Namespace, path: Path) -> None:
     os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", str(max(1, cpu_count() // len(distinct))))
 
     with _children(distinct) as children:
-        machine = machine_of(options.tiny)
+        machine = stored.machine_for_models(options.tiny)
         fresh: dict[str, Any] = {"machine": machine, "rows": {}}
-        run = _earlier(path, machine, rows) if options.update else fresh
+        run = _earlier(options.out, machine, rows) if options.update else fresh
         device = "cuda" if machine["gpu"] else "cpu"
         room = torch.cuda.get_device_properties(0).total_memory // (GIB_PER_JOB * GIB) if machine["gpu"] else 1
 
@@ -127,7 +115,7 @@ def _run(steps: Table, options: argparse.Namespace, path: Path) -> None:
                 row["failed"][contender] = str(result)
             else:
                 row["results"][contender] = result
-            stored.save(path, run)
+            stored.save(options.out, run)
             log.info("%s %s: %s", name, contender, _cell(row, contender))
     for name, contender in homes if options.cold else ():
         if result := run["rows"][name]["results"].get(contender):
@@ -136,7 +124,7 @@ def _run(steps: Table, options: argparse.Namespace, path: Path) -> None:
             log.info("%s %s, first step: %s", name, contender, seconds)
             if not isinstance(seconds, Rejection):
                 result["first_step_s"] = seconds
-                stored.save(path, run)
+                stored.save(options.out, run)
 
 
 def _cell(row: Mapping[str, Any], contender: str) -> str:
@@ -180,12 +168,11 @@ def markdown(steps: Table, run: Mapping[str, Any]) -> str:
 
 
 def _main(steps: Table, options: argparse.Namespace) -> int:
-    path = options.out.with_suffix(".json")
     if not options.report_only:
-        _run(steps, options, path)
+        _run(steps, options)
         if options.compile_only:
             return 0
-    stored.publish(path, markdown(steps, run := read(path)))
+    stored.publish(options.out, markdown(steps, run := read(options.out)))
     return int(any(name.startswith("jg") for row in run["rows"].values() for name in row["failed"]))
 
 

@@ -10,7 +10,9 @@ from unittest import mock
 import pytest
 import torch
 
-from bench import mutations, mutations_device, mutations_edits, mutations_lab, mutations_seeds, mutations_workers
+from bench.mutations import __main__ as command
+from bench.mutations import device, edits, seeds, workers
+from bench.mutations.lab import Lab, same_code
 from justgoal_kernels.gate import Rejection, static
 from justgoal_kernels.gate.compiling import compile_sample
 from justgoal_kernels.gate.samples import Sample, cases_of
@@ -24,16 +26,16 @@ pytestmark = pytest.mark.slow
 
 @pytest.fixture(scope="module")
 def originals():
-    return [mutations.with_one_class(each, 1) for each in mutations.shipped([], "sm90")]
+    return [command.with_one_class(each, 1) for each in command.shipped([], "sm90")]
 
 
 def test_mutants_are_distinct_and_spread_over_kernels_and_kinds(originals):
-    chosen = list(itertools.islice(mutations_edits.mutants(originals, 1), 320))
+    chosen = list(itertools.islice(edits.mutants(originals, 1), 320))
     sources = {repr(each.source) for each in [*originals, *(mutant.candidate for mutant in chosen)]}
     assert len(sources) == len(originals) + 320
     assert {mutant.original for mutant in chosen} == set(originals)
     kinds = collections.Counter(mutant.mutation.kind for mutant in chosen)
-    assert all(kinds[kind] >= 30 for kind in mutations_edits.KINDS)
+    assert all(kinds[kind] >= 30 for kind in edits.KINDS)
     for original in originals:  # or its mutants would be rejected for nothing
         static.check(original)
     for mutant in chosen:
@@ -44,12 +46,12 @@ def test_mutants_are_distinct_and_spread_over_kernels_and_kinds(originals):
 def test_the_cases_of_every_op_are_told_light_from_heavy():
     for op in OPS.values():
         case = next(case for case in op.cases if case.kind == "parity")
-        assert not mutations_workers._is_heavy(op.name, case.name, 1), op.name
-    assert mutations_workers._is_heavy("attention", "b4 s4096 h32/8 d128 causal", 1)
+        assert not workers._is_heavy(op.name, case.name, 1), op.name
+    assert workers._is_heavy("attention", "b4 s4096 h32/8 d128 causal", 1)
 
 
 def test_the_first_mutants_reach_every_file_that_has_device_code(originals):
-    reached = {each.path for each in itertools.islice(mutations_edits.mutants(originals, 1), 200)}
+    reached = {each.path for each in itertools.islice(edits.mutants(originals, 1), 200)}
     shared = {name: text for original in originals for name, text in original.files.items()}
     missed = {name for name, text in shared.items() if "@triton.jit" in text or "DEVICE" in text} - reached
     assert missed == {"_shared/common/pdl.py"}  # it has no arithmetic
@@ -58,22 +60,22 @@ def test_the_first_mutants_reach_every_file_that_has_device_code(originals):
 
 
 def test_a_fault_in_a_primitive_reaches_the_binary_unless_it_is_compiled_out(tmp_path):
-    (original,) = [each for each in mutations.shipped(["rms_norm"], "sm90") if each.name == "rms_norm/sm90/forward"]
-    edits = mutations_edits.mutations(original)
-    fault = next(each for each in edits if each.file.endswith("csrc/reduce.cuh") and each.new == "0.01f")
+    (original,) = [each for each in command.shipped(["rms_norm"], "sm90") if each.name == "rms_norm/sm90/forward"]
+    every = edits.mutations(original)
+    fault = next(each for each in every if each.file.endswith("csrc/reduce.cuh") and each.new == "0.01f")
     harmless = fault._replace(new="0.00f")
     sample = Sample("rms_norm", "forward", cases_of(OPS["rms_norm"], "timed", ["wide"])[0][0], 0)
-    kernels = [original, *(mutations_edits.Mutant(original, each).candidate for each in (fault, harmless))]
+    kernels = [original, *(edits.Mutant(original, each).candidate for each in (fault, harmless))]
     paths = [kernel.write(tmp_path / str(index)) for index, kernel in enumerate(kernels)]
     before, *plans = (compile_sample(path, sample, TARGETS["sm90"])["plan"] for path in paths)
-    assert [mutations_lab.same_code(before, plan) for plan in plans] == [False, True]
+    assert [same_code(before, plan) for plan in plans] == [False, True]
 
 
 def test_a_change_is_seen_with_no_tolerance():
     before = torch.tensor([1.0, 0.25, torch.nan, -torch.inf], dtype=torch.bfloat16)
-    assert mutations_device.change(before.clone(), before) is None
+    assert device.change(before.clone(), before) is None
     for index, value, ulps in ((1, 0.25 + 2**-9, 0.25), (0, torch.nan, 1e9), (2, 0.0, 1e9), (3, 0.0, 1e9)):
-        assert mutations_device.change(before.index_fill(0, torch.tensor(index), value), before) == ulps
+        assert device.change(before.index_fill(0, torch.tensor(index), value), before) == ulps
 
 
 @pytest.mark.parametrize(
@@ -99,7 +101,9 @@ def test_only_a_real_rejection_counts_as_a_catch(originals, tmp_path, monkeypatc
 
     class Scripted:
         def call(self, function, *args, timeout):
-            name = function.__name__ + ", other sizes" * (function.__name__ == "compare" and args[1].seed != 1)
+            name = function.__name__
+            if name == "compare" and args[1].seed != 1:
+                name = "compare, other sizes"
             answer = answers.get(f"{name} of the {args[0]}" if name in ("parity", "_check_range") else name)
             if isinstance(answer, str):
                 raise Rejection(answer)
@@ -107,9 +111,9 @@ def test_only_a_real_rejection_counts_as_a_catch(originals, tmp_path, monkeypatc
                 return {"plan": "original" if read_source(args[0]) == original.source else "mutant"}
             return {"free_bytes": 2**40, "prepare": 0.0}.get(name, answer)
 
-    monkeypatch.setattr(mutations_workers, "Child", lambda gpu=False: Scripted())
-    lab = mutations_lab.Lab(TARGETS["sm90"], tmp_path, seed=1, jobs=1, workers=1, seconds=60)
-    mutant = next(mutations_edits.mutants([original], 1))
+    monkeypatch.setattr(workers, "Child", lambda gpu=False: Scripted())
+    lab = Lab(TARGETS["sm90"], tmp_path, seed=1, jobs=1, workers=1, seconds=60)
+    mutant = next(edits.mutants([original], 1))
     assert lab.examine(mutant)["outcome"] == outcome
     lab.deadline = 0
     assert lab.examine(mutant) == {"outcome": "unfinished"}
@@ -130,13 +134,13 @@ def test_seeds_run_every_case_once_and_name_a_rejection(tmp_path, monkeypatch, c
         def close(self):
             pass
 
-    monkeypatch.setattr(mutations_workers, "Child", lambda gpu=False: Scripted())
-    monkeypatch.setattr(mutations, "require_gpu", lambda: TARGETS["sm80"])
+    monkeypatch.setattr(workers, "Child", lambda gpu=False: Scripted())
+    monkeypatch.setattr(command, "require_gpu", lambda: TARGETS["sm80"])
     out = tmp_path / "out"
-    assert mutations.main(["glu", "--seeds", "1", "--seed", "7", "--out", str(out)]) == 0
+    assert command.main(["glu", "--seeds", "1", "--seed", "7", "--out", str(out)]) == 0
     out.write_text(out.read_text() + '{"format": 1, "ty')  # as a kill leaves it
-    assert mutations.main(["glu", "--seeds", "2", "--out", str(out)]) == 1
-    assert mutations.main(["rope", "--seeds", "2", "--out", str(out)]) == 2
+    assert command.main(["glu", "--seeds", "2", "--out", str(out)]) == 1
+    assert command.main(["rope", "--seeds", "2", "--out", str(out)]) == 2
     assert "differs in kernels, cases" in capsys.readouterr().err
     names = [case.name for case in OPS["glu"].cases if case.kind == "parity"]
     assert sorted([*seen, ("forward", "past 2^31", 8)]) == sorted(itertools.product(OPS["glu"].specs, names, (7, 8)))
@@ -147,7 +151,7 @@ def test_seeds_run_every_case_once_and_name_a_rejection(tmp_path, monkeypatch, c
 
 
 def test_kernels_share_a_reference_and_only_the_wrong_one_is_rejected(monkeypatch):
-    kernels = [each for each in mutations.shipped(["rms_norm"], "sm90") if each.spec == "forward"]
+    kernels = [each for each in command.shipped(["rms_norm"], "sm90") if each.spec == "forward"]
     groups = []
 
     def call(function, paths, sample, *args, timeout):
@@ -156,8 +160,8 @@ def test_kernels_share_a_reference_and_only_the_wrong_one_is_rejected(monkeypatc
             raise Rejection("wrong")
         return True
 
-    monkeypatch.setattr(mutations_seeds, "on_the_gpu", lambda _: mutations_workers.Pool([mock.Mock(call=call)]))
-    (result,) = mutations_seeds.results(kernels, [1], False, TARGETS["sm90"], 1, runs=True)
+    monkeypatch.setattr(seeds, "on_the_gpu", lambda _: workers.Pool([mock.Mock(call=call)]))
+    (result,) = seeds.parity_results(kernels, [1], False, TARGETS["sm90"], 1, runs=True)
     assert result["rejected"] == {"rms_norm/sm90/forward": "wide: wrong"}
     assert result["cases"] == sum(groups) - 3 > len(groups)
 
@@ -165,10 +169,10 @@ def test_kernels_share_a_reference_and_only_the_wrong_one_is_rejected(monkeypatc
 def test_a_continued_run_examines_only_mutants_that_lack_a_verdict(tmp_path, monkeypatch):
     outcomes = ["caught", "unfinished", "error", "caught", "caught"]
     lab = mock.Mock(examine=lambda _: {"outcome": outcomes.pop(0), "reason": "none"})
-    monkeypatch.setattr(mutations, "Lab", lambda *_: lab)
-    monkeypatch.setattr(mutations, "require_gpu", lambda: TARGETS["sm80"])
-    command = ["glu", "--mutants", "3", "--out", str(tmp_path / "out")]
-    assert [mutations.main(command), mutations.main(command), outcomes] == [1, 0, []]
+    monkeypatch.setattr(command, "Lab", lambda *_: lab)
+    monkeypatch.setattr(command, "require_gpu", lambda: TARGETS["sm80"])
+    line = ["glu", "--mutants", "3", "--out", str(tmp_path / "out")]
+    assert [command.main(line), command.main(line), outcomes] == [1, 0, []]
     assert json.loads((tmp_path / "out").read_text().splitlines()[-1])["outcomes"] == {"caught": 3}
 
 
@@ -177,11 +181,11 @@ def test_a_hang_counts_only_if_the_mutant_also_hangs_alone():
     answers = {"stalled": [hang, clean], "endless": [hang, hang], "quick": [clean]}
     lab = mock.Mock(examine=lambda name: answers[name].pop(0))
     with ThreadPoolExecutor(2) as pool:
-        assert dict(mutations._verdicts(lab, pool, dict(enumerate(answers)))) == {0: clean, 1: hang, 2: clean}
+        assert dict(command._verdicts(lab, pool, dict(enumerate(answers)))) == {0: clean, 1: hang, 2: clean}
     assert not any(answers.values())
 
 
 def test_the_share_is_of_those_that_change_results():
     outcomes = ["caught", "caught", "crashed", "survived", "unchanged", "invalid", "error"]
-    total = mutations.summary([{"outcome": outcome, "change": 2.0} for outcome in outcomes])
+    total = command.summary([{"outcome": outcome, "change": 2.0} for outcome in outcomes])
     assert (total["changed"], total["share"], total["survivors_within_an_ulp"]) == (4, 0.75, 0)

@@ -112,7 +112,7 @@ def test_an_update_takes_only_a_run_of_the_same_machine_and_models():
     path = ROOT / "bench/results/h100-training.json"
     run, row = step_table.read(path), training.ROWS["qwen3"]
     assert step_table._earlier(path, run["machine"], {"qwen3": row}) == run
-    with pytest.raises(ValueError, match="another gpu"):
+    with pytest.raises(ValueError, match="another GPU"):
         step_table._earlier(path, run["machine"] | {"gpu": "A100"}, {})
     with pytest.raises(ValueError, match="another model"):
         step_table._earlier(path, run["machine"], {"qwen3": models.tiny(row)})

@@ -79,7 +79,7 @@ def forked(count: int) -> list[Child]:
 
 def on_the_gpu(count: int) -> Pool:
     """Forked workers start, and come back from a crash, in a second. Fresh ones must import torch again."""
-    from .mutations_device import free_bytes
+    from .device import free_bytes
 
     (first,), fresh = forked(1), False
     try:

@@ -22,11 +22,11 @@ from justgoal_kernels.runtime.stored.files import GENERATED
 from justgoal_kernels.runtime.stored.fingerprint import digest
 from justgoal_kernels.runtime.stored.tree import read_tree
 
-from . import mutations_seeds
-from .mutations_edits import Mutant, mutants
-from .mutations_lab import Lab
-from .mutations_log import Log, Record
-from .mutations_workers import samples_of
+from .edits import Mutant, mutants
+from .lab import Lab
+from .log import Log, Record
+from .seeds import parity_results
+from .workers import samples_of
 
 GOAL = 0.98  # the share to catch
 NO_VERDICT = {"error", "unfinished"}
@@ -107,7 +107,7 @@ def _fresh_seeds(options: argparse.Namespace, card: Target, log: Log) -> bool:
         done = {each["seed"] for each in log.of_type("seed") if each["size"] == size}
         seeds = [seed for seed in range(log.seed, log.seed + options.seeds) if seed not in done]
         workers = options.workers if runs else options.jobs
-        for result in mutations_seeds.results(candidates, seeds, size == "large", card, workers, runs):
+        for result in parity_results(candidates, seeds, size == "large", card, workers, runs):
             log.write({"type": "seed", "size": size, "kernels": len(candidates), **result})
             console.log.info("seed %d: %d %s cases passed", result["seed"], result["cases"], size)
     rejected = [(each["seed"], *pair) for each in log.of_type("seed") for pair in each["rejected"].items()]

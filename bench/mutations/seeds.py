@@ -18,7 +18,7 @@ from justgoal_kernels.gate.stages import COMPILE_SECONDS
 from justgoal_kernels.runtime.plans.target import Target
 from justgoal_kernels.runtime.stored.sources import import_kernel
 
-from .mutations_workers import Pool, forked, on_the_gpu, samples_of
+from .workers import Pool, forked, on_the_gpu, samples_of
 
 Answers = list[tuple[str, bool | str]]  # for each kernel's name: whether a case ran, or why it failed
 _module = functools.cache(import_kernel)
@@ -49,7 +49,7 @@ def _result(seed: int, futures: Sequence[Future[Answers]]) -> dict[str, Any]:
     return {"seed": seed, "cases": sum(answer is True for _, answer in answers), "rejected": rejected}
 
 
-def results(
+def parity_results(
     candidates: Sequence[Candidate], seeds: Sequence[int], large: bool, target: Target, workers: int, runs: bool
 ) -> Iterator[dict[str, Any]]:
     """For each seed, the number of `cases` that passed and the kernels `rejected`."""

@@ -21,8 +21,8 @@ from justgoal_kernels.runtime.errors import lacks_memory
 from justgoal_kernels.runtime.plans.plan import Plan, Step, launches
 from justgoal_kernels.runtime.plans.target import Target
 
-from .mutations_edits import Mutant
-from .mutations_workers import CASE_SECONDS, Pool, forked, on_the_gpu, samples_of
+from .edits import Mutant
+from .workers import CASE_SECONDS, Pool, forked, on_the_gpu, samples_of
 
 PROBES = 3  # cases with another seed, and so other sizes, which only the comparison of bits sees
 HANG_SECONDS = 5
@@ -79,7 +79,7 @@ class Lab:
         """The change to the original's results, and on the gate's own cases its reason for a rejection."""
         from justgoal_kernels.gate.device import parity
 
-        from .mutations_device import WHOLLY, compare, prepare
+        from .device import WHOLLY, compare, prepare
 
         seconds = child.call(prepare, before, sample, timeout=CASE_SECONDS)
         try:
