@@ -44,7 +44,7 @@ class _Batch(NamedTuple):
 
 
 def _moments(amsgrad: bool) -> tuple[str, ...]:
-    return ("exp_avg", "exp_avg_sq", *["max_exp_avg_sq"] * amsgrad)
+    return ("exp_avg", "exp_avg_sq", "max_exp_avg_sq") if amsgrad else ("exp_avg", "exp_avg_sq")
 
 
 def _joined(vectors: list[Tensor]) -> Tensor:

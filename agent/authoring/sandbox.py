@@ -118,7 +118,9 @@ class Sandbox:
         if (program := shutil.which("bwrap")) is None:
             raise _unavailable("bwrap is not on the PATH")
         # Root would keep its capabilities, and with them could mount anything writable again.
-        options = ["--unshare-all", "--die-with-parent", "--cap-drop", "ALL", *["--share-net"] * self.network]
+        options = ["--unshare-all", "--die-with-parent", "--cap-drop", "ALL"]
+        if self.network:
+            options.append("--share-net")
         return [program, *options, *self._mounts(), "--chdir", str(folder), "--", *command]
 
     def run(

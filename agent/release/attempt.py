@@ -46,12 +46,13 @@ def _entry_point(incumbent: Candidate) -> str:
 
 def _addendum(task: Task, author: Author, limits: Limits) -> str:
     """Facts about this run. Like the brief, it gives no advice."""
+    budget = f"{limits.goal.seconds / 60:g} minutes"
+    if isinstance(author.driver, Model):
+        budget += f", {limits.goal.turns:.0f} turns or {limits.goal.tokens:,.0f} tokens"
     lines = [
         "You work alone, in this workspace. Here `jg-agent evaluate` knows only the timed cases. What is in "
         "`candidates/` at the end goes through the whole gate, and each direction is judged on its own.",
-        f"The work stops after {limits.goal.seconds / 60:g} minutes"
-        + f", {limits.goal.turns:.0f} turns or {limits.goal.tokens:,.0f} tokens" * isinstance(author.driver, Model)
-        + ".",
+        f"The work stops after {budget}.",
     ]
     for spec, slot in task.slots.items():
         if slot.times:

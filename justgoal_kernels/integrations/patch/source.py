@@ -40,7 +40,7 @@ def read(function: Any) -> ast.FunctionDef:
     try:
         lines, first = inspect.getsourcelines(inner)
         indented = lines[0][0].isspace()
-        module: Any = ast.parse("if True:\n" * indented + "".join(lines))
+        module: Any = ast.parse("".join(["if True:\n", *lines] if indented else lines))
     except (OSError, TypeError, SyntaxError):
         raise Refused("the source of its forward is not available") from None
     tree = ast.increment_lineno(module.body[0].body[0] if indented else module.body[0], first - 1 - indented)
