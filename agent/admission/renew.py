@@ -53,22 +53,8 @@ def _record(tree: Path, kernel: Kernel, trial: Trial) -> str | None:
         if read_kernel(kernel.path).evidence != kernel.evidence:
             return "its evidence changed meanwhile"
         evidence = {**kernel.evidence, "hashes": candidate.hashes, **kernel.lineage, **changes}
-        if restated := trial.findings.get("restated"):
-            evidence["behaviour"] = restated
         write_record(kernel.path.with_suffix(".json"), evidence)
     return None
-
-
-def _baselines(gate: Gate, trials: Mapping[Kernel, Trial], settings: Mapping[Trial, Any]) -> dict[Trial, Any]:
-    """The behaviour that each must still have. Some evidence counts the assertion on offsets as part of the kernel."""
-    found = {trial: kernel.evidence["behaviour"] for kernel, trial in trials.items() if trial.failure is None}
-    changed = [trial for trial, before in found.items() if behaviour.code_change(trial.findings["behaviour"], before)]
-    repeats = {trial: Trial(trial.candidate) for trial in changed}
-    gate.observe({repeat: settings[trial] for trial, repeat in repeats.items()}, with_assertion=True)
-    for trial, repeat in repeats.items():
-        if not repeat.failure and repeat.findings["behaviour"]["classes"].items() <= found[trial]["classes"].items():
-            found[trial] = trial.findings["restated"] = trial.findings["behaviour"]
-    return found
 
 
 def _examine(gate: Gate, trials: Mapping[Kernel, Trial]) -> None:
@@ -81,10 +67,13 @@ def _examine(gate: Gate, trials: Mapping[Kernel, Trial]) -> None:
             before = kernel.evidence["behaviour"]
             settings[trial] = Target(*before["card"]), before["seed"]
     gate.observe(settings)
-    for trial, before in _baselines(gate, trials, settings).items():
-        if reason := behaviour.code_change(trial.findings["behaviour"], before):
+    for kernel, trial in trials.items():
+        if trial.failure:
+            continue
+        now, before = trial.findings["behaviour"], kernel.evidence["behaviour"]
+        if reason := behaviour.code_change(now, before):
             trial.failure = "behaviour", reason
-        elif behaviour.changed_elsewhere(trial.findings["behaviour"], before):
+        elif behaviour.changed_elsewhere(now, before):
             changed_elsewhere.append(trial)
     gate.compile(changed_elsewhere, every_arch=True)  # for those, evidence says only that the kernel compiles
 

@@ -21,14 +21,11 @@ from ..runtime.dispatch.dispatcher import DISPATCHERS
 from ..runtime.errors import KernelError
 from ..runtime.plans.plan import Product, Program
 from ..runtime.plans.target import PORTABLE_ARCHS, TARGETS, Target
-from ..runtime.plans.trace import Trace
 from ..runtime.specs.cases import Case
 from ..runtime.specs.definition import OPS
-from ..runtime.specs.offsets import ASSERTION
-from ..runtime.stored.files import GENERATED
 from ..runtime.stored.fingerprint import digest
 from ..runtime.stored.sources import import_kernel
-from ..runtime.stored.tree import Behaviour, read_tree
+from ..runtime.stored.tree import Behaviour
 from . import Rejection, recorded
 from .candidate import Candidate
 from .compiling import traced
@@ -95,21 +92,10 @@ def _without_defaults(fields: Mapping[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in fields.items() if value}
 
 
-def _put_assertion_first(trace: Trace) -> None:
-    if trace.offsets and (kernels := read_tree(GENERATED, ASSERTION)):
-        own, trace.steps = trace.steps, []
-        trace.record_assertion(kernels[0].module)
-        trace.steps += own
-
-
-def _hashes(
-    kernel: ModuleType, candidate: Candidate, calls: Sequence[_Call], seed: int, with_assertion: bool
-) -> dict[str, str]:
+def _hashes(kernel: ModuleType, candidate: Candidate, calls: Sequence[_Call], seed: int) -> dict[str, str]:
     plans, binaries = [], []
     for case, target in calls:
         trace, steps = traced(kernel, Sample(candidate.op, candidate.spec, case, seed), target), list[Any]()
-        if with_assertion:
-            _put_assertion_first(trace)
         for step in trace.steps:
             if isinstance(step, Product):
                 steps.append(step)
@@ -123,19 +109,17 @@ def _hashes(
     return {"plans": digest(plans), "binaries": digest(binaries)}
 
 
-def class_hashes(
-    path: Path, candidate: Candidate, shape_class: str, card: Target, seed: int, with_assertion: bool = False
-) -> dict[str, str]:
+def class_hashes(path: Path, candidate: Candidate, shape_class: str, card: Target, seed: int) -> dict[str, str]:
     """Of a class's `plans` and `binaries` on the card, and of both `elsewhere`.
 
-    It imports the kernel, so it is for a compile process. `with_assertion` puts the assertion on offsets in each plan.
+    It imports the kernel, so it is for a compile process.
     """
     run, compiled = _calls(candidate, shape_class, card, seed)
     try:
         kernel = import_kernel(path)
-        found = _hashes(kernel, candidate, run, seed, with_assertion)
+        found = _hashes(kernel, candidate, run, seed)
         if compiled:
-            found["elsewhere"] = digest(_hashes(kernel, candidate, compiled, seed, with_assertion).values())
+            found["elsewhere"] = digest(_hashes(kernel, candidate, compiled, seed).values())
     except KernelError as error:
         raise Rejection(str(error)[:1500]) from error
     return found

@@ -25,15 +25,6 @@ from ..runtime.stored.fingerprint import digest
 _LITERALS = (type(None), type(...), bool, int, float, complex, str, bytes, range, slice, torch.dtype)
 _DEFINITIONS = (ast.FunctionDef, ast.ClassDef)
 _IGNORED_FIELDS = ("annotation", "returns", "type_comment", "kind")
-# Fields and local names that were renamed after evidence was made, with the names that they are hashed under. Each pair
-# is swapped, so two different names never hash alike, and a rename that misses one use changes the hash.
-_RENAMED = {"index_map": "wiring", "tie_aware": "merits", "_tie_aware": "_merits", "value_of": "merit"}
-_RENAMED |= {"underflowing": "faint", "with_underflow": "fainter"}
-_HASHED_NAMES = _RENAMED | {old: new for new, old in _RENAMED.items()}
-
-
-def _hashed_name(name: Any) -> Any:
-    return _HASHED_NAMES.get(name, name)
 
 
 def _is_ours(module: str | None) -> bool:
@@ -113,7 +104,7 @@ class _Hasher:
         if isinstance(function := inspect.unwrap(value), FunctionType) and _is_ours(function.__module__):
             return list(self._function(function))
         if dataclasses.is_dataclass(value) and not isinstance(value, type):
-            fields = {_hashed_name(field.name): getattr(value, field.name) for field in dataclasses.fields(value)}
+            fields = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
             return ["record", self.of(type(value)), self.of(fields)]
         if callable(value) and hasattr(value, "__name__") and not inspect.ismethod(value):
             return ["foreign", str(value.__module__).partition(".")[0], value.__name__]
@@ -145,14 +136,14 @@ class _Hasher:
             value = scope.get(node.id) if isinstance(node, ast.Name) and node.id not in bound else None
             return value if isinstance(value, ModuleType) and _is_ours(value.__name__) else None
 
-        def tokens(node: Any, is_literal: bool = False) -> Iterator[str]:
+        def tokens(node: Any) -> Iterator[str]:
             if isinstance(node, list):
                 yield digest(token for each in node if not _is_docstring(each) for token in tokens(each))
             elif not isinstance(node, ast.AST):
-                yield repr(node if is_literal else _hashed_name(node))
+                yield repr(node)
             elif isinstance(node, ast.Name):
                 if node.id in bound or node.id not in scope:
-                    yield f"name {_hashed_name(node.id)}"
+                    yield f"name {node.id}"
                 if node.id in scope and node.id in _outer_names(definition):
                     yield self.of(scope[node.id])
             elif isinstance(node, ast.Attribute) and (module := outer_module(node.value)):
@@ -167,7 +158,7 @@ class _Hasher:
                 for field, value in ast.iter_fields(node):
                     is_own_name = node is definition and field == "name"
                     if field not in _IGNORED_FIELDS and not is_own_name and value is not None and value != []:
-                        yield from (field, digest(tokens(value, isinstance(node, ast.Constant))))
+                        yield from (field, digest(tokens(value)))
 
         return tokens(definition)
 

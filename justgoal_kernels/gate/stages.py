@@ -280,12 +280,12 @@ class Gate:
                         times = self._on_gpu("measure", *plans, sample, baselines, held, extra_seconds=BASELINE_SECONDS)
                         trial.note("times", case.name, {"class": shape_class} | times)
 
-    def observe(self, settings: Mapping[Trial, tuple[Target, int]], with_assertion: bool = False) -> None:
+    def observe(self, settings: Mapping[Trial, tuple[Target, int]]) -> None:
         """Hashes each kernel's behaviour on a card and a seed, with no GPU."""
         trials = self._announce("behaviour", list(settings))
         paths = {trial: self._write(trial) for trial in trials}
         jobs = [(trial, name) for trial in trials for name in trial.candidate.classes]
-        arguments = [(paths[trial], trial.candidate, name, *settings[trial], with_assertion) for trial, name in jobs]
+        arguments = [(paths[trial], trial.candidate, name, *settings[trial]) for trial, name in jobs]
         results = in_parallel(behaviour.class_hashes, arguments, self._jobs, BEHAVIOUR_SECONDS)
         hashes = dict(zip(jobs, results, strict=True))
         for trial in trials:

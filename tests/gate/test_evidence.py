@@ -95,15 +95,6 @@ def test_a_meaning_follows_values_and_not_names(tmp_path, before, after, same):
     assert (meaning_of(tmp_path, before) == meaning_of(tmp_path, after)) == same
 
 
-def test_a_renamed_field_keeps_its_hash_only_if_every_use_is_renamed(tmp_path, monkeypatch):
-    code = "def f({0}): return {0}.{0}, dict({0}=1).{1}, '{2}'".format
-    before = meaning_of(tmp_path, code("old", "old", "old"))
-    monkeypatch.setattr("justgoal_kernels.gate.meaning._HASHED_NAMES", {"new": "old", "old": "new"})
-    assert meaning_of(tmp_path, code("new", "new", "old")) == before
-    assert meaning_of(tmp_path, code("new", "old", "old")) != before
-    assert meaning_of(tmp_path, code("new", "new", "new")) != before
-
-
 @pytest.fixture
 def renew(tmp_path, capsys):
     """Renews the one kernel of a tree for one class, and returns the exit code and what was printed."""
