@@ -59,7 +59,7 @@ def _promote(options: argparse.Namespace) -> int:
 
 def _withdraw(options: argparse.Namespace) -> None:
     for verdict in promote.withdraw(options.tree, options.ledgers, options.reason):
-        print(f"withdrew {promote.label(verdict)}")
+        print(f"withdrew {ledger.label(verdict)}")
 
 
 def _renew(options: argparse.Namespace) -> int:

@@ -271,7 +271,7 @@ def evaluate(
 
 
 def describe(verdict: ledger.Record) -> str:
-    head = f"{verdict['status']:9}{verdict['op']}/{verdict['arch']}/{verdict['name']}"
+    head = f"{verdict['status']:9}{ledger.label(verdict)}"
     head += triage.describe(verdict.get("forecast"))
     if verdict["status"] == "rejected":
         return f"{head}: {verdict['stage']}: {verdict['reason']}"

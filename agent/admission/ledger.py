@@ -163,6 +163,10 @@ def source_records(source: Source) -> list[Record]:
     return [*files.values(), _record("source", {"python": source.python, "cuda": source.cuda, "files": ids})]
 
 
+def label(verdict: Record) -> str:
+    return f"{verdict['op']}/{verdict['arch']}/{verdict['name']}"
+
+
 def renewal_record(content: Record) -> Record:
     return _record("renewal", content)
 

@@ -22,10 +22,6 @@ from .evaluate import MIN_GAIN, beats_incumbent, incumbent_of
 _MISPLACED = "a kernel for one shape belongs in a tree of your own; pass --tree DIR"
 
 
-def label(verdict: ledger.Record) -> str:
-    return f"{verdict['op']}/{verdict['arch']}/{verdict['name']}"
-
-
 def _time(verdict: ledger.Record, shape_class: str) -> float:
     return float(math.prod(case["us"] for case in verdict["times"].values() if case["class"] == shape_class))
 
@@ -141,14 +137,15 @@ def promote(tree: Path, files: Sequence[Path]) -> Promotion:
                 continue
             if verdict["id"] in withdrawn:
                 if files:
-                    result.skipped.append(f"skipped {label(verdict)}: it was withdrawn: {withdrawn[verdict['id']]}")
+                    reason = withdrawn[verdict["id"]]
+                    result.skipped.append(f"skipped {ledger.label(verdict)}: it was withdrawn: {reason}")
                 continue
             if verdict["arch"] not in ARCHS or verdict["spec"] not in find_op(verdict["op"]).specs:
                 raise UsageError(f"the verdict on {verdict['name']} names an unknown architecture or direction")
             candidate = ledger.candidate_of(verdict, records)
             classes, obstacle = _claim(tree, candidate, verdict, history)
             if obstacle:
-                result.skipped.append(f"skipped {label(verdict)}: {obstacle}")
+                result.skipped.append(f"skipped {ledger.label(verdict)}: {obstacle}")
             for name in classes:
                 slot = (candidate.op, candidate.spec, candidate.arch, name)
                 contenders.setdefault(slot, []).append((candidate, verdict))
@@ -161,5 +158,5 @@ def promote(tree: Path, files: Sequence[Path]) -> Promotion:
                 place = install.install(tree, candidate, verdict, classes, records)
                 result.promoted.append(f"promoted {candidate.name} to {place} for {', '.join(classes)}")
             except install.UnjudgedChange as error:
-                result.skipped.append(f"skipped {label(verdict)}: {error}")
+                result.skipped.append(f"skipped {ledger.label(verdict)}: {error}")
     return result

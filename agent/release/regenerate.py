@@ -91,7 +91,7 @@ def _uncovered(tasks: Sequence[Task]) -> list[str]:
 def _unreadable(scope: Scope, arch: str, standings: Mapping[Kernel, Standing]) -> list[str]:
     """The faults of files that have no standing, such as a kernel whose evidence cannot be read."""
     ops = tuple(f"{op.name}/{arch}/" for op, _ in scope.chosen)
-    known = tuple(f"{k.path.relative_to(k.path.parents[2])}:" for k in standings if k.path.parents[2] == scope.tree)
+    known = tuple(f"{k.name}:" for k in standings if k.tree == scope.tree)
     return [line for line in problems(scope.tree) if line.startswith(ops) and not line.startswith(known)]
 
 
@@ -139,7 +139,7 @@ def _unmended(scope: Scope, card: Target, run: runs.Run) -> list[str]:
         state, reason, source = run.record["kernels"].get(kernel.label, ("ok", "", None))
         if standing.runs and state == "broken" and kernel.has_hash(source):
             standings[kernel] = standing = Standing(state, reason, {}, runs=False)
-        if standing.state != "ok" and kernel.path.parents[2] == scope.tree:
+        if standing.state != "ok" and kernel.tree == scope.tree:
             found.append(f"{kernel.label} is {standing.state}: {standing.reason}")
     return (
         found + _unreadable(scope, arch, standings) + _uncovered(tasks_for(scope.tree, arch, scope.chosen, standings))

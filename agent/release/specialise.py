@@ -79,7 +79,7 @@ def _task(call: Call, tree: Path, arch: str, card_arch: str) -> Task:
     shape, name, slots = call.shape, recorded.name_of(call.shape), {}
     for spec in recorded.specs_of(shape):
         kernels = contested_for(shape, spec, tree, arch, card_arch)
-        own = next((k for k in kernels if k.serves(spec, name) and k.path.parents[2] == tree and k.arch == arch), None)
+        own = next((k for k in kernels if k.serves(spec, name) and k.tree == tree and k.arch == arch), None)
         incumbent = next((k for k in kernels if survey.standing_of(k).runs), None)
         source = Candidate.of(incumbent).confined(shape, name) if incumbent else None
         slots[spec] = Slot(own.hash if own else None, source)

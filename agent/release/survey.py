@@ -41,9 +41,8 @@ def on_record(tree: Path, arch: str, card_arch: str, chosen: Sequence[tuple[Op, 
 
 
 def _refresh(kernel: Kernel, evidence: dict[str, object]) -> bool:
-    tree = kernel.path.parents[2]
-    with locked_tree(tree):
-        now = read_tree(tree, kernel.path.parents[1].name)  # another run may have replaced it meanwhile
+    with locked_tree(kernel.tree):
+        now = read_tree(kernel.tree, kernel.op)  # another run may have replaced it meanwhile
         if unchanged := any(each.path == kernel.path and each.evidence == kernel.evidence for each in now):
             write_record(kernel.path.with_suffix(".json"), evidence | kernel.lineage)
     return unchanged
@@ -58,7 +57,7 @@ def verified(
     refresh: Path | None,
 ) -> dict[Kernel, Standing]:
     """The standings after the whole gate. In the tree `refresh`, a stale kernel that passes gets new evidence."""
-    stale = [k for k, standing in standings.items() if standing.state == "stale" and k.path.parents[2] == refresh]
+    stale = [k for k, standing in standings.items() if standing.state == "stale" and k.tree == refresh]
     stale = [k for k in stale if standings[k].runs and not has_new_primitives(k, Candidate.of(k))]
     by_op: dict[str, dict[Kernel, Candidate]] = {}
     for kernel in (kernel for kernel, standing in standings.items() if standing.runs):

@@ -93,14 +93,14 @@ def contested_for(shape: Shape, spec: str, tree: Path, arch: str, card_arch: str
 def _task(tree: Path, op: Op, arch: str, shape_class: str, standings: Mapping[Kernel, Standing]) -> Task:
     slots, faults = {}, []
     for spec in op.specs:
-        kernels = [k for k in standings if k.path.parents[1].name == op.name and k.serves(spec, shape_class)]
+        kernels = [k for k in standings if k.op == op.name and k.serves(spec, shape_class)]
         own = next((k for k in kernels if k.arch == arch), None)
         incumbent = next((k for k in kernels if standings[k].runs), None)
         if own is None:
             faults.append(("missing", f"{spec} is left to {incumbent.label}" if incumbent else f"no {spec} kernel"))
         elif standings[own].state != "ok":
             faults.append((standings[own].state, f"{own.label}: {standings[own].reason}"))
-        replaces = own.hash if own and own.path.parents[2] == tree else None
+        replaces = own.hash if own and own.tree == tree else None
         times = standings[incumbent].times if incumbent else {}
         times = {case: each for case, each in times.items() if each["class"] == shape_class}
         source = dataclasses.replace(Candidate.of(incumbent), classes=(shape_class,)) if incumbent else None

@@ -50,7 +50,7 @@ class Candidate:
     @classmethod
     def claim_of(cls, kernel: Kernel) -> "Candidate":
         """Without its source."""
-        evidence, op = kernel.evidence, kernel.path.parents[1].name
+        evidence, op = kernel.evidence, kernel.op
         claim = (op, evidence["spec"], kernel.arch, tuple(evidence["classes"]))
         return cls(kernel.label, *claim, "", None, evidence.get("origin", {}), kernel.shape)
 

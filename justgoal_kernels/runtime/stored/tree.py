@@ -90,6 +90,14 @@ class Kernel:
     evidence: Evidence
 
     @property
+    def tree(self) -> Path:
+        return self.path.parents[2]
+
+    @property
+    def op(self) -> str:
+        return self.path.parents[1].name
+
+    @property
     def arch(self) -> str:
         return self.path.parent.name
 
@@ -101,7 +109,7 @@ class Kernel:
     @property
     def name(self) -> str:
         """Of its entry point, in its tree."""
-        return str(self.path.relative_to(self.path.parents[2]))
+        return str(self.path.relative_to(self.tree))
 
     @property
     def hash(self) -> str:
