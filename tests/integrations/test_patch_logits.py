@@ -232,3 +232,17 @@ def test_our_ops_run_their_kernels_on_them():
     torch.testing.assert_close(loss, F.cross_entropy(logits.float().mT, inputs["labels"]))
     torch.testing.assert_close(normed, F.rms_norm(logits, [VOCABULARY]))
     assert torch.autograd.grad(normed[0, 0, 0], model.lm_head.weight)[0].any()
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit", "ignore::torch.jit.TracerWarning")
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch has no torch.jit.trace")
+@pytest.mark.parametrize("training", [True, False])
+def test_a_trace_computes_the_logits_and_the_loss_of_its_own_input(pair, training):
+    def results(model, tokens):
+        output = model.requires_grad_(False).train(training)(tokens, labels=tokens, use_cache=False)
+        return output.loss, output.logits + 0
+
+    (patched, model), (first, second) = pair, (batch(seed=seed)["input_ids"] for seed in (1, 2))
+    results(patched, first)
+    traced = torch.jit.trace(lambda tokens: results(patched, tokens), first, check_trace=False)
+    torch.testing.assert_close(traced(second), results(model, second), atol=1e-4, rtol=1e-4)

@@ -5,7 +5,7 @@ import pickle
 
 import pytest
 import torch
-from families import assert_same_step, batch, build, config, ops_of, step, transformers
+from families import HYBRIDS, assert_same_step, batch, build, config, ops_of, step, transformers
 
 import justgoal_kernels as jg
 
@@ -90,3 +90,14 @@ def test_packing_is_looked_for_only_in_positions_that_the_caller_gave(family, se
     assert not searches
     model(**batch("packed"))
     assert searches
+
+
+@pytest.mark.slow
+def test_an_export_computes_what_the_unpatched_model_does():
+    """A hybrid shows which it is, as only the patch keeps documents apart in its recurrent layers."""
+    model, inputs = build("qwen3_5_text", "sdpa", **HYBRIDS["qwen3_5_text"]).eval(), batch("packed")
+    expected = model(**inputs).logits
+    jg.patch(model)
+    assert not torch.allclose(model(**inputs).logits, expected, atol=0.01)
+    exported = torch.export.export(model, (), inputs, strict=False).module()
+    torch.testing.assert_close(exported(**inputs).logits, expected, atol=1e-4, rtol=1e-4)

@@ -250,6 +250,16 @@ def test_a_dispatch_mode_sees_calls_that_are_remembered():
     assert [name for name in seen if "justgoal" in name] == expected * 2
 
 
+@kernels
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch has no torch.jit.trace")
+@pytest.mark.filterwarnings("ignore:.*torch.jit", "ignore::torch.jit.TracerWarning")
+def test_torch_jit_traces_torchs_ops_in_place_of_a_remembered_kernel():
+    x, other = leaf(3, 16), leaf(3, 16) + 1
+    with jg.strict():
+        norm(x)
+    assert_near(torch.jit.trace(norm, (x,), check_trace=False)(other), naive_rms_norm(other.double()))
+
+
 def test_a_call_that_repeats_a_tensor_is_remembered_too():
     x, y, table = torch.ones(3), torch.ones(3), memo.Memo()
     table.get("options", (x, None, x, x), lambda: "route")

@@ -26,8 +26,10 @@ def _projection_obstacle(owner: nn.Module, weight: Tensor, hidden: Tensor) -> st
         return "its head's weight or its input is no plain tensor"
     if torch.compiler.is_compiling():
         return None
-    if not (owner.training and torch.is_grad_enabled()) and (jit_tracing() or is_capturing(hidden)):
-        return "an evaluation that is traced or captured must hold its logits"
+    if jit_tracing():
+        return "torch.jit would trace logits that are put off as a constant"
+    if not (owner.training and torch.is_grad_enabled()) and is_capturing(hidden):
+        return "an evaluation that is captured must hold its logits"
     # The model's own loss takes about ten bytes for each logit, and logits that are put off keep a copy of the weight.
     few_tokens = 4 * hidden.shape[:-1].numel() < hidden.shape[-1]
     if few_tokens and weight.nbytes >= _LARGE_HEAD_BYTES:
