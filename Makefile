@@ -69,7 +69,7 @@ $(UV):
 
 .venv/ready: pyproject.toml | $(UV)
 	$(UV) venv --quiet --allow-existing --python .venv-uv/bin/python .venv
-	$(UV) pip install --python .venv "torch==2.14.*" --editable ".[dev]"
+	$(UV) pip install --python .venv "torch==2.16.*" --editable ".[dev]"
 	touch $@
 
 # Triton 3.6's interpreter fails on loops with a run-time bound under NumPy 2.4.

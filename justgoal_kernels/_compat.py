@@ -17,7 +17,7 @@ from packaging.version import InvalidVersion, Version
 from torch import Tensor
 from torch.autograd import forward_ad
 
-CHECKED = {"torch": ("2.11", "2.14"), "triton": ("3.6", "3.8")}  # the tests run on these minor versions
+CHECKED = {"torch": ("2.11", "2.16"), "triton": ("3.6", "3.9")}  # the tests run on these minor versions
 
 NAMES: dict[str, bool] = {}  # whether each was found, as "module:attribute"
 
@@ -400,6 +400,7 @@ _LATE = {
     "GPUTarget": "triton.backends.compiler:GPUTarget",
     "make_backend": "triton.compiler:make_backend",
     "triton_ir": "triton._C.libtriton:ir",
+    "interpreter_builder": "triton.runtime.interpreter:interpreter_builder",
     "triton_key": "triton.runtime.cache:triton_key",
     "TorchDispatchMode": "torch.utils._python_dispatch:TorchDispatchMode",
     "dynamo_config": "torch._dynamo:config",

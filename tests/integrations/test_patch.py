@@ -277,10 +277,17 @@ def test_copies_are_patched_on_their_own_and_unpatch_leaves_no_trace():
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
-def test_scripted_lazy_and_parametrized_modules_are_left_alone():
-    normed = nn.utils.parametrizations.weight_norm(nn.LayerNorm(4))
-    model = nn.Sequential(torch.jit.script(nn.LayerNorm(4)), nn.LazyLinear(4), normed, nn.LayerNorm((3, 4)))
-    assert jg.patch(model).swapped == {"layer_norm": ["3"]}
+@pytest.mark.parametrize("kind", ["scripted", "lazy", "parametrized"])
+def test_scripted_lazy_and_parametrized_modules_are_left_alone(kind):
+    if kind == "scripted" and not hasattr(torch.jit, "script"):
+        pytest.skip("this torch scripts no modules")
+    others = {
+        "scripted": lambda: torch.jit.script(nn.LayerNorm(4)),
+        "lazy": lambda: nn.LazyLinear(4),
+        "parametrized": lambda: nn.utils.parametrizations.weight_norm(nn.LayerNorm(4)),
+    }
+    model = nn.Sequential(others[kind](), nn.LayerNorm((3, 4)))
+    assert jg.patch(model).swapped == {"layer_norm": ["1"]}
     output = model(x := torch.randn(2, 3, 4))
     jg.unpatch(model)
     torch.testing.assert_close(output, model(x))

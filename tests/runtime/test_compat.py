@@ -66,7 +66,7 @@ def test_the_checked_versions_have_every_name():
     assert _compat.async_collective_tensor().__name__ == "AsyncCollectiveTensor"
     assert [name for name, found in _compat.NAMES.items() if not found] == []
     assert _compat.modes_active is torch._C._len_torch_dispatch_stack
-    assert not _compat.is_checked("torch", "2.110.0") and _compat.is_checked("torch", "2.14.0a0+git1f")
+    assert not _compat.is_checked("torch", "2.110.0") and _compat.is_checked("torch", "2.16.0a0+git1f")
 
 
 def test_a_late_name_that_is_missing_says_what_was_checked(monkeypatch):

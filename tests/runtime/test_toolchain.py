@@ -1,5 +1,6 @@
 """Compilers that are absent, or that do what this release does not expect."""
 
+import dataclasses
 import re
 from types import SimpleNamespace
 
@@ -60,9 +61,8 @@ def test_a_rocm_card_is_no_target(monkeypatch, hip, found):
 @pytest.fixture
 def program():
     sample = Sample("rms_norm", "forward", Case("small", "parity", {"rows": 3, "width": 9}), 0)
-    return traced(import_kernel(GENERATED / "rms_norm/portable/forward.py"), sample, target.TARGETS["sm100"]).programs[
-        0
-    ]
+    kernel = import_kernel(GENERATED / "rms_norm/portable/forward.py")
+    return traced(kernel, sample, target.TARGETS["sm100"]).programs[0]
 
 
 @compiled
@@ -90,3 +90,15 @@ def test_a_binary_that_our_launcher_cannot_run_is_refused(program, monkeypatch, 
     else:
         with pytest.raises(KernelError, match=words):
             program.build()
+
+
+@compiled
+@pytest.mark.filterwarnings("error")
+def test_products_fuse_with_sums_whatever_tritons_default_is(program, monkeypatch):
+    """Triton 3.9 warns of a kernel that relies on the default."""
+    monkeypatch.delenv("TRITON_DEFAULT_FP_FUSION", raising=False)
+    fused, code = program.build().cubin, program.code()
+    monkeypatch.setenv("TRITON_DEFAULT_FP_FUSION", "0")
+    assert (program.build().cubin, program.code()) == (fused, code)
+    unfused = dataclasses.replace(program, options={**program.options, "enable_fp_fusion": False})
+    assert unfused.build().cubin != fused and unfused.code() != code

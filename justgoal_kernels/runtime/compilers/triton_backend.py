@@ -116,7 +116,11 @@ class TritonProgram:
 
     def _compiler_inputs(self) -> tuple[ASTSource, GPUTarget, dict[str, Any]]:
         source = ASTSource(self.function, self._signature, *self._specialisation)
-        options = {**self.options, "sanitize_overflow": False}  # or `debug` would check every integer operation
+        options = {
+            "enable_fp_fusion": True,  # as the gate saw it; the default follows the environment and Triton's version
+            **self.options,
+            "sanitize_overflow": False,  # or `debug` would check every integer operation
+        }
         return source, GPUTarget("cuda", self.capability, 32), options
 
     def code(self) -> list[str]:
@@ -132,7 +136,8 @@ class TritonProgram:
         functions = backend.get_codegen_implementation(parsed)
         module = source.make_ir(target, parsed, functions, backend.get_module_map(), context)
         text = stages["ttir"](module, {}).str_nodebug()
-        return [repr((target, sorted(options.items()))), text.replace(f"@{source.name}(", "@kernel(")]
+        unusual = options.items() - {("enable_fp_fusion", True)}
+        return [repr((target, sorted(unusual))), text.replace(f"@{source.name}(", "@kernel(")]
 
     def build(self) -> Binary:
         # Triton's own cache would hold a second copy, with no check for damage.

@@ -9,6 +9,7 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
+from ..._compat import interpreter_builder
 from ..compilers.triton_backend import TritonProgram
 from ..specs.definition import Tensors
 from .plan import Number, Product, Tiles, View, aligned, window
@@ -20,6 +21,17 @@ def _range(*bounds: Any) -> Iterable[Any]:
     if (dtype := next((each.dtype for each in bounds if isinstance(each, tl.tensor)), None)) is None:
         return range(*bounds)
     return (tl.full((), index, dtype) for index in range(*bounds))
+
+
+def _splat(block: Any, scalar: Any) -> Any:
+    """The interpreter would spread a comparison of scalars in their own type, which Triton 3.9 refuses as a mask."""
+    spread = type(interpreter_builder).create_splat(interpreter_builder, block, scalar)
+    if scalar.data.dtype == bool:
+        spread.data = spread.data.astype(bool)
+    return spread
+
+
+interpreter_builder.create_splat = _splat
 
 
 def _viewed_as(buffer: Tensor, dtype: torch.dtype) -> Tensor:
