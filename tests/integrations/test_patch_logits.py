@@ -1,6 +1,7 @@
 """The logits of a patched training step: an ordinary Tensor to whoever reads them, and free to whoever does not."""
 
 import copy
+import functools
 import io
 import weakref
 
@@ -70,6 +71,21 @@ def test_a_second_loss_on_them_gets_its_gradients(pair, use):
         total.backward()
         results.append({"loss": total.detach()} | {name: p.grad for name, p in model.named_parameters()})
     assert_same_step(*results)
+
+
+@pytest.mark.filterwarnings("error:Dynamo does not know")
+def test_a_compiled_function_reads_them_only_if_it_must_and_traces_them_once_they_are_read(pair):
+    """accelerate widens a compiled model's logits in such a function."""
+    graphs = []
+    compiled = functools.partial(torch.compile, backend=lambda graph, inputs: graphs.append(graph) or graph)
+    found, expected = (model(**batch()).logits for model in pair)
+    torch.compiler.reset()
+    widened = compiled(lambda logits: logits.double())(found)
+    assert is_lazy(widened)
+    torch.testing.assert_close(compiled(lambda logits: logits.sum(0))(widened).float(), expected.sum(0))
+    assert not graphs
+    torch.testing.assert_close(compiled(lambda logits: logits.sum(0), fullgraph=True)(found[:]), expected.sum(0))
+    assert len(graphs) == 1
 
 
 def kept_by_a_hook(model):

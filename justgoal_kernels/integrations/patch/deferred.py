@@ -86,6 +86,11 @@ class Deferred(LazyTensor):
             return func(*args, **kwargs)
 
 
+# Dynamo breaks its graph at their ops, and would then compile the code above. They stay opaque to it, or a compiled
+# function that only passes them on would make their values.
+_compat.hide_from_dynamo(Deferred.__torch_dispatch__.__code__)
+
+
 def _on_values(dispatcher: Any, args: Any) -> Any:
     """Our own ops run their kernels on them."""
     tensors, scalars = dispatcher.op.forward.split(args)
