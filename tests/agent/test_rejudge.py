@@ -72,7 +72,7 @@ def test_an_edit_is_timed_against_the_old_binaries_and_recorded(kernel, monkeypa
             trials[0].plans[case] = trials[0].incumbents[times["class"]].plans[case] if same_plans else {}
 
     monkeypatch.setattr(PretendGate, "admit", admit)
-    tree, rejected = kernel.path.parents[2], slowdown > 1 and not same_plans
+    tree, rejected = kernel.tree, slowdown > 1 and not same_plans
     assert main(["rejudge", "--before", str(ROOT)]) == rejected
     assert bool(evidence.problems(tree)) == rejected and (read_kernel(kernel.path).key == kernel.key) == rejected
     records = ledger.read(tree / ledger.NAME)
@@ -87,10 +87,7 @@ def test_an_op_may_change_too_but_not_its_timed_calls(kernel, monkeypatch, capsy
         patch.setattr(incumbents, "signature", lambda *_: "other sizes")
         assert main(["rejudge", "rms_norm", "--before", str(ROOT)]) == 2 and "do not fit" in capsys.readouterr().err
     assert main(["rejudge", "rms_norm", "--before", str(ROOT)]) == 0
-    assert (
-        not evidence.problems(kernel.path.parents[2])
-        and read_kernel(kernel.path).evidence["admitted"] == kernel.admitted
-    )
+    assert not evidence.problems(kernel.tree) and read_kernel(kernel.path).evidence["admitted"] == kernel.admitted
 
 
 def test_the_incumbent_must_be_what_the_evidence_speaks_of(kernel, tmp_path, capsys):
