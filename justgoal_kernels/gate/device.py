@@ -16,10 +16,11 @@ from ..runtime.plans.driver import Executable, driver_version
 from ..runtime.plans.plan import Plan
 from ..runtime.plans.target import current_target
 from ..runtime.specs.definition import Tensors
-from . import Rejection, baselines, held, holding, stress, timing
+from . import Rejection, baselines, held, holding, timing
 from .guards import GuardedRun
 from .parity import Errors, Oracle
 from .samples import DISTRIBUTIONS, Sample
+from .stress import repeat
 from .timing import Contender
 from .updates import run_on_copies
 
@@ -172,9 +173,9 @@ def streams(plan: Plan, sample: Sample) -> None:
         raise Rejection("a CUDA graph's replay on new data gives wrong results")
 
 
-def repeat(plan: Plan, sample: Sample) -> int:
+def stress(plan: Plan, sample: Sample) -> int:
     """Stage 4, beside another process: the same bits in hundreds of launches. Returns their number."""
-    launches = stress.repeat(GuardedRun(plan, sample.definition[1], sample.inputs("cuda")))
+    launches = repeat(GuardedRun(plan, sample.definition[1], sample.inputs("cuda")))
     share_memory()
     return launches
 

@@ -54,6 +54,10 @@ class Trial:
             self.failure = self.failure or (name, f"{where}: {rejection}" if where else str(rejection))
 
 
+Job = tuple[Trial, Case]
+Results = dict[tuple[Trial, str], Any]  # by the case's name
+
+
 def alive(trials: Sequence[Trial]) -> list[Trial]:
     return [trial for trial in trials if trial.failure is None]
 
@@ -167,35 +171,42 @@ class Gate:
                     us = self._on_gpu("screen", trial.plans[case.name], self._sample(trial, case))
                     trial.note("screen", case.name, us)
 
-    def _unchecked(self, trials: Sequence[Trial], kind: str) -> list[tuple[Trial, Case]]:
+    def _unchecked(self, trials: Sequence[Trial], kind: str) -> list[Job]:
         cases = [(trial, case) for trial in alive(trials) for case, _ in self._cases(trial, kind)]
         return [(trial, case) for trial, case in cases if case.name not in trial.findings.get("errors", {})]
 
-    def parity(self, trials: Sequence[Trial]) -> None:
-        """Many cases share the card, since the host sets the pace. Large ones then have it to themselves."""
+    def _run_cases(self, stage: str, work: Iterable[Job], worker: Child | None = None, waits: float = 0) -> Results:
+        """Each through the function in device.py that has the stage's name."""
+        results = {}
+        for trial, case in work:
+            if trial.failure is None:
+                with trial.stage(stage, case.name):
+                    job = trial.plans[case.name], self._sample(trial, case)
+                    results[trial, case.name] = self._on_gpu(stage, *job, extra_seconds=waits, worker=worker)
+        return results
 
-        def check(some: Iterable[tuple[Trial, Case]], worker: Child | None = None, waits: float = 0) -> None:
-            for trial, case in some:
-                if trial.failure is None:
-                    with trial.stage("parity", case.name):
-                        job = trial.plans[case.name], self._sample(trial, case)
-                        errors = self._on_gpu("parity", *job, extra_seconds=waits, worker=worker)
-                        trial.note("errors", case.name, NEEDS_80_GB if errors is None else errors)
-
-        remaining = self._announce("parity", trials)
-        small = [(trial, case) for trial, case in self._unchecked(trials, "parity") if case.pieces == 1]
-        count = min(self._jobs, len(small) // CASES_PER_WORKER)
+    def _share_card(self, stage: str, work: Sequence[Job]) -> Results:
+        """Small cases run in several workers, since the host sets the pace. One that lacks memory runs again alone."""
+        count = min(self._jobs, len(work) // CASES_PER_WORKER)
         if count > 1:
             count = min(count, self._on_gpu("release_memory") // WORKER_BYTES)
         waits = self._timeout * max(count - 1, 0)  # the card takes the workers in turn
         with contextlib.ExitStack() as stack, ThreadPoolExecutor(max(count, 1)) as pool:
             workers = [None, *(stack.enter_context(contextlib.closing(Child(gpu=True))) for _ in range(count - 1))]
-            queue = iter(small)
-            list(pool.map(lambda worker: check(queue, worker, waits), workers))
-        for trial in remaining:
+            queue = iter(work)
+            shares = list(pool.map(lambda worker: self._run_cases(stage, queue, worker, waits), workers))
+        results = {key: value for share in shares for key, value in share.items()}
+        for trial, _ in work:
             if trial.failure and lacks_memory(trial.failure[1]):
                 trial.failure = None  # the others held it
-        check(self._unchecked(trials, "parity"))
+        return results | self._run_cases(stage, [job for job in work if (job[0], job[1].name) not in results])
+
+    def parity(self, trials: Sequence[Trial]) -> None:
+        work = self._unchecked(self._announce("parity", trials), "parity")
+        results = self._share_card("parity", [(trial, case) for trial, case in work if case.pieces == 1])
+        results |= self._run_cases("parity", [(trial, case) for trial, case in work if case.pieces > 1])
+        for (trial, name), errors in results.items():
+            trial.note("errors", name, NEEDS_80_GB if errors is None else errors)
         if self._unchecked(trials, "invalid"):
             self._assertions(trials)
 
@@ -231,14 +242,11 @@ class Gate:
                 neighbour.call(keep_card_busy, timeout=self._timeout)
             except Rejection as rejection:
                 raise UsageError(f"cannot start a second process on the GPU: {rejection}") from None
-            for trial in remaining:
-                cases, launches = self._small_cases(trial), 0
-                for case in cases:
-                    if trial.failure is None:
-                        with trial.stage("stress", case.name):
-                            launches += self._on_gpu("repeat", trial.plans[case.name], self._sample(trial, case))
-                if trial.failure is None:
-                    trial.note("sanitizer", "stress", f"the same bits in {launches} launches of {len(cases)} cases")
+            work = [(trial, case) for trial in remaining for case in self._small_cases(trial)]
+            results = self._share_card("stress", work)
+        for trial in alive(remaining):
+            launches = [results[trial, case.name] for case in self._small_cases(trial)]
+            trial.note("sanitizer", "stress", f"the same bits in {sum(launches)} launches of {len(launches)} cases")
 
     def sanitize(self, trials: Sequence[Trial]) -> None:
         """memcheck for every kernel, and racecheck for CUDA ones, whose barriers no compiler placed."""

@@ -10,7 +10,7 @@ from .guards import GuardedRun
 
 BURST = 50  # launches between two waits for the GPU
 BURSTS = 8
-MOST_SECONDS = 2.0  # after which a case starts no more bursts
+MOST_SECONDS = 8.0  # after which a case starts no more bursts. Several workers may share the card meanwhile.
 
 
 def keep_card_busy() -> None:
