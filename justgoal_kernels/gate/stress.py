@@ -22,6 +22,7 @@ def keep_card_busy() -> None:
         torch.cuda.synchronize()
 
     def multiply_forever() -> None:
+        torch.cuda.synchronize()  # which gives this thread the context that cuBLAS looks for
         while True:
             multiply()
 
