@@ -163,23 +163,6 @@ def test_graphs_follow_the_latest_steps_and_not_one_odd_batch():
     assert [trend.pays(share) for share in (1.1, 1.6, 1.0, 4, 4, 1.2, 0.55, 0.3)] == [0, 0, 0, 0, 1, 1, 0, 0]
 
 
-def test_a_mode_reaches_every_module_although_most_calls_of_train_set_nothing():
-    class Frozen(nn.Identity):
-        def train(self, mode=True):
-            return super().train(False)
-
-    jg.patch(model := build("llama", width=32))
-    (first, second), sets = model.model.layers, []
-    first.mlp.up_proj.eval()
-    second.mlp.frozen = Frozen()
-    assert [name for name, each in model.train().named_modules() if not each.training] == ["model.layers.1.mlp.frozen"]
-    with mock.patch.object(nn.Module, "__setattr__", lambda *args: sets.append(args)):
-        assert first.train() is first and not sets
-    assert not any(each.training for each in model.eval().modules())
-    with pytest.raises(ValueError, match="boolean"):
-        first.train(0)
-
-
 def test_there_are_few_sizes_and_little_is_added(monkeypatch):
     monkeypatch.undo()
     for rows in (1, 3, 8, 500):

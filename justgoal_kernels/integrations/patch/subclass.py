@@ -13,13 +13,12 @@ from torch import nn
 from torch.nn.utils.parametrize import is_parametrized
 
 from ..._compat import hide_from_dynamo
-from . import placement
+from . import placement, walks
 from .assumptions import is_library_code
 from .guards import BASE, PLAN, REPLACED_FORWARD, base_class, intercepted
 from .plans import Plan
 
 _OURS = "_jg_forward"
-_TORCHS_TRAIN = nn.Module.train if is_library_code(nn.Module.train) else None
 
 
 def _choose(module: Any, base: Any) -> Any:
@@ -52,17 +51,6 @@ def _adopt_forward(module: nn.Module) -> None:
         trl.adopt(module)
 
 
-def _train(self: nn.Module, mode: bool = True) -> nn.Module:
-    """Trainers call it at every step, and torch's sets an attribute of each module, of which LoRA brings thousands."""
-    modules: list[Any] = [self]
-    for module in modules:
-        state = module.__dict__
-        if state.get("training") is not mode or "train" in state or type(module).train not in (_train, _TORCHS_TRAIN):
-            return nn.Module.train(self, mode)
-        modules += [each for each in state["_modules"].values() if each is not None]
-    return self if nn.Module.train is _TORCHS_TRAIN else nn.Module.train(self, mode)
-
-
 @functools.cache
 def _subclass(base: type, original: Any, finish: Any, methods: Any) -> type:
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
@@ -92,9 +80,7 @@ def _subclass(base: type, original: Any, finish: Any, methods: Any) -> type:
     names = {name: getattr(base, name) for name in ("__module__", "__qualname__", "__doc__")}
     if hasattr(base, "get_output_embeddings"):  # a whole model, which a trainer may give another forward
         names["__setattr__"] = set_attribute
-    if base.train is _TORCHS_TRAIN:  # type: ignore[attr-defined]
-        names["train"] = _train
-    names |= methods(base) if methods else {}
+    names |= walks.methods_for(base) | (methods(base) if methods else {})
     patched = type(base.__name__, (base,), names | {"forward": ours, "__reduce_ex__": reduce, BASE: base, _OURS: ours})
     return patched
 
