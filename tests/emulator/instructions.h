@@ -78,6 +78,7 @@ inline void atom_relaxed_gpu_global_inc_u32(auto& before, u64 to, u32) { before 
 inline void prefetch_global_L1(u64 from) { in_global(from, 1); }
 inline void prefetch_global_L2(u64 from) { in_global(from, 1); }
 
+inline void ld_shared_b32(u32& to, u32 from) { to = *(u32*)in_shared(from); }
 inline void stmatrix_sync_aligned_m8n8_x4_shared_b16(u32 row, u32 a, u32 b, u32 c, u32 d) {
   const u32 *rows = share(row), words[] = {a, b, c, d}, lane = self->index % 32;
   for (int i = 0; i < 4; ++i) *(u32*)in_shared(rows[8 * i + lane / 4] + lane % 4 * 4) = words[i];

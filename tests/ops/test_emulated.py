@@ -21,6 +21,7 @@ from support import (
     leaf,
     naive_attention,
     naive_grouped_mm,
+    patch_kernel_file,
     pretend_admitted,
     strictly,
     wide,
@@ -113,6 +114,18 @@ def test_a_fault_in_the_mainloop_shows(right, wrong, words, emulate, monkeypatch
     a, b = leaf(950, 72).T, leaf(950, 136)
     with pytest.raises(AssertionError, match=words) if words else contextlib.nullcontext():
         assert_near(strictly(jg.grouped_mm)(a, b, offs=offs), naive_grouped_mm(*wide(a, b), offs))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("resident", [3, 1], ids=["every cluster", "one cluster at a time"])
+def test_the_mainloop_takes_its_tiles_from_a_queue(resident, emulate, monkeypatch):
+    """There are more tiles than the queue has slots, and some have no k-loop."""
+    patch_kernel_file(monkeypatch, "_shared/gemm/tile_queue.py", LEAST_WORK=0)
+    monkeypatch.setattr(emulator, "RESIDENT", resident)
+    launched, offs = emulate("grouped_mm", 1, on_the_mainloop()), torch.tensor([9, 9, 9, 150, 160, 160, 170, 200])
+    a, b = leaf(200, 72).T, leaf(200, 24)
+    assert_near(strictly(jg.grouped_mm)(a, b, offs=offs), naive_grouped_mm(*wide(a, b), offs))
+    assert [args[1] for args in launched] == ["clear_tile_counters", "k_grouped_gemm"]
 
 
 @pytest.mark.slow

@@ -1,6 +1,6 @@
 // The head's GEMM, with the softmax's statistics in its epilogue. mainloop.cuh gives the warps' roles and barriers.
 // Macros: those of mainloop.cuh; CAPPED.
-#include "_shared/losses/logits.cuh"
+#include "_shared/losses/logits_next.cuh"
 #include "reduce.cuh"
 
 // For each token and tile: the peak, the sum of the exponentials below it, their moment, and the peak's first class.
@@ -51,9 +51,9 @@ struct Summarise {
   }
 };
 
-GEMM_KERNEL token_logprobs_gemm(A_PARAMETERS, const __grid_constant__ TensorMap weight, float4* summaries,
+GEMM_KERNEL token_logprobs_gemm(u32* counter, A_PARAMETERS, const __grid_constant__ TensorMap weight, float4* summaries,
                                 float* picked, const i64* target, int tokens, int hidden, int classes, float sharpness,
                                 float softcap) {
   const MGrouped<int, false> scheduler = {{nullptr, 1, tokens}, hidden, classes};
-  gemm(A_OPERAND, weight, weight, scheduler, Summarise{summaries, picked, target, classes, sharpness, softcap});
+  gemm(counter, A_OPERAND, weight, weight, scheduler, Summarise{summaries, picked, target, classes, sharpness, softcap});
 }

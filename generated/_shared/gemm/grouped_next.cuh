@@ -3,8 +3,8 @@
 // M_GROUPED_GEMM or K_GROUPED_GEMM chooses the kernel. OFFSET is the type of the ends, and BIAS, if any, that of the
 // bias.
 #pragma once
-#include "_shared/gemm/epilogue_warps.cuh"
-#include "_shared/gemm/epilogue_tma.cuh"
+#include "_shared/gemm/epilogue_warps_next.cuh"
+#include "_shared/gemm/epilogue_tma_next.cuh"
 
 #ifndef BIAS
 #define BIAS void
@@ -37,10 +37,11 @@ struct StoreRows {
 };
 
 // out[row] = a[row] b[group] + bias[group], and zeros past the last end. With SCATTER, out[places[row]] and no zeros.
-GEMM_KERNEL m_grouped_gemm(A_PARAMETERS, const __grid_constant__ TensorMap b_map, ELEMENT* out, const BIAS* bias,
-                           const int* row_map, const OFFSET* ends, int groups, int rows, int size_k, int width) {
+GEMM_KERNEL m_grouped_gemm(u32* counter, A_PARAMETERS, const __grid_constant__ TensorMap b_map, ELEMENT* out,
+                           const BIAS* bias, const int* row_map, const OFFSET* ends, int groups, int rows, int size_k,
+                           int width) {
   const MGrouped<OFFSET, !SCATTER> scheduler = {{ends, groups, rows}, size_k, width};
-  gemm_with_epilogue_warps(A_OPERAND, b_map, b_map, scheduler, StoreRows{out, bias, row_map, width});
+  gemm_with_epilogue_warps(counter, A_OPERAND, b_map, b_map, scheduler, StoreRows{out, bias, row_map, width});
 }
 #endif
 
@@ -56,10 +57,11 @@ struct StoreTile {
 };
 
 // out[group] = a[its rows]^T b[its rows], or if TRANSPOSED the transpose of that.
-GEMM_KERNEL k_grouped_gemm(A_PARAMETERS, const __grid_constant__ TensorMap b_map, const __grid_constant__ TensorMap out,
-                           const OFFSET* ends, const int* order, int groups, int rows, int height, int width) {
+GEMM_KERNEL k_grouped_gemm(u32* counter, A_PARAMETERS, const __grid_constant__ TensorMap b_map,
+                           const __grid_constant__ TensorMap out, const OFFSET* ends, const int* order, int groups,
+                           int rows, int height, int width) {
   const KGrouped<OFFSET> scheduler = {{ends, groups, rows}, order, height, width};
-  gemm(A_OPERAND, b_map, b_map, scheduler, StoreTile{out});
+  gemm(counter, A_OPERAND, b_map, b_map, scheduler, StoreTile{out});
   wait_for_store_reads();
 }
 #endif

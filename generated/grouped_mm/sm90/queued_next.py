@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from generated._shared.gemm.grouped import grouped_gemm
-from generated._shared.gemm.hopper import HopperGemm
+from generated._shared.gemm.hopper_next import HopperGemm
 from generated._shared.gemm.portable import GemmConfig, gemm_options
 from justgoal_kernels.launch import CudaFile, cdiv, scratch, target, tiles
 

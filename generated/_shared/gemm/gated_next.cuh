@@ -5,7 +5,7 @@
 // first of the two. Other outputs are in the GEMM's order.
 #pragma once
 #include "arithmetic.cuh"
-#include "_shared/gemm/grouped.cuh"
+#include "_shared/gemm/grouped_next.cuh"
 #include "reduce.cuh"
 
 #if GATE_FORWARD || GATE_BACKWARD
@@ -64,13 +64,13 @@ struct GateForward {
 };
 
 // Both projections, and hidden = activation(gate) * up. It is PAIRED unless INTERLEAVED.
-GEMM_KERNEL gate_forward(A_PARAMETERS, const __grid_constant__ TensorMap gate_weight,
+GEMM_KERNEL gate_forward(u32* counter, A_PARAMETERS, const __grid_constant__ TensorMap gate_weight,
                          const __grid_constant__ TensorMap up_weight, ELEMENT* gates, ELEMENT* ups, ELEMENT* hidden,
                          const BIAS* bias, const int* pairs, const int* ends, int groups, int rows, int size_k,
                          int inner, int stride, float alpha, float limit) {
   const MGrouped<int, false> scheduler = {{ends, groups, rows}, size_k, INTERLEAVED ? 2 * inner : inner};
   const GateForward epilogue = {gates, ups, hidden, bias, pairs, stride, inner, {alpha, limit}};
-  gemm_with_epilogue_warps(A_OPERAND, gate_weight, up_weight, scheduler, epilogue);
+  gemm_with_epilogue_warps(counter, A_OPERAND, gate_weight, up_weight, scheduler, epilogue);
 }
 #endif
 
@@ -137,13 +137,13 @@ struct GateBackward {
 
 // The GEMM gives the gradient of hidden, which is recomputed. Outputs may be null. If SORTED, each row has a
 // weight, by which all three are multiplied, and each tile of columns leaves its share of that weight's gradient.
-GEMM_KERNEL gate_backward(A_PARAMETERS, const __grid_constant__ TensorMap down_weight, const ELEMENT* gates,
-                          const ELEMENT* ups, ELEMENT* dgates, ELEMENT* dups, ELEMENT* hidden, const WEIGHT* weights,
-                          float* shares, const int* pairs, const int* ends, int groups, int rows, int size_k, int inner,
-                          int stride, float alpha, float limit) {
+GEMM_KERNEL gate_backward(u32* counter, A_PARAMETERS, const __grid_constant__ TensorMap down_weight,
+                          const ELEMENT* gates, const ELEMENT* ups, ELEMENT* dgates, ELEMENT* dups, ELEMENT* hidden,
+                          const WEIGHT* weights, float* shares, const int* pairs, const int* ends, int groups, int rows,
+                          int size_k, int inner, int stride, float alpha, float limit) {
   const MGrouped<int, false> scheduler = {{ends, groups, rows}, size_k, inner};
   const GateBackward epilogue = {gates,  ups,   dgates, dups,  hidden, weights,
                                  shares, pairs, stride, inner, rows,   {alpha, limit}};
-  gemm_with_epilogue_warps(A_OPERAND, down_weight, down_weight, scheduler, epilogue);
+  gemm_with_epilogue_warps(counter, A_OPERAND, down_weight, down_weight, scheduler, epilogue);
 }
 #endif

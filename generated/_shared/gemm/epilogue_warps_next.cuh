@@ -17,7 +17,7 @@
 //   void finish(TileCoord, Row, const Chunk (&)[CHUNKS], const Fetched&) const
 #pragma once
 #include "_shared/gemm/chunks.cuh"
-#include "_shared/gemm/mainloop.cuh"
+#include "_shared/gemm/mainloop_next.cuh"
 
 using Chunk = Pack<ELEMENT, 8>;
 
@@ -68,14 +68,15 @@ DEVICE T taken(T value, u32 zero) {
 
 // The warps take turns on batches of whole rows.
 template <typename Scheduler, typename Epilogue>
-DEVICE void run_epilogue_warp(Scheduler scheduler, const Epilogue& epilogue, u32 warp) {
+DEVICE void run_epilogue_warp(GemmShared& shared, Scheduler scheduler, const Epilogue& epilogue, u32 warp) {
   constexpr u32 EACH = 4, BATCH = EACH * Epilogue::CHUNKS;  // a lane's rows, and the warp's
   constexpr u32 LANES = 32 / Epilogue::CHUNKS;
   const u32 own = threadIdx.x % 32 / LANES * EACH, lane = threadIdx.x % LANES;
   StagingBuffer& staging = StagingBuffer::get();
   typename Epilogue::Fetched coming[EACH] = {}, fetched[EACH];
   u32 parities = 0;  // a bit for each warpgroup
-  for (TileCoord coord; scheduler.next(coord);) {
+  Queue queue(shared.tiles);
+  for (TileCoord coord; scheduler.next(queue, coord);) {
     if (coord.row >= coord.rows) continue;
     const u32 height = coord.row + 64 < coord.rows ? 128 : 64;
     int row_map[EACH];  // A lane holds those of four rows.
@@ -114,7 +115,7 @@ DEVICE void run_epilogue_warp(Scheduler scheduler, const Epilogue& epilogue, u32
 
 // As `gemm`.
 template <typename OperandA, typename Scheduler, typename Epilogue>
-DEVICE void gemm_with_epilogue_warps(const OperandA& a, const TensorMap& b, const TensorMap& second,
+DEVICE void gemm_with_epilogue_warps(u32* counter, const OperandA& a, const TensorMap& b, const TensorMap& second,
                                      Scheduler scheduler, const Epilogue& epilogue) {
   static_assert(EPILOGUE_WARPS != 3 || !GATHER);
   constexpr bool OWN_WARPGROUP = EPILOGUE_WARPS == 4;
@@ -125,12 +126,12 @@ DEVICE void gemm_with_epilogue_warps(const OperandA& a, const TensorMap& b, cons
   const int warp = uniform(threadIdx.x / 32), role = warp / 4;
   if (role == 0) {
     if (OWN_WARPGROUP) give_up_registers<56>();
-    if (OWN_WARPGROUP || warp == 0) run_producer(shared, a, b, second, scheduler);
-    else run_epilogue_warp(scheduler, epilogue, warp - 1);
+    if (OWN_WARPGROUP || warp == 0) run_producer(shared, a, b, second, scheduler, counter);
+    else run_epilogue_warp(shared, scheduler, epilogue, warp - 1);
     if (CLUSTER > 1) cluster_barrier();
   } else if (OWN_WARPGROUP && role == 3) {
     take_registers<136>();
-    run_epilogue_warp(scheduler, epilogue, warp % 4);
+    run_epilogue_warp(shared, scheduler, epilogue, warp % 4);
     if (CLUSTER > 1) cluster_barrier();
   } else {
     if (OWN_WARPGROUP) take_registers<160>();
