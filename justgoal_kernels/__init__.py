@@ -8,6 +8,7 @@ from .integrations.override import override
 from .integrations.patch import patch, register_attention, unpatch
 from .migration.pickles import register_old_modules as _register_old_modules
 from .ops.attention.api import attention, varlen_attention
+from .ops.fp8 import refresh as _refresh  # noqa: F401  registers an internal op
 from .ops.fp8.grouped import grouped_mm
 from .ops.fp8.linear import linear
 from .ops.fp8.mlp import gated_mlp

@@ -279,6 +279,11 @@ def is_compiled(module: Any) -> bool:
     return module.__dict__.get("_compiled_call_impl") is not None or "_orig_mod" in module._modules
 
 
+def is_managed_by_fsdp(module: Any) -> bool:
+    """Both versions mark every module whose parameters they shard."""
+    return "_is_fsdp_managed_module" in module.__dict__
+
+
 def is_plain_call(state: dict[str, Any]) -> bool:
     """From a module's `__dict__`, quickly: it has no forward of its own, and neither `has_hooks` nor `is_compiled`."""
     try:

@@ -1,6 +1,7 @@
 """The FP8 kernels on the gate's cases: in the emulator on small forms of them, and on Hopper through dispatch."""
 
 import dataclasses
+import functools
 
 import emulator
 import pytest
@@ -15,6 +16,7 @@ from justgoal_kernels.gate.baselines import gradients
 from justgoal_kernels.gate.compiling import traced
 from justgoal_kernels.gate.parity import Oracle
 from justgoal_kernels.gate.samples import Sample
+from justgoal_kernels.gate.updates import run_on_copies
 from justgoal_kernels.runtime.compilers.cuda_backend import CudaProgram
 from justgoal_kernels.runtime.dispatch.dispatcher import DISPATCHERS
 from justgoal_kernels.runtime.plans.interpreter import interpret
@@ -56,7 +58,8 @@ def test_a_case_in_the_emulator(op, case, monkeypatch, request):
     for kernel in kernels:
         sample = Sample(op.name, kernel.evidence["spec"], small(case), 0)
         spec, args = sample.definition[1], sample.inputs("cpu")
-        assert Oracle(spec, args).judge(interpret(traced(kernel.module, sample, card), spec.split(args)[0]))
+        runner = functools.partial(interpret, traced(kernel.module, sample, card))
+        assert Oracle(spec, args).judge(run_on_copies(runner, spec, args))
 
 
 @pytest.mark.parametrize("op", [op for op in FP8_OPS if op.backward], ids=lambda op: op.name)

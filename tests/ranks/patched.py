@@ -18,6 +18,7 @@ from torch.nn.parallel import DistributedDataParallel
 import justgoal_kernels as jg
 from justgoal_kernels.integrations.graphs import sizes
 from justgoal_kernels.integrations.patch import recompute
+from justgoal_kernels.integrations.patch.fp8 import room
 from justgoal_kernels.runtime.dispatch import dispatcher
 
 from .compare import whole
@@ -95,27 +96,29 @@ def kernels_only_on_a_gpu():
 
 
 @kernels_only_on_a_gpu()
-def assert_fp8_steps_of_one_process(mesh, wrap):
-    """The second step shows whether the update reached the quantised weights."""
+@mock.patch.multiple(room, is_measured=lambda device: True, usage=lambda device: room.Usage(2**40, 0, 0, False))
+def assert_fp8_steps_of_one_process(mesh, wrap, keeps_copies):
+    """The later steps show whether the updates reached the quantised weights."""
     experts = {"num_experts": 2, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
     dtype, tolerance = (torch.float32, 0.02) if DEVICE == "cpu" else (HALF, 0.1)
     model = build("qwen3_moe", num_hidden_layers=1, **experts).to(DEVICE, dtype)
     jg.patch(model, precision="fp8", fp8_min_size=0)
     alone, inputs = copy.deepcopy(model), batches(mesh.size(), "plain", 4, DEVICE)
     wrapped = wrap(model)
-    for _ in range(2):
+    for _ in range(3):
         found, steps = step(wrapped, inputs[dist.get_rank()]), [step(alone, each) for each in inputs]
         found = {name.removeprefix("module."): whole(each) for name, each in found.items() if name != "loss"}
         truth = {name: sum(each[name] for each in steps) / len(steps) for name in found}
         assert_same_step(found, truth, tolerance)
         with torch.no_grad():
             for parameter in (*model.parameters(), *alone.parameters()):
-                parameter.data.mul_(-1.5 if parameter.ndim > 1 else 1)
-    assert {"fp8_linear", "fp8_moe"} <= set(ops_of(wrapped, inputs[0]))
+                parameter.data.mul_(-1.2 if parameter.ndim > 1 else 1)
+    ops = set(ops_of(wrapped, inputs[0]))
+    assert {"fp8_linear", "fp8_moe"} <= ops and ("refresh_fp8" in ops) == keeps_copies
 
 
 def check_fp8_under_ddp(mesh):
-    assert_fp8_steps_of_one_process(mesh, DistributedDataParallel)
+    assert_fp8_steps_of_one_process(mesh, DistributedDataParallel, keeps_copies=True)
 
 
 def check_fp8_under_fsdp2(mesh):
@@ -127,4 +130,4 @@ def check_fp8_under_fsdp2(mesh):
             fully_shard(unit, mesh=mesh)
         return model
 
-    assert_fp8_steps_of_one_process(mesh, wrap)
+    assert_fp8_steps_of_one_process(mesh, wrap, keeps_copies=False)

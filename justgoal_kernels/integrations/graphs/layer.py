@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.autograd.graph import GradientEdge
 
 from ... import _compat
+from ..patch.fp8 import copies
 from ..patch.probe import Refused
 from . import arguments, capture
 
@@ -144,7 +145,7 @@ class LayerGraphs:
             grad = torch.empty_like(output, memory_format=torch.contiguous_format)
             return grad, gradients(output, grad, [x, *_before_casts(output, list(aliases.values()))])
 
-        with layer.using(aliases):
+        with layer.using(aliases), copies.capturing() as self._fp8_copies:
             self._forward, (x, output) = pool.capture(forward)
             self._input, self._output = pool.borrow(x), pool.borrow(output)
             if output.requires_grad:

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..patch.fp8 import copies
 from ..patch.probe import Refused
 from . import ambient, capture, threads
 from .layer import Layer, LayerGraphs
@@ -97,6 +98,7 @@ class Stacks:
         self._states: list[State] = []
         self._arenas: dict[bool, Arena] = {}  # by grad mode, so that a reference pass overwrites no saved tensor
         self._shortages: int | None = None  # as counted at the first capture
+        self._fp8_changes = 0
         self._refusal: str | None = None
         self._misses = 0  # calls in a row that found the modules in no known state
         self._unwatchable: str | None = None
@@ -114,6 +116,12 @@ class Stacks:
         """Wherever in the process it was, the pools may have caused it."""
         if self._shortages is not None and self._shortages != ambient.shortages():
             self.note_shortage()
+
+    def follow_fp8_copies(self, device: torch.device) -> None:
+        """A replay would neither use new copies of the weights, nor give up those that have been dropped."""
+        before, self._fp8_changes = self._fp8_changes, copies.review(device)
+        if before != self._fp8_changes and self._arenas:
+            self.release()
 
     def state(self, roots: list[Any], device: torch.device) -> State:
         """Raises `Refused`."""

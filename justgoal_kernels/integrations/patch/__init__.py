@@ -40,6 +40,7 @@ def patch(
 
     `precision="fp8"` multiplies in FP8 in linear layers and experts, where a kernel takes them, and on a CPU emulates
     that. Heads and routers stay wide, and so do weights of fewer than `fp8_min_size` elements, by default 2**20.
+    Where a GPU has memory to spare, weights keep their quantised copies in training, unless `skip` has "fp8_copies".
 
     The layers of a transformers model are replayed from CUDA graphs where that is safe and the host would be the limit.
     `graphs=True` replays them wherever it is safe, and `graphs=False` never.

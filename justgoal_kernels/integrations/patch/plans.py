@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 
 from .fastpath import Replacement, SitePath, note
-from .fp8 import settings
+from .fp8 import copies, settings
 from .guards import Guard, all_of
 from .rewrite import Rewriter
 
@@ -27,6 +27,7 @@ class Plan:
         self._function = inspect.unwrap(original)
         self._code = self._function.__code__
         self.least_fp8_experts = settings.min_size(skip, "fp8_moe")  # read here, where no compiler has to trace that
+        self.fp8_copies = copies.Kept() if settings.is_on(skip) and copies.PART not in skip else None
         self.notes: dict[str, str | None] = {}  # by op: why its latest call ran the model's own code
         self.reached_through: int | None = None  # the id of another library's forward that has called ours
         self.adopted: Any = None  # what stands for a trainer's forward: it has a `status`, and can `release` a module

@@ -33,6 +33,7 @@ class _Patched:
         if forward_obstacle(module) and id(module.__dict__["forward"]) != plan.reached_through:
             reason = reason or f"{REPLACED_FORWARD}, and has not called ours"
         found = [*plan.status(module), *(plan.adopted.status() if plan.adopted else ())]
+        found += map(Status._make, plan.fp8_copies.status() if plan.fp8_copies else ())
         return [status._replace(reason=reason or status.reason) for status in found]
 
     def entries(self) -> Iterator[Entry]:

@@ -24,6 +24,7 @@ PARTS = {
     "head": ("linear_cross_entropy", "token_logprobs"),
     "loss": ("cross_entropy",),
     "fp8": ("fp8_linear", "fp8_moe"),
+    "fp8_copies": (),
 }
 PART_OF = {op: part for part, ops in PARTS.items() for op in ops}
 # These have no fast path of their own, or are right only together.

@@ -18,6 +18,7 @@ from ..patch.assumptions import is_library_code, other_than_linear
 from ..patch.autocast import dtype_for
 from ..patch.fastpath import note
 from ..patch.fp8 import layers as fp8
+from ..patch.fp8.copies import with_copies
 from ..patch.guards import REPLACED_FORWARD, base_class, call_obstacle, parameter
 from ..patch.probe import Refused, noise
 from . import versions
@@ -121,9 +122,9 @@ def _weight(base: Any, x: Tensor, dtype: torch.dtype) -> tuple[Any, bool]:
         if base_class(base) is not nn.Linear:
             raise Refused("no FP8 kernel takes its quantised weight")
         return parameter(base, "weight"), False
-    if (weight := Weight.of("weight", weight, dtype)).trainable:
+    if isinstance(weight, Tensor) and weight.requires_grad:
         raise Refused("a weight that runs in FP8 is trained too")
-    return weight, False
+    return Weight.of("weight", with_copies(base, weight, x), dtype), False
 
 
 def _dtypes(x: Tensor, base: Any, weight: Any, bias: Any, autocast: torch.dtype | None) -> tuple[Any, Any]:

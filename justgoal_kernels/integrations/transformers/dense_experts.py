@@ -32,10 +32,9 @@ def _chosen_only(activation: str, experts: Any, choices: int, x: Tensor, scores:
     """The sum over the experts, for [T, H] tokens and [T, E] scores with at most `choices` nonzeros in a row."""
     chosen = scores.detach().abs().topk(choices, sorted=False).indices
     rows = x[:, None] * scores.gather(1, chosen)[..., None]
-    gate_up, down = [parameter(experts, name).mT for name in _STACKS]
+    precision, (gate_up, down) = fp8.prepared(owner, rows, [parameter(experts, name).mT for name in _STACKS])
     gate = {"activation": activation, "interleaved": False, "alpha": 1.0, "limit": 1.0}
     routing = chosen[..., None], scores.new_ones(*chosen.shape, 1)
-    precision = None if owner is None else fp8.precision(owner, rows, (gate_up, down))
     results = moe(rows, gate_up, down, *routing, gate_up_bias=None, down_bias=None, precision=precision, **gate)
     return results.squeeze(1) if choices == 1 else results.sum(1)
 

@@ -41,8 +41,9 @@ class Gate(NamedTuple):
     ) -> Tensor | None:
         """`op` takes the arguments of `moe`, and in FP8 runs those `kernels`. None for FP8 weights that it cannot."""
         stacks = [fp8.stored_weight(module, name) for name in versions.EXPERT_STACKS]
-        gate_up, down = stacks = [each.mT for each in stacks] if module.is_transposed else stacks
-        if (precision := fp8_experts.precision(module, x, stacks, kernels)) is None and isinstance(down, Fp8Weight):
+        stacks = [each.mT for each in stacks] if module.is_transposed else stacks
+        precision, (gate_up, down) = fp8_experts.prepared(module, x, stacks, kernels)
+        if precision is None and isinstance(down, Fp8Weight):
             return None
         return op(
             x,

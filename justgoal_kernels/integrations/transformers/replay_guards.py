@@ -155,6 +155,7 @@ def decide(backbone: Any, forward: Any, given: dict[str, Any], known: Known) -> 
             raise Refused("graphs need an NVIDIA GPU of sm_80 or later")
         return Decision()
     _, stacks, work, trends = _kept_for(backbone, plan, bool(forced))
+    stacks.follow_fp8_copies(tokens.device)
     if any([given.get(name) is not None for name in versions.CACHE_VARIABLES]):
         return Decision()
     share = _host_share(backbone, work, tokens, given.get("attention_mask"))

@@ -28,12 +28,14 @@ def _define(name: str, spec: Spec, returns: str) -> Any:
 
 
 def as_tuple(outputs: Any) -> tuple[Any, ...]:
-    """A library op with one output returns it bare."""
+    """A library op with one output returns it bare, and one with none returns None."""
+    if outputs is None:
+        return ()
     return tuple(outputs) if isinstance(outputs, (tuple, list)) else (outputs,)
 
 
 def _as_returned(outputs: Sequence[Any]) -> Any:
-    return tuple(outputs) if len(outputs) > 1 else outputs[0]
+    return tuple(outputs) if len(outputs) > 1 else next(iter(outputs), None)
 
 
 def define_spec(op: Op, spec: Spec, run: Run) -> Any:

@@ -15,7 +15,7 @@ from ....runtime.dispatch.dispatcher import DISPATCHERS
 from ....runtime.dispatch.explain import call_of
 from ....runtime.dispatch.modes import state
 from .. import checkpointing
-from ..fp8.experts import keeps_copies
+from ..fp8.experts import saves_weights
 from ..guards import is_plain_training
 
 
@@ -39,7 +39,7 @@ def _finish_recomputation(tensors: tuple[Any, ...], scalars: tuple[Any, ...]) ->
 
 
 def _in_fp8(*operands: Any, **options: Any) -> Tensor:
-    options |= {"precision": "fp8", "keep_fp8_weights": keeps_copies()}
+    options |= {"precision": "fp8", "keep_fp8_weights": saves_weights()}
     if is_plain_training(operands[0]) and (checkpoint := current_checkpoint()) and checkpoint.recomputing:
         op, a = call_of(fp8_op.moe, *operands, **options)
         tensors = [each for each in op.forward.split(a)[0] if each is not None]

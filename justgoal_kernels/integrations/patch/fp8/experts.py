@@ -1,18 +1,33 @@
-"""The precision of a call of experts. `owner` is the patched module that reports it."""
+"""The precision of a call of experts, and the form of their weights. `owner` is the patched module that reports it."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
+from torch import Tensor
 
 from ...._compat import saved_tensors_hooks
-from ....ops.fp8.weights import Fp8Weight
+from ....ops.fp8.weights import Fp8Weight, Weight
 from ..fastpath import note
 from ..guards import PLAN
 from ..probe import whole_shape
 from . import settings, support
+from .copies import with_copies
 from .settings import PART
 from .support import MOE
+
+
+class _Stack(Weight):
+    """With what the callers of the ops read of a tensor or an `Fp8Weight`."""
+
+    @property
+    def shape(self) -> torch.Size:
+        return self.matrix.shape
+
+    @property
+    def mT(self) -> "_Stack":
+        weight, data, scale, transposed = cast(tuple[Tensor, ...], self)
+        return _Stack(weight.mT, transposed, scale.mT, data)
 
 
 def _least(owner: Any) -> int | None:
@@ -20,14 +35,17 @@ def _least(owner: Any) -> int | None:
     return None if plan is None else plan.least_fp8_experts
 
 
-def precision(owner: Any, x: Any, stacks: Sequence[Any], op: str = MOE) -> str | None:
-    """`stacks` are [E, 2I, H] and [E, H, I]."""
-    if (least := _least(owner)) is None:
-        return None
+def prepared(owner: Any, x: Any, stacks: Sequence[Any], op: str = MOE) -> tuple[str | None, Sequence[Any]]:
+    """The call's precision, and its `stacks`, [E, 2I, H] and [E, H, I], with any copies that they keep."""
+    if owner is None or (least := _least(owner)) is None:
+        return None, stacks
     _, hidden, inner = stacks[1].shape
     reason = None if isinstance(stacks[1], Fp8Weight) else settings.too_small(hidden * inner, least)
     note(owner, PART, reason := reason or support.obstacle(op, x, stacks))
-    return None if reason else "fp8"
+    if reason:
+        return None, stacks
+    found = [with_copies(owner, stack, x) for stack in stacks]
+    return "fp8", [_Stack(*each) if type(each) is Weight else each for each in found]
 
 
 def status(owner: Any, module: Any, transposed: bool) -> list[tuple[str, str | None]]:
@@ -41,8 +59,8 @@ def status(owner: Any, module: Any, transposed: bool) -> list[tuple[str, str | N
     return [(MOE, reason or owner.__dict__[PLAN].notes.get(PART))]
 
 
-def keeps_copies() -> bool:
-    """Whether the forward may leave its quantised weights to the backward, at a byte for each parameter.
+def saves_weights() -> bool:
+    """Whether a forward that quantises its weights may leave them to the backward, at a byte for each parameter.
 
     Not on several ranks, where the weights may be sharded, nor under a checkpoint or other saved-tensor hooks.
     """

@@ -23,6 +23,7 @@ from ..guards import BASE, PLAN, Guard, base_class, parameter
 from ..probe import Refused
 from ..skipping import Skip
 from . import nodes, settings, support
+from .copies import with_copies
 from .settings import PART
 from .support import LINEAR, MLP
 
@@ -78,8 +79,12 @@ def obstacle(layer: Any) -> str | None:
     return subclass.detour(layer) or layer.__dict__[PLAN].guard(layer)
 
 
+def _with_copies(x: Tensor, layers: Sequence[Any], weights: Sequence[Any]) -> list[Any]:
+    return [with_copies(layer, weight, x) for layer, weight in zip(layers, weights, strict=True)]
+
+
 def _joined(x: Tensor, layers: Sequence[Any], weights: Sequence[Any], untouched: Any = False) -> Sequence[Tensor]:
-    biases = [parameter(layer, "bias") for layer in layers]
+    weights, biases = _with_copies(x, layers, weights), [parameter(layer, "bias") for layer in layers]
     if torch.compiler.is_compiling() or "recompute" in layers[0].__dict__[PLAN].skip:
         return linears(x, weights, biases)
     if untouched and (source := recompute.source(x)):
@@ -116,7 +121,7 @@ def mlp(x: Any, layers: Sequence[Any], kind: int, untouched: Any) -> Tensor | No
         return None
     if support.obstacle(MLP, x, weights):
         return None
-    operands = x, weights, _ACTIVATION_NAMES[kind]
+    operands = x, _with_copies(x, layers, weights), _ACTIVATION_NAMES[kind]
     if untouched and (source := recompute.source(x)):
         return nodes.recomputing(source, fp8_gated_mlp, *operands)[0]
     nodes.finish_recomputation(fp8_gated_mlp, *operands)

@@ -69,4 +69,5 @@ def finish_recomputation(mlp: Callable[..., Any], x: Tensor, *others: Any) -> No
     saved = dispatcher.index_map.saved((*tensors, *op.forward.allocate(meta_inputs(args))))
     if checkpointing.ends_after(sum([each is not None for each in saved])):
         few = {name: each[:rows] for name, rows in _FEWEST_ROWS.items() if (each := getattr(args, name)) is not None}
-        checkpointing.finish(*dispatcher.index_map.saved(tensors + _outputs(dispatcher, args._replace(**few))))
+        outputs = _outputs(dispatcher, args._replace(**few, down_transposed=None))
+        checkpointing.finish(*dispatcher.index_map.saved(tensors + outputs))

@@ -12,13 +12,14 @@ from ....ops.fp8.grouped import grouped_mm
 from ....ops.fp8.linear import linear
 from ....ops.fp8.mlp import gated_mlp
 from ....ops.fp8.moe import moe
+from ....ops.fp8.refresh import Copies, refresh_fp8
 from ....ops.fp8.weights import Fp8Weight
 from ....runtime.dispatch import memo, routing
 from ....runtime.dispatch.explain import call_of
 from ....runtime.dispatch.memo import PLAIN
 from ..autocast import dtype_for
 
-LINEAR, MLP, MOE, GROUPED = "fp8_linear", "fp8_gated_mlp", "fp8_moe", "fp8_grouped_mm"
+LINEAR, MLP, MOE, GROUPED, REFRESH = "fp8_linear", "fp8_gated_mlp", "fp8_moe", "fp8_grouped_mm", "refresh_fp8"
 FEW_TOKENS = 128  # as in decoding, where quantising a weight takes longer than its wide product
 Shapes = tuple[tuple[int, ...], ...]  # of an op's weights
 
@@ -28,6 +29,8 @@ _obstacles = memo.table()
 def _typical_call(op: str, dtype: torch.dtype, shapes: Shapes) -> Any:
     """On the meta device. The kernels take any number of tokens."""
     x, *weights = (torch.empty(each, dtype=dtype, device="meta") for each in ((1024, shapes[0][-1]), *shapes))
+    if op == REFRESH:
+        return call_of(refresh_fp8, weights[0], Copies.empty(weights[0].shape, x.device))
     if op == MOE:
         chosen = x.new_empty(len(x), 1, dtype=torch.int64)
         return call_of(moe, x, *weights, chosen, chosen.to(dtype), precision="fp8")

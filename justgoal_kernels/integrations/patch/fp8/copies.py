@@ -1,0 +1,181 @@
+"""Keeps quantised copies of weights from call to call, where memory is to spare. Results are the same without them.
+
+A write through `.data`, a kept address or a replayed CUDA graph leaves no trace on the host. So every use of the copies
+starts with `refresh_fp8`, which looks at the weight on the device. This file decides only which copies exist.
+"""
+
+import contextlib
+import threading
+import weakref
+from collections.abc import Hashable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .... import _compat
+from ....ops.fp8.refresh import Copies, refresh_fp8
+from ....ops.fp8.weights import Weight
+from ..autocast import dtype_for
+from ..guards import PLAN
+from . import room, support
+
+PART = "fp8_copies"
+_TOO_EARLY = "no backward has shown yet how much memory a step needs"
+_NO_ROOM = "too little of the GPU's memory is to spare"
+
+
+class _Counts:
+    backwards = 0  # it grows with each that a new weight is waiting for
+    reviews = 0
+    changes = 0  # reviews that made or dropped copies
+
+
+class _Capturing(threading.local):
+    used: list["_Held"] | None = None
+
+
+class _Held:
+    """A later forward may refresh the copies while a backward is pending, so autograd saves aliases of them."""
+
+    def __init__(self, shape: torch.Size, device: torch.device) -> None:
+        with torch.inference_mode(False):
+            self.copies = Copies.empty(shape, device)
+            self.aliases = [each.data for each in self.copies[:3]]
+
+    def refreshed(self, weight: Tensor) -> Weight:
+        data, scale, transposed = self.aliases
+        if weight.is_contiguous():
+            refresh_fp8(weight, self.copies)
+            return Weight(weight, data, scale, transposed)
+        refresh_fp8(weight.mT, self.copies)
+        return Weight(weight, transposed, scale.mT, data)
+
+
+class _Entry:
+    """A weight that has been used in training. It does not keep that weight alive."""
+
+    def __init__(self, weight: Tensor) -> None:
+        self.shape, self.device = (weight if weight.is_contiguous() else weight.mT).shape, weight.device
+        self.trained, self.since, self.used_after = weight.requires_grad, _counts.backwards, -1
+        self.held: _Held | None = None
+
+    @property
+    def is_new(self) -> bool:
+        return self.since == _counts.backwards
+
+
+_counts, _capturing = _Counts(), _Capturing()
+_entries: weakref.WeakSet[_Entry] = weakref.WeakSet()
+# By a checkpoint's frame. Its recomputation must save the same tensors, whatever has been made or dropped since.
+_in_checkpoints: weakref.WeakKeyDictionary[Any, dict[_Entry, _Held | None]] = weakref.WeakKeyDictionary()
+
+
+def _on_default_stream(device: torch.device) -> bool:
+    """Which orders all uses of the copies, and is never captured."""
+    return device.type != "cuda" or not _compat.current_raw_stream(device.index)
+
+
+def review(device: torch.device) -> int:
+    """Between steps, makes the copies that there is room for, or drops all. Returns a count of such changes."""
+    if _entries and _compat.graph_task_id() < 0 and not _compat.modes_active() and _on_default_stream(device):
+        _counts.reviews += 1
+        if entries := [each for each in _entries if each.device == device and not each.is_new]:
+            _counts.changes += _adjust(entries, room.usage(device))
+    return _counts.changes
+
+
+def _adjust(entries: list[_Entry], now: room.Usage) -> bool:
+    lacking = [each for each in entries if each.held is None]
+    if room.is_short(now):
+        for entry in entries:
+            entry.held = None
+        return len(lacking) < len(entries)
+    trained = sum([each.shape.numel() for each in entries if each.trained])
+    if not lacking or not room.fits(now, 2 * sum([each.shape.numel() for each in lacking]), trained):
+        return False
+    with contextlib.suppress(torch.OutOfMemoryError):  # another process took the room, as the next review will see
+        for entry in lacking:
+            entry.held = _Held(entry.shape, entry.device)
+    return True
+
+
+@contextlib.contextmanager
+def capturing() -> Iterator[list[_Held]]:
+    """Around the capture of graphs that the default stream will replay. They must keep the list alive."""
+    _capturing.used = used = []
+    try:
+        yield used
+    finally:
+        _capturing.used = None
+
+
+def _count_backward(*_: Any) -> None:
+    _counts.backwards += 1
+
+
+def _obstacle(owner: nn.Module, weight: Tensor, x: Tensor) -> str | None:
+    if _compat.is_managed_by_fsdp(owner):
+        return "FSDP gathers its weight at each step"
+    if type(weight) is not nn.Parameter and type(_compat.base_of(weight)) is not nn.Parameter:
+        return "its weight is no parameter"
+    if not (weight.is_contiguous() or weight.mT.is_contiguous()):
+        return "its weight is not contiguous"
+    if weight.dtype not in (dtype_for(x) or x.dtype, torch.float32):
+        return "autocast rounds its weight first"
+    if _compat.saved_tensors_hooks(True) and _compat.current_checkpoint() is None:
+        return "saved-tensor hooks or a selective checkpoint would get the copies too"
+    if _capturing.used is None and not _on_default_stream(weight.device):
+        return "it runs on another stream than the default one, or in your own CUDA graph"
+    return None
+
+
+class Kept:
+    """Those of one plan. They go with the plan, or with a weight's memory.
+
+    Other memory has other copies, so that a new weight cannot overwrite what a pending backward has of the old one.
+    """
+
+    def __init__(self) -> None:
+        self._by_storage: weakref.WeakKeyDictionary[Any, dict[Hashable, _Entry]] = weakref.WeakKeyDictionary()
+        self._refusal: str | None = None  # of the latest call
+
+    def _entry(self, weight: Tensor) -> _Entry | None:
+        storage, layout = weight.untyped_storage(), (weight.storage_offset(), weight.shape, weight.stride())
+        if (entry := self._by_storage.get(storage, {}).get(layout)) is None and torch.is_grad_enabled():
+            self._refusal = support.kernel_obstacle(support.REFRESH, weight.device, weight.dtype, (weight.shape,))
+            if self._refusal is None:
+                entry = self._by_storage.setdefault(storage, {})[layout] = _Entry(weight)
+                _entries.add(entry)
+        return entry
+
+    def find(self, owner: nn.Module, weight: Tensor, x: Tensor) -> _Held | None:
+        self._refusal = _obstacle(owner, weight, x)
+        if self._refusal or (entry := self._entry(weight)) is None:
+            return None
+        if _capturing.used is None:
+            if entry.is_new and x.grad_fn is not None:
+                x.grad_fn.register_prehook(_count_backward)
+            if entry.used_after == _counts.reviews:  # its second use since then, so another step has begun
+                review(entry.device)
+            entry.used_after = _counts.reviews
+        if (checkpoint := _compat.current_checkpoint()) is None:
+            return entry.held
+        return _in_checkpoints.setdefault(checkpoint.frame, {}).setdefault(entry, entry.held)
+
+    def status(self) -> list[tuple[str, str, str | None]]:
+        """For the report, from a call in training on."""
+        entries = [entry for layouts in self._by_storage.values() for entry in layouts.values()]
+        reasons = (_TOO_EARLY if each.is_new else _NO_ROOM for each in entries if each.held is None)
+        return [(PART, PART, self._refusal or next(reasons, None))] if entries or self._refusal else []
+
+
+def with_copies(owner: Any, weight: Any, x: Tensor) -> Any:
+    """For a weight that is about to multiply x in FP8: a `Weight` with fresh copies if it has some, and else itself."""
+    if torch.compiler.is_compiling() or not isinstance(weight, Tensor) or not room.is_measured(weight.device):
+        return weight
+    if (kept := owner.__dict__[PLAN].fp8_copies) is None or (held := kept.find(owner, weight, x)) is None:
+        return weight
+    if _capturing.used is not None:
+        _capturing.used.append(held)
+    return held.refreshed(weight)
