@@ -99,7 +99,9 @@ def lora_on_experts(model):
 )
 def test_every_product_reads_the_copies_from_the_second_step_on(family, prepare, count):
     model, plain = (prepare(model_of(family)) for _ in range(2))
-    report, other = (jg.patch(each, graphs=False, **options) for each, options in ((model, EVERY_LAYER), (plain, WITHOUT)))
+    report, other = (
+        jg.patch(each, graphs=False, **options) for each, options in ((model, EVERY_LAYER), (plain, WITHOUT))
+    )
     gradients(model)
     assert not held() and PART not in report.swapped
     for _ in range(2):
@@ -275,7 +277,9 @@ def _computed(model, x):
     return torch.func.functional_call(model, {name: 1 * each for name, each in model.named_parameters()}, x)
 
 
-@pytest.mark.parametrize(("run", "words"), [(_offloaded, "hooks"), (_selective, "selective"), (_computed, "no parameter")])
+@pytest.mark.parametrize(
+    ("run", "words"), [(_offloaded, "hooks"), (_selective, "selective"), (_computed, "no parameter")]
+)
 def test_calls_that_keep_none(run, words):
     model, report = mlp()
     found = [step(model, functools.partial(run, model)) for _ in range(2)]

@@ -76,7 +76,9 @@ def _check(a: Forward) -> None:
     Weight(*a[:4]).check("weight")
     if a.fingerprint.dtype != torch.int32:
         raise TypeError(f"fingerprint must be {torch.int32}, not {a.fingerprint.dtype}")
-    require_shape("fingerprint", a.fingerprint, (*a.scale.shape, WORDS), f"[..., ceil(N / 128), ceil(K / 128), {WORDS}]")
+    require_shape(
+        "fingerprint", a.fingerprint, (*a.scale.shape, WORDS), f"[..., ceil(N / 128), ceil(K / 128), {WORDS}]"
+    )
 
 
 def _bits(a: Forward, words: Tensor) -> Tensor:
