@@ -207,6 +207,18 @@ def test_a_checkpoint_is_recomputed_as_it_ran(then, memory):
     assert_identical(step(model, run), truth)
 
 
+def test_a_checkpoint_whose_weights_move_before_its_recomputation():
+    def scenario(model):
+        def run(x):
+            output = checkpoint(model, x, use_reentrant=False)
+            model[0].weight.data = model[0].weight.data.clone()
+            return output
+
+        return step(model, run)
+
+    both(scenario)
+
+
 def test_inference_makes_none_and_copies_that_are_made_in_it_serve_training():
     model, report = mlp()
     with torch.inference_mode():

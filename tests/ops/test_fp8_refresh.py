@@ -141,7 +141,7 @@ def test_the_library_op_runs_though_it_returns_nothing():
 def test_copies_of_another_shape_are_refused():
     weight = torch.randn(16, 144, device=DEVICE)
     copies = Copies.empty(weight.shape, weight.device)
-    with pytest.raises(ValueError, match="weight.data"):
+    with pytest.raises(ValueError, match=r"weight\.data"):
         refresh_fp8(weight.T, copies)
     with pytest.raises(ValueError, match="fingerprint"):
         refresh_fp8(weight, copies._replace(fingerprint=copies.fingerprint[:, :1]))

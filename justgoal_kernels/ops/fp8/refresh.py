@@ -44,7 +44,7 @@ class Forward(NamedTuple):
     """weight is [N, K] or [G, N, K], with contiguous rows. The others are contiguous.
 
     data, in e4m3, has its shape, and transposed is [..., K, N]. Each block of 128 x 128 has a scale, and four int32 in
-    fingerprint. Where those are not the block's `fingerprints`, all four inputs get its new values. Elsewhere they stay.
+    fingerprint. Where those are not the block's `fingerprints`, all four inputs get its new values, and else none.
     """
 
     weight: Tensor

@@ -7,6 +7,7 @@ starts with `refresh_fp8`, which looks at the weight on the device. This file de
 import contextlib
 import threading
 import weakref
+from collections import Counter
 from collections.abc import Hashable, Iterator
 from typing import Any
 
@@ -26,9 +27,10 @@ _NO_ROOM = "too little of the GPU's memory is to spare"
 
 
 class _Counts:
-    backwards = 0  # it grows with each that a new weight is waiting for
-    reviews = 0
-    changes = 0  # reviews that made or dropped copies
+    def __init__(self) -> None:
+        self.backwards = 0  # it grows with each that a new weight is waiting for
+        self.reviews: Counter[torch.device] = Counter()
+        self.changes = 0  # reviews that made or dropped copies
 
 
 class _Capturing(threading.local):
@@ -36,7 +38,7 @@ class _Capturing(threading.local):
 
 
 class _Held:
-    """A later forward may refresh the copies while a backward is pending, so autograd saves aliases of them."""
+    """Autograd saves aliases with versions of their own, since a forward may come between another and its backward."""
 
     def __init__(self, shape: torch.Size, device: torch.device) -> None:
         with torch.inference_mode(False):
@@ -57,7 +59,8 @@ class _Entry:
 
     def __init__(self, weight: Tensor) -> None:
         self.shape, self.device = (weight if weight.is_contiguous() else weight.mT).shape, weight.device
-        self.trained, self.since, self.used_after = weight.requires_grad, _counts.backwards, -1
+        self.trained, self.since = weight.requires_grad, _counts.backwards
+        self.used_after = -1  # so many reviews
         self.held: _Held | None = None
 
     @property
@@ -65,10 +68,10 @@ class _Entry:
         return self.since == _counts.backwards
 
 
-_counts, _capturing = _Counts(), _Capturing()
+_counts, _capturing, _lock = _Counts(), _Capturing(), threading.Lock()
 _entries: weakref.WeakSet[_Entry] = weakref.WeakSet()
-# By a checkpoint's frame. Its recomputation must save the same tensors, whatever has been made or dropped since.
-_in_checkpoints: weakref.WeakKeyDictionary[Any, dict[_Entry, _Held | None]] = weakref.WeakKeyDictionary()
+# By a checkpoint's frame: which weights had copies. Its recomputation must save as many tensors, come what may.
+_in_checkpoints: weakref.WeakKeyDictionary[Any, dict[Hashable, bool]] = weakref.WeakKeyDictionary()
 
 
 def _on_default_stream(device: torch.device) -> bool:
@@ -79,9 +82,10 @@ def _on_default_stream(device: torch.device) -> bool:
 def review(device: torch.device) -> int:
     """Between steps, makes the copies that there is room for, or drops all. Returns a count of such changes."""
     if _entries and _compat.graph_task_id() < 0 and not _compat.modes_active() and _on_default_stream(device):
-        _counts.reviews += 1
-        if entries := [each for each in _entries if each.device == device and not each.is_new]:
-            _counts.changes += _adjust(entries, room.usage(device))
+        with _lock:
+            _counts.reviews[device] += 1
+            if entries := [each for each in _entries if each.device == device and not each.is_new]:
+                _counts.changes += _adjust(entries, room.usage(device))
     return _counts.changes
 
 
@@ -103,7 +107,8 @@ def _adjust(entries: list[_Entry], now: room.Usage) -> bool:
 @contextlib.contextmanager
 def capturing() -> Iterator[list[_Held]]:
     """Around the capture of graphs that the default stream will replay. They must keep the list alive."""
-    _capturing.used = used = []
+    used: list[_Held] = []
+    _capturing.used = used
     try:
         yield used
     finally:
@@ -146,7 +151,8 @@ class Kept:
             self._refusal = support.kernel_obstacle(support.REFRESH, weight.device, weight.dtype, (weight.shape,))
             if self._refusal is None:
                 entry = self._by_storage.setdefault(storage, {})[layout] = _Entry(weight)
-                _entries.add(entry)
+                with _lock:
+                    _entries.add(entry)
         return entry
 
     def find(self, owner: nn.Module, weight: Tensor, x: Tensor) -> _Held | None:
@@ -156,12 +162,15 @@ class Kept:
         if _capturing.used is None:
             if entry.is_new and x.grad_fn is not None:
                 x.grad_fn.register_prehook(_count_backward)
-            if entry.used_after == _counts.reviews:  # its second use since then, so another step has begun
+            if (
+                entry.used_after == _counts.reviews[entry.device]
+            ):  # its second use since then, so another step has begun
                 review(entry.device)
-            entry.used_after = _counts.reviews
+            entry.used_after = _counts.reviews[entry.device]
         if (checkpoint := _compat.current_checkpoint()) is None:
             return entry.held
-        return _in_checkpoints.setdefault(checkpoint.frame, {}).setdefault(entry, entry.held)
+        had = _in_checkpoints.setdefault(checkpoint.frame, {}).setdefault((self, weight.shape), entry.held is not None)
+        return (entry.held or _Held(entry.shape, entry.device)) if had else None
 
     def status(self) -> list[tuple[str, str, str | None]]:
         """For the report, from a call in training on."""
