@@ -103,7 +103,7 @@ def test_every_product_reads_the_copies_from_the_second_step_on(family, prepare,
         jg.patch(each, graphs=False, **options) for each, options in ((model, EVERY_LAYER), (plain, WITHOUT))
     )
     gradients(model)
-    assert not held() and PART not in report.swapped
+    assert not held() and PART not in repr(report)
     for _ in range(2):
         assert_identical(gradients(model), gradients(plain))
         CHANGES["data"]([*model.parameters(), *plain.parameters()])
@@ -223,9 +223,8 @@ def test_inference_makes_none_and_copies_that_are_made_in_it_serve_training():
     model, report = mlp()
     with torch.inference_mode():
         first, _ = model(rows()), model(rows())
-    assert PART not in repr(report)
     model(rows()), model(rows())
-    assert not held() and "no backward" in reasons(report, PART)["0"]
+    assert not held() and PART not in repr(report)
     truth = step(model)
     with torch.inference_mode():
         assert torch.equal(model(rows()), first) and held()

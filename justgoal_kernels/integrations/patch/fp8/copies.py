@@ -22,7 +22,6 @@ from ..guards import PLAN
 from . import room, support
 
 PART = "fp8_copies"
-_TOO_EARLY = "no backward has shown yet how much memory a step needs"
 _NO_ROOM = "too little of the GPU's memory is to spare"
 
 
@@ -61,6 +60,7 @@ class _Entry:
         self.shape, self.device = (weight if weight.is_contiguous() else weight.mT).shape, weight.device
         self.trained, self.since = weight.requires_grad, _counts.backwards
         self.used_after = -1  # so many reviews
+        self.reviewed = False
         self.held: _Held | None = None
 
     @property
@@ -91,6 +91,8 @@ def review(device: torch.device) -> int:
 
 def _adjust(entries: list[_Entry], now: room.Usage) -> bool:
     lacking = [each for each in entries if each.held is None]
+    for entry in lacking:
+        entry.reviewed = True
     if room.is_short(now):
         for entry in entries:
             entry.held = None
@@ -173,10 +175,10 @@ class Kept:
         return (entry.held or _Held(entry.shape, entry.device)) if had else None
 
     def status(self) -> list[tuple[str, str, str | None]]:
-        """For the report, from a call in training on."""
-        entries = [entry for layouts in self._by_storage.values() for entry in layouts.values()]
-        reasons = (_TOO_EARLY if each.is_new else _NO_ROOM for each in entries if each.held is None)
-        return [(PART, PART, self._refusal or next(reasons, None))] if entries or self._refusal else []
+        """For the report, once there is something to say."""
+        entries = [each for layouts in self._by_storage.values() for each in layouts.values() if each.reviewed]
+        reason = self._refusal or (None if all([each.held for each in entries]) else _NO_ROOM)
+        return [(PART, PART, reason)] if entries or reason else []
 
 
 def with_copies(owner: Any, weight: Any, x: Tensor) -> Any:
