@@ -58,14 +58,22 @@ class _Entry:
 
     def __init__(self, weight: Tensor) -> None:
         self.shape, self.device = (weight if weight.is_contiguous() else weight.mT).shape, weight.device
-        self.trained, self.since = weight.requires_grad, _counts.backwards
-        self.used_after = -1  # so many reviews
-        self.reviewed = False
+        self.trained, self._backwards = weight.requires_grad, _counts.backwards
+        self.reviewed, self._reviews = False, -1  # the latter as counted at its latest use
         self.held: _Held | None = None
 
     @property
     def is_new(self) -> bool:
-        return self.since == _counts.backwards
+        """Whether no backward has shown yet how much memory its steps need."""
+        return self._backwards == _counts.backwards
+
+    def note_use(self, x: Tensor) -> None:
+        """A second use since the latest review stands for the start of another step."""
+        if self.is_new and x.grad_fn is not None:
+            x.grad_fn.register_prehook(_count_backward)
+        if self._reviews == _counts.reviews[self.device]:
+            review(self.device)
+        self._reviews = _counts.reviews[self.device]
 
 
 _counts, _capturing, _lock = _Counts(), _Capturing(), threading.Lock()
@@ -162,13 +170,7 @@ class Kept:
         if self._refusal or (entry := self._entry(weight)) is None:
             return None
         if _capturing.used is None:
-            if entry.is_new and x.grad_fn is not None:
-                x.grad_fn.register_prehook(_count_backward)
-            if (
-                entry.used_after == _counts.reviews[entry.device]
-            ):  # its second use since then, so another step has begun
-                review(entry.device)
-            entry.used_after = _counts.reviews[entry.device]
+            entry.note_use(x)
         if (checkpoint := _compat.current_checkpoint()) is None:
             return entry.held
         had = _in_checkpoints.setdefault(checkpoint.frame, {}).setdefault((self, weight.shape), entry.held is not None)
