@@ -25,16 +25,17 @@ from justgoal_kernels.runtime.dispatch.modes import observed
 WITHOUT = EVERY_LAYER | {"skip": PART}
 AMPLE = room.Usage(capacity=2**40, peak=2**30, allocated=2**29, ran_out=False)
 FULL = AMPLE._replace(peak=2**40)
-MEASURED = room.usage
+MEASURED, MIN_WORK = room.usage, copies.MIN_WORK
 
 
 @pytest.fixture(autouse=True)
 def memory(monkeypatch):
-    """Its `usage` is what a review finds. No other test's weights count."""
+    """Its `usage` is what a review finds. No other test's weights count, and calls of any size use copies."""
     found = SimpleNamespace(usage=AMPLE)
     monkeypatch.setattr(room, "is_measured", lambda device: True)
     monkeypatch.setattr(room, "usage", lambda device: found.usage)
     monkeypatch.setattr(copies, "_entries", weakref.WeakSet())
+    monkeypatch.setattr(copies, "MIN_WORK", 0)
     return found
 
 
@@ -248,6 +249,18 @@ def test_they_are_made_only_with_ample_room_and_dropped_when_it_runs_short(memor
         assert len(held()) == 2 * kept and ("too little" in reasons(report, PART).get("0", "")) != kept
 
 
+def test_calls_that_the_host_may_limit_neither_make_nor_check_any(monkeypatch):
+    monkeypatch.setattr(copies, "MIN_WORK", 320 * 32 * 144)
+    (model, report), seen = warm(), []
+    assert not held() and "so small" in reasons(report, PART)["0"]
+    for _ in range(2):
+        step(model, lambda x: model(x.repeat(2, 1)))
+    assert len(held()) == 2 and report.swapped[PART]
+    with observed(lambda op, args: seen.append(op.name)):
+        step(model)
+    assert "refresh_fp8" not in seen
+
+
 @pytest.mark.parametrize("end", [jg.unpatch, jg.patch, lambda model: model.to(torch.float16)])
 @pytest.mark.filterwarnings("ignore:jg.patch found nothing")
 def test_their_memory_is_freed_at_once(end):
@@ -319,6 +332,7 @@ def test_graphs_refresh_the_copies_and_follow_their_coming_and_going(family, mon
     if not ON_GPU:
         recorded_graphs.install(monkeypatch)
     monkeypatch.setattr(sizes, "_LEAST_STEP", 16)
+    monkeypatch.setattr(copies, "MIN_WORK", MIN_WORK)
     replay, counts = layer.LayerGraphs.forward, []
 
     def counted(graphs, x):
@@ -326,7 +340,7 @@ def test_graphs_refresh_the_copies_and_follow_their_coming_and_going(family, mon
         return replay(graphs, x)
 
     (model, _), (plain, _) = (patched(family, options=each | {"graphs": True}) for each in (EVERY_LAYER, WITHOUT))
-    for memory.usage in (FULL, FULL, AMPLE, AMPLE, AMPLE, FULL, FULL):
+    for memory.usage in (FULL, FULL, AMPLE, AMPLE, AMPLE, AMPLE, FULL, FULL, FULL):
         memories = [weakref.ref(each.data.untyped_storage()) for each in held()]
         with monkeypatch.context() as only_here:
             only_here.setattr(layer.LayerGraphs, "forward", counted)

@@ -18,7 +18,7 @@ from torch.nn.parallel import DistributedDataParallel
 import justgoal_kernels as jg
 from justgoal_kernels.integrations.graphs import sizes
 from justgoal_kernels.integrations.patch import recompute
-from justgoal_kernels.integrations.patch.fp8 import room
+from justgoal_kernels.integrations.patch.fp8 import copies, room
 from justgoal_kernels.runtime.dispatch import dispatcher
 
 from .compare import whole
@@ -97,6 +97,7 @@ def kernels_only_on_a_gpu():
 
 @kernels_only_on_a_gpu()
 @mock.patch.multiple(room, is_measured=lambda device: True, usage=lambda device: room.Usage(2**40, 0, 0, False))
+@mock.patch.object(copies, "MIN_WORK", 0)
 def assert_fp8_steps_of_one_process(mesh, wrap, keeps_copies):
     """The later steps show whether the updates reached the quantised weights."""
     experts = {"num_experts": 2, "num_experts_per_tok": 2, "moe_intermediate_size": 32}

@@ -95,7 +95,7 @@ def rehearse(
 ) -> None:
     """Runs both directions on aliases, and keeps nothing."""
     x, aliases = x.detach().clone().requires_grad_(layout_of(x)[2]), layer.aliases(tensors)
-    with layer.using(aliases):
+    with layer.using(aliases), copies.capturing():
         if (output := layer.run(x, signature, context)).requires_grad:
             if _leaves(output).keys() - set(map(id, (x, *aliases.values()))):
                 raise Refused("a layer trains a tensor that is not among its parameters")

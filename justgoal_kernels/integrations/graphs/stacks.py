@@ -117,11 +117,12 @@ class Stacks:
         if self._shortages is not None and self._shortages != ambient.shortages():
             self.note_shortage()
 
-    def follow_fp8_copies(self, device: torch.device) -> None:
-        """A replay would neither use new copies of the weights, nor give up those that have been dropped."""
-        before, self._fp8_changes = self._fp8_changes, copies.review(device)
-        if before != self._fp8_changes and self._arenas:
+    def release_after_fp8_changes(self) -> bool:
+        """Whether it did. A replay would neither use new copies of the weights, nor give up those that were dropped."""
+        before, self._fp8_changes = self._fp8_changes, copies.changes()
+        if outdated := before != self._fp8_changes and bool(self._arenas):
             self.release()
+        return outdated
 
     def state(self, roots: list[Any], device: torch.device) -> State:
         """Raises `Refused`."""

@@ -17,6 +17,7 @@ from ..graphs.sizes import Lengths
 from ..graphs.stacks import Stacks, State
 from ..patch.assumptions import Assumptions
 from ..patch.fastpath import Known
+from ..patch.fp8 import copies
 from ..patch.guards import PLAN
 from ..patch.options import option
 from ..patch.plans import Plan
@@ -94,6 +95,7 @@ def _kept_for(backbone: Any, plan: Plan, forced: bool) -> _Kept:
     if kept.backbone() is not backbone:
         raise Refused("it is a replica that shares its patch with others")
     kept.stacks.release_after_shortage()
+    kept.stacks.release_after_fp8_changes()
     return kept
 
 
@@ -155,7 +157,6 @@ def decide(backbone: Any, forward: Any, given: dict[str, Any], known: Known) -> 
             raise Refused("graphs need an NVIDIA GPU of sm_80 or later")
         return Decision()
     _, stacks, work, trends = _kept_for(backbone, plan, bool(forced))
-    stacks.follow_fp8_copies(tokens.device)
     if any([given.get(name) is not None for name in versions.CACHE_VARIABLES]):
         return Decision()
     share = _host_share(backbone, work, tokens, given.get("attention_mask"))
@@ -172,6 +173,9 @@ def decide(backbone: Any, forward: Any, given: dict[str, Any], known: Known) -> 
     if chosen > length or state.calls > 1:
         _require_probe(backbone, forward, given, tokens, findings)
     if state.calls == 1:  # a state that does not last is not worth a capture, and a first step has kernels to compile
+        return Decision(chosen - length)
+    copies.review(tokens.device, for_graphs=True)
+    if stacks.release_after_fp8_changes():
         return Decision(chosen - length)
     findings.keep_code()
     return Decision(chosen - length, Replay(stacks, state, lengths, chosen))

@@ -22,6 +22,9 @@ from ..guards import PLAN
 from . import room, support
 
 PART = "fp8_copies"
+# Tokens times a weight's elements. Below it the GEMMs take under half a millisecond, and the host may be the limit.
+MIN_WORK = 2**36
+_TOO_SMALL = "its calls are so small that the host's time to check them would outweigh the gain"
 _NO_ROOM = "too little of the GPU's memory is to spare"
 
 
@@ -59,8 +62,9 @@ class _Entry:
     def __init__(self, weight: Tensor) -> None:
         self.shape, self.device = (weight if weight.is_contiguous() else weight.mT).shape, weight.device
         self.trained, self._backwards = weight.requires_grad, _counts.backwards
-        self.reviewed, self._reviews = False, -1  # the latter as counted at its latest use
+        self.wanted = self.lacks_room = False
         self.held: _Held | None = None
+        self._reviews = -1  # as counted at its latest use
 
     @property
     def is_new(self) -> bool:
@@ -87,36 +91,43 @@ def _on_default_stream(device: torch.device) -> bool:
     return device.type != "cuda" or not _compat.current_raw_stream(device.index)
 
 
-def review(device: torch.device) -> int:
-    """Between steps, makes the copies that there is room for, or drops all. Returns a count of such changes."""
-    if _entries and _compat.graph_task_id() < 0 and not _compat.modes_active() and _on_default_stream(device):
-        with _lock:
-            _counts.reviews[device] += 1
-            if entries := [each for each in _entries if each.device == device and not each.is_new]:
-                _counts.changes += _adjust(entries, room.usage(device))
+def changes() -> int:
+    """How often copies have been made or dropped."""
     return _counts.changes
 
 
+def review(device: torch.device, for_graphs: bool = False) -> None:
+    """Between steps, makes the copies that there is room for, or drops all. In graphs, calls of any size gain."""
+    if _entries and _compat.graph_task_id() < 0 and not _compat.modes_active() and _on_default_stream(device):
+        with _lock:
+            _counts.reviews[device] += 1
+            entries = [each for each in _entries if each.device == device and not each.is_new]
+            for entry in entries:
+                entry.wanted |= for_graphs
+            if any([each.wanted for each in entries]):
+                _counts.changes += _adjust(entries, room.usage(device))
+
+
 def _adjust(entries: list[_Entry], now: room.Usage) -> bool:
-    lacking = [each for each in entries if each.held is None]
-    for entry in lacking:
-        entry.reviewed = True
-    if room.is_short(now):
+    if room.is_short(now) and any([each.held for each in entries]):
         for entry in entries:
-            entry.held = None
-        return len(lacking) < len(entries)
+            entry.held, entry.lacks_room = None, entry.wanted
+        return True
+    lacking = [each for each in entries if each.wanted and each.held is None]
+    for entry in lacking:
+        entry.lacks_room = True
     trained = sum([each.shape.numel() for each in entries if each.trained])
     if not lacking or not room.fits(now, 2 * sum([each.shape.numel() for each in lacking]), trained):
         return False
     with contextlib.suppress(torch.OutOfMemoryError):  # another process took the room, as the next review will see
         for entry in lacking:
-            entry.held = _Held(entry.shape, entry.device)
+            entry.held, entry.lacks_room = _Held(entry.shape, entry.device), False
     return True
 
 
 @contextlib.contextmanager
 def capturing() -> Iterator[list[_Held]]:
-    """Around the capture of graphs that the default stream will replay. They must keep the list alive."""
+    """Around the rehearsal or the capture of graphs for the default stream. They must keep the list alive."""
     used: list[_Held] = []
     _capturing.used = used
     try:
@@ -154,6 +165,7 @@ class Kept:
     def __init__(self) -> None:
         self._by_storage: weakref.WeakKeyDictionary[Any, dict[Hashable, _Entry]] = weakref.WeakKeyDictionary()
         self._refusal: str | None = None  # of the latest call
+        self._is_known = False  # to reviews, so that a small call has nothing to do here
 
     def _entry(self, weight: Tensor) -> _Entry | None:
         storage, layout = weight.untyped_storage(), (weight.storage_offset(), weight.shape, weight.stride())
@@ -166,11 +178,18 @@ class Kept:
         return entry
 
     def find(self, owner: nn.Module, weight: Tensor, x: Tensor) -> _Held | None:
+        pays = _capturing.used is not None or x.shape[:-1].numel() * weight.numel() >= MIN_WORK
+        if not pays and self._is_known and self._by_storage:
+            return None
         self._refusal = _obstacle(owner, weight, x)
         if self._refusal or (entry := self._entry(weight)) is None:
             return None
+        self._is_known = not entry.is_new
         if _capturing.used is None:
             entry.note_use(x)
+        if not pays:
+            return None
+        entry.wanted = True
         if (checkpoint := _compat.current_checkpoint()) is None:
             return entry.held
         had = _in_checkpoints.setdefault(checkpoint.frame, {}).setdefault((self, weight.shape), entry.held is not None)
@@ -178,9 +197,10 @@ class Kept:
 
     def status(self) -> list[tuple[str, str, str | None]]:
         """For the report, once there is something to say."""
-        entries = [each for layouts in self._by_storage.values() for each in layouts.values() if each.reviewed]
-        reason = self._refusal or (None if all([each.held for each in entries]) else _NO_ROOM)
-        return [(PART, PART, reason)] if entries or reason else []
+        entries = [each for layouts in self._by_storage.values() for each in layouts.values() if not each.is_new]
+        reasons = [_NO_ROOM if each.lacks_room else None if each.wanted else _TOO_SMALL for each in entries]
+        reason = self._refusal or next(filter(None, reasons), None)
+        return [(PART, PART, reason)] if reason or any([each.held for each in entries]) else []
 
 
 def with_copies(owner: Any, weight: Any, x: Tensor) -> Any:
