@@ -1,7 +1,6 @@
 """The FP8 kernels on the gate's cases: in the emulator on small forms of them, and on Hopper through dispatch."""
 
 import dataclasses
-import functools
 
 import emulator
 import pytest
@@ -16,7 +15,6 @@ from justgoal_kernels.gate.baselines import gradients
 from justgoal_kernels.gate.compiling import traced
 from justgoal_kernels.gate.parity import Oracle
 from justgoal_kernels.gate.samples import Sample
-from justgoal_kernels.gate.updates import run_on_copies
 from justgoal_kernels.runtime.compilers.cuda_backend import CudaProgram
 from justgoal_kernels.runtime.dispatch.dispatcher import DISPATCHERS
 from justgoal_kernels.runtime.plans.interpreter import interpret
@@ -24,7 +22,7 @@ from justgoal_kernels.runtime.plans.target import INTERPRETER, INTERPRETING, TAR
 from justgoal_kernels.runtime.specs.definition import OPS
 from justgoal_kernels.runtime.stored.tree import installed
 
-FP8_OPS = [op for op in OPS.values() if "fp8" in op.name]
+FP8_OPS = [op for op in OPS.values() if "fp8" in op.name and op.functions]  # test_fp8_refresh.py has the other
 CASES = [
     pytest.param(op, case, id=f"{op.name} {case.name}") for op in FP8_OPS for case in op.cases if case.kind == "parity"
 ]
@@ -58,8 +56,7 @@ def test_a_case_in_the_emulator(op, case, monkeypatch, request):
     for kernel in kernels:
         sample = Sample(op.name, kernel.evidence["spec"], small(case), 0)
         spec, args = sample.definition[1], sample.inputs("cpu")
-        runner = functools.partial(interpret, traced(kernel.module, sample, card))
-        assert Oracle(spec, args).judge(run_on_copies(runner, spec, args))
+        assert Oracle(spec, args).judge(interpret(traced(kernel.module, sample, card), spec.split(args)[0]))
 
 
 @pytest.mark.parametrize("op", [op for op in FP8_OPS if op.backward], ids=lambda op: op.name)

@@ -8,9 +8,12 @@ import torch
 from support import DEVICE
 from test_emulated import EmulatedCard
 from test_fp8 import ON_HOPPER
+from test_fp8_kernels import small
 
 import justgoal_kernels as jg
 from justgoal_kernels import launch
+from justgoal_kernels.gate.parity import Oracle
+from justgoal_kernels.gate.samples import Sample
 from justgoal_kernels.ops.fp8.fingerprint import fingerprints
 from justgoal_kernels.ops.fp8.refresh import Copies, Forward, refresh_fp8
 from justgoal_kernels.runtime.dispatch.dispatcher import DISPATCHERS
@@ -61,6 +64,18 @@ def fresh(refresh, weight):
 def test_empty_copies_get_what_quantising_gives(refresh, dtype, spread):
     weight = spread * torch.randn(2, 144, 272, device=DEVICE, dtype=dtype).abs()
     assert same_bits(fresh(refresh, weight), [*quantised(weight), fingerprints(weight)])
+
+
+@pytest.mark.parametrize(
+    "case", [each for each in OP.cases if each.kind == "parity" and not each.underflowing], ids=lambda case: case.name
+)
+def test_the_gates_cases(refresh, case):
+    args = Sample(OP.name, "forward", case if DEVICE == "cuda" else small(case), 0).inputs(DEVICE or "cpu")
+    if DEVICE != "cuda" and args.weight.numel() > 2**20:
+        pytest.skip("is slow with no GPU")
+    oracle = Oracle(OP.forward, args)
+    refresh(args.weight, copies := Copies(*args[1:]))
+    assert not any(map(any, oracle.judge([each.flatten() for each in copies]).values()))
 
 
 def _swap(block, first, second):
