@@ -22,7 +22,7 @@ from justgoal_kernels.runtime.plans.target import INTERPRETER, INTERPRETING, TAR
 from justgoal_kernels.runtime.specs.definition import OPS
 from justgoal_kernels.runtime.stored.tree import installed
 
-FP8_OPS = [op for op in OPS.values() if "fp8" in op.name]
+FP8_OPS = [op for op in OPS.values() if "fp8" in op.name and op.functions]  # test_fp8_refresh.py has the other
 CASES = [
     pytest.param(op, case, id=f"{op.name} {case.name}") for op in FP8_OPS for case in op.cases if case.kind == "parity"
 ]

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..patch.fp8 import copies
 from ..patch.probe import Refused
 from . import ambient, capture, threads
 from .layer import Layer, LayerGraphs
@@ -97,6 +98,7 @@ class Stacks:
         self._states: list[State] = []
         self._arenas: dict[bool, Arena] = {}  # by grad mode, so that a reference pass overwrites no saved tensor
         self._shortages: int | None = None  # as counted at the first capture
+        self._fp8_changes = 0
         self._refusal: str | None = None
         self._misses = 0  # calls in a row that found the modules in no known state
         self._unwatchable: str | None = None
@@ -114,6 +116,13 @@ class Stacks:
         """Wherever in the process it was, the pools may have caused it."""
         if self._shortages is not None and self._shortages != ambient.shortages():
             self.note_shortage()
+
+    def release_after_fp8_changes(self) -> bool:
+        """Whether it did. A replay would neither use new copies of the weights, nor give up those that were dropped."""
+        before, self._fp8_changes = self._fp8_changes, copies.changes()
+        if outdated := before != self._fp8_changes and bool(self._arenas):
+            self.release()
+        return outdated
 
     def state(self, roots: list[Any], device: torch.device) -> State:
         """Raises `Refused`."""
