@@ -18,17 +18,22 @@ from support import (
     Route,
     assert_near,
     assert_same_function,
+    labels,
     leaf,
     naive_attention,
     naive_grouped_mm,
+    naive_loss,
+    patch_kernel_file,
     pretend_admitted,
     strictly,
+    weight,
     wide,
 )
 
 import justgoal_kernels as jg
 from justgoal_kernels import launch
 from justgoal_kernels.gate.candidate import Candidate
+from justgoal_kernels.ops.losses import kept
 from justgoal_kernels.runtime.plans.target import INTERPRETER, INTERPRETING, Target
 from justgoal_kernels.runtime.specs.definition import find_op
 from justgoal_kernels.runtime.stored.files import GENERATED
@@ -71,6 +76,22 @@ def test_a_random_call(name, example, emulate):
         if launched:
             return
     pytest.fail("no call reached a CUDA kernel")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("options", [{"reduction": "sum"}, {"reduction": "sum", "softcap": 2.0, "z_loss": 0.01}])
+def test_the_exponentials_that_the_loss_keeps(options, emulate, monkeypatch):
+    """float16 has the range for these logits."""
+    monkeypatch.setattr(kept, "DTYPE", torch.float16)
+    patch_kernel_file(monkeypatch, "linear_cross_entropy/sm90/epilogue.py", suits_epilogue=lambda *_: True)
+    launched, target = emulate("linear_cross_entropy", 0), labels(200, 301)
+    assert_same_function(
+        lambda x, w: strictly(jg.linear_cross_entropy)(x / 2, w, target, skip_ignored=False, **options),
+        lambda x, w: naive_loss(x / 2 @ w.T, target, **options),
+        leaf(200, 72),
+        weight(301, 72),
+    )
+    assert launched
 
 
 ON_THE_MAINLOOP = """

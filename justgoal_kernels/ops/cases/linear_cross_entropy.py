@@ -1,5 +1,6 @@
 """The cases of `linear_cross_entropy`."""
 
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -8,8 +9,30 @@ from ...runtime.specs.cases import Case
 from ._head import head_cases
 from ._losses import EVERYTHING_IN_FLOAT32, FEW_IN_FLOAT32, VARIATIONS
 
+# Held-out cases that run once more, keeping their exponentials.
+_ALSO_KEPT = (
+    *("mean", "sum", "all ignored", "softcap", "labels far below the peak", "confident tokens", "50257", "262144"),
+    *("odd", "expanded", "frozen input", "logits above float16's range"),
+)
+
 
 def cases() -> list[Case]:
+    """Most are small enough to keep their exponentials. But for the common ones, they do only if their names say so."""
+    general = _general_cases()
+    wide = {"tokens": range(200, 900), "hidden": range(4104, 5000, 8), "classes": range(2049, 5000, 2)}
+    long = {"tokens": range(8193, 9000), "hidden": 64, "classes": 2304, "spread": 6.0}
+    saturated = {"tokens": range(200, 900), "hidden": 64, "classes": 3000, "spread": 8.0, "softcap": 3.0}
+    return [
+        *(replace(case, params={**case.params, "may_keep": case.kind == "common"}) for case in general),
+        Case("t2048 h2048 v151936, kept", "timed", {"tokens": 2048, "hidden": 2048, "classes": 151936}),
+        *(replace(case, name=f"{case.name}, kept") for case in general if case.name in _ALSO_KEPT),
+        Case("wide, kept", "parity", wide, "sliced"),
+        Case("8k tokens, kept", "parity", long),
+        Case("saturated softcap, kept", "parity", saturated),
+    ]
+
+
+def _general_cases() -> list[Case]:
     timed = [(16384, 4096, 128256), (16384, 1024, 151936)]
     some: dict[str, Any] = {"tokens": range(200, 900), "hidden": range(64, 600, 8), "classes": range(500, 20000)}
     exact = some | EVERYTHING_IN_FLOAT32 | FEW_IN_FLOAT32

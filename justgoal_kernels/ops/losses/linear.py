@@ -13,13 +13,14 @@ from ...runtime.specs.cases import Draw
 from ...runtime.specs.definition import OPS, Op, Spec, Tensors
 from ..cases import cases_in
 from ..common import HALF, compute_dtype, require_constants, total_bytes, with_autocast
-from . import head, options
+from . import head, kept, options
 from .cross_entropy import torch_loss
 from .head import head_gradients, over_tokens, rounded_gradients
 from .scored import ScoredRows, is_worth_counting
 from .softmax import NONE, logit_gradients, per_token, reduced, token_losses, token_statistics
 
 LIFT = 4096.0
+_EARLY = ("early_input", "early_linear_weight", "early_linear_bias")
 
 
 def linear_cross_entropy(
@@ -71,7 +72,7 @@ def _call_on_scored(tensors: tuple[Any, ...], scalars: tuple[Any, ...]) -> Tenso
 def _call(tensors: tuple[Any, ...], scalars: tuple[Any, ...]) -> Tensor:
     tensors = _converted(tensors)
     needs = [torch.is_grad_enabled() and getattr(tensor, "requires_grad", False) for tensor in tensors[:3]]
-    return _run(tensors, (*scalars, *_early(Forward(*tensors, *scalars), needs)))[0]
+    return _run(tensors, (*scalars, *_for_backward(Forward(*tensors, *scalars), needs)))[0]
 
 
 class Forward(NamedTuple):
@@ -83,6 +84,12 @@ class Forward(NamedTuple):
     early_input, early_linear_weight and early_linear_bias, unless None, take the float32 gradients of `lift` times the
     sum of the losses. That spares the backward a product. The lift keeps float16 gradients of logits from underflowing.
     Scratch must not grow with the number of tokens times V.
+
+    With `keep` there are no early gradients. The call fills exponentials [tokens, V rounded up to 64], in the input's
+    dtype, and factors [tokens, 2], in float32, from which the backward makes the gradients with two products. With
+    reference = max(the label's logit, peak - 40), a token's first factor is gain * exp(reference - log-sum-exp), and
+    its exponentials are its logits' gradients over that factor. So all but the label's are exp(logit - reference) times
+    the softcap's derivative. Its second factor is the gradient of its label's logit. Ignored tokens and padding hold 0.
     """
 
     input: Tensor
@@ -99,10 +106,11 @@ class Forward(NamedTuple):
     make_linear_weight: bool = False
     make_linear_bias: bool = False
     lift: float = LIFT
+    keep: bool = False
 
 
 class Backward(NamedTuple):
-    """grad_loss is shaped as the loss. The rest is the forward's: it may or may not have made the early gradients.
+    """grad_loss is shaped as the loss. The rest is the forward's: it made early gradients, exponentials, or neither.
 
     Fills grad_input, grad_linear_weight and grad_linear_bias, contiguous, except those that are None.
     """
@@ -118,6 +126,8 @@ class Backward(NamedTuple):
     early_input: Tensor | None
     early_linear_weight: Tensor | None
     early_linear_bias: Tensor | None
+    exponentials: Tensor | None
+    factors: Tensor | None
     ignore_index: int
     reduction: int
     label_smoothing: float
@@ -129,10 +139,21 @@ class Backward(NamedTuple):
     need_linear_bias: bool
 
 
-def _early(a: Forward, needs: Sequence[bool]) -> tuple[Any, ...]:
-    """The last scalars. Gradients are made early unless they differ by token, or the lift might overflow float16."""
+def _is_plain(a: Forward | Backward) -> bool:
+    plain = a.input.dtype in HALF and a.linear_weight.size(0) <= 2**18 and a.reduction != NONE
+    return plain and a.linear_bias is None and a.weight is None and not a.label_smoothing
+
+
+def _for_backward(a: Forward, needs: Sequence[bool], may_keep: bool = True) -> tuple[Any, ...]:
+    """The last scalars, which say what the forward leaves. `a` has not been validated.
+
+    Where few tokens train the head, that is their exponentials. Otherwise it is early gradients, unless they differ by
+    token, or the lift might overflow float16.
+    """
+    if may_keep and needs[1] and kept.pays(a) and _is_plain(a):
+        return False, False, False, LIFT, True
     unbounded = getattr(a.input, "dtype", None) == torch.float16 and (a.weight is not None or a.z_loss != 0)
-    return *(bool(need and a.reduction != NONE and not unbounded) for need in needs), LIFT
+    return *(bool(need and a.reduction != NONE and not unbounded) for need in needs), LIFT, False
 
 
 def _forward(a: Forward) -> Tensors:
@@ -145,7 +166,7 @@ def _forward(a: Forward) -> Tensors:
     if any(wanted := (a.make_input, a.make_linear_weight, a.make_linear_bias)):
         lift = losses.new_full((), a.lift)
         early = head_gradients(lambda logits, target, _: logit_gradients(logits, target, lift, a), a, wanted)
-    return loss, statistics, total, *early
+    return loss, statistics, total, *early, *(kept.reference(a) if a.keep else (None, None))
 
 
 def _backward(a: Backward) -> Tensors:
@@ -157,7 +178,7 @@ def _allocate_forward(a: Forward) -> Tensors:
     pairs = zip(a[:3], (a.make_input, a.make_linear_weight, a.make_linear_bias), strict=True)
     dtype = compute_dtype(a.input)
     early = [t.new_empty(t.shape, dtype=dtype) if wanted and t is not None else None for t, wanted in pairs]
-    return *options.allocate(a), *early
+    return *options.allocate(a), *early, *(kept.allocate(a) if a.keep else (None, None))
 
 
 def _check(a: Forward) -> None:
@@ -172,14 +193,15 @@ def _fallback(a: Forward) -> Sequence[Tensor]:
 
 _CLASSES = {
     "plain": "half precision, V up to 262,144, a mean or a sum, and no bias, class weights or smoothing",
+    "kept": "such a call in bfloat16, of up to 16,384 tokens, that keeps its exponentials",
     "extras": "any other",
 }
 
 
 def _classify(a: Forward | Backward) -> str:
-    plain = a.input.dtype in HALF and a.linear_weight.shape[0] <= 2**18 and a.reduction != NONE
-    plain = plain and a.linear_bias is None and a.weight is None and not a.label_smoothing
-    return head.refusal(a, a.weight) or ("plain" if plain else "extras")
+    if a.keep if isinstance(a, Forward) else a.exponentials is not None:
+        return "kept" if _is_plain(a) and a.input.dtype == kept.DTYPE else "only plain bfloat16 calls keep exponentials"
+    return head.refusal(a, a.weight) or ("plain" if _is_plain(a) else "extras")
 
 
 def _example(
@@ -191,6 +213,7 @@ def _example(
     bias: torch.dtype | None = None,
     batch: int | None = None,
     early: bool = True,
+    may_keep: bool = True,
     spread: float = 1.0,
     **settings: Any,
 ) -> Forward:
@@ -201,7 +224,7 @@ def _example(
     needs = [
         early and t is not None and name not in draw.frozen for name, t in zip(args._fields, operands, strict=False)
     ]
-    return Forward(*args[:-4], *_early(args, needs))
+    return Forward(*args[:-5], *_for_backward(args, needs, may_keep))
 
 
 def _work(a: Forward | Backward) -> tuple[int, int]:
@@ -219,7 +242,7 @@ _run = register(
         forward=Spec(
             "forward",
             Forward,
-            ("loss", "statistics", "total", "early_input", "early_linear_weight", "early_linear_bias"),
+            ("loss", "statistics", "total", *_EARLY, "exponentials", "factors"),
             _allocate_forward,
             _forward,
             _work,

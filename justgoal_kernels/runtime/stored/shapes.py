@@ -71,13 +71,14 @@ def _tensor(place: str, layout: _Layout) -> Tensor:
 
 @functools.cache
 def _stored_inputs(op: Op) -> Any:
-    """The type of a shape's `inputs`."""
+    """The type of a shape's `inputs`. A scalar with a default may be missing, as in a file that is older than it."""
     layout: Any = Annotated[_Layout, CLOSED]
     tensors: dict[Any, Any] = {Tensor: layout, Tensor | None: NotRequired[layout | None]}
     tensors[list[Tensor]] = Annotated[list[layout], NOT_EMPTY]
     spec = op.forward
     fields = {name: tensors.get(spec.types[name], spec.types[name]) for name in (*spec.tensors, *spec.scalars)}
     fields |= {name: Annotated[fields[name], rule] for name, rule in op.domains.items()}
+    fields |= {name: NotRequired[fields[name]] for name in spec.scalars if name in spec.inputs._field_defaults}
     return Annotated[TypedDict("Inputs", fields), CLOSED]  # type: ignore[operator]
 
 
@@ -96,7 +97,8 @@ def inputs_of(shape: Mapping[str, Any]) -> Any:
     if (op := OPS.get(shape["op"])) is None or not op.functions:
         public = ", ".join(name for name, each in OPS.items() if each.functions)
         raise UsageError(f"unknown op {shape['op']!r:.60}; the ops are {public}")
-    spec, values = op.forward, check(shape["inputs"], _stored_inputs(op), "inputs")
+    spec = op.forward
+    values = spec.inputs._field_defaults | check(shape["inputs"], _stored_inputs(op), "inputs")
     return spec.inputs._make(_value(spec, name, values.get(name)) for name in spec.types)
 
 
