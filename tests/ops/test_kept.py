@@ -49,6 +49,14 @@ def test_a_stored_call_may_lack_the_choice():
     assert OP.classify(inputs_of(shape)) == "plain"
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch has no torch.jit.trace")
+@pytest.mark.filterwarnings("ignore:.*torch.jit", "ignore::torch.jit.TracerWarning")
+def test_the_choice_takes_the_sizes_of_torch_jit_trace():
+    inputs = *(leaf(rows, 8, dtype=torch.bfloat16, device="cpu") for rows in (6, 20)), labels(6, 20, "cpu")
+    traced = torch.jit.trace(lambda *each: jg.linear_cross_entropy(*each), inputs, check_trace=False)
+    assert_near(traced(*inputs), jg.linear_cross_entropy(*inputs))
+
+
 @pytest.fixture
 def kept_in_half(monkeypatch, settings):
     """The interpreter has no bfloat16, and float16 has the range for these tests' logits."""

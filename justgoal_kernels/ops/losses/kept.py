@@ -24,8 +24,8 @@ SPARE_BYTES = 2**29  # that the exponentials may take beyond the float32 gradien
 
 def _is_certain(condition: Any) -> bool:
     """A compiled graph gets no guard on its sizes for this, so it must hold for all that the graph takes."""
-    if not torch.compiler.is_compiling() and isinstance(condition, bool):
-        return condition
+    if not (torch.compiler.is_compiling() or isinstance(condition, torch.SymBool)):
+        return condition is True  # under torch.jit.trace it is a tensor
     from torch.fx.experimental.symbolic_shapes import statically_known_true  # which is slow to import
 
     return statically_known_true(condition)
