@@ -1,6 +1,7 @@
-"""Times the delta rule's decoding and forward on the JustGoal paper's shapes, beside flash-linear-attention."""
+"""Times the delta rule's decoding and forward on the JustGoal paper's shapes, beside FLA and FlashInfer."""
 
 import argparse
+import functools
 import importlib
 import itertools
 import sys
@@ -8,19 +9,19 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
 
 import justgoal_kernels as jg
 from justgoal_kernels.cli import run_command
 from justgoal_kernels.console import log, table
 from justgoal_kernels.gate.samples import Sample
 from justgoal_kernels.gate.stages import require_gpu
-from justgoal_kernels.ops.recurrent.delta_gates import delta_gates
+from justgoal_kernels.ops.recurrent.delta_gates import delta_gates, log_decay_of
 from justgoal_kernels.runtime.specs.cases import Case
 from justgoal_kernels.runtime.specs.definition import OPS
 
-from .peers import CONTESTS
 from .peers.contest import Function, Peer
-from .peers.recurrent import fla_options, forget_tunings
+from .peers.recurrent import STEP_PEERS, fla_options, forget_tunings
 from .rows import Row
 
 GIVEN = "jg, gates given"
@@ -48,7 +49,7 @@ def _logits(a: Any) -> Any:
     """The inputs of `delta_gates` that go with those of the rule."""
     params = {"length": a.g.shape[1], "heads": a.g.shape[2], "dim": a.g.shape[3] if a.g.ndim == 4 else None}
     case = Case("logits", "timed", params | {"parameters": torch.float32})
-    return Sample("delta_gates", "forward", case, 0).inputs("cuda")
+    return Sample("delta_gates", "forward", case, 0).inputs(a.g.device.type)
 
 
 def _our_options(a: Any) -> dict[str, Any]:
@@ -75,10 +76,43 @@ def _fla(a: Any) -> Function:
     return lambda _: rule(*a[:3], g, beta, **options)
 
 
+def _decay_and_rate(g: Tensor, beta: Tensor, A_log: Tensor, dt_bias: Tensor) -> tuple[Tensor, Tensor]:
+    return log_decay_of(g, A_log, dt_bias).exp()[0], beta.float().sigmoid()[0]
+
+
+def _flashinfer(a: Any, context_parallel: bool) -> Function | None:
+    """Its own gates are eager torch ops on Hopper, so it gets them from one compiled kernel, which is timed too."""
+    if a.g.ndim == 4:  # its chunked kernels for a decay per channel need Blackwell
+        return None
+    from flashinfer.gdn_prefill import chunk_gated_delta_rule
+
+    (g, beta, A_log, dt_bias, _), gates = _logits(a), torch.compile(_decay_and_rate, dynamic=False)
+    options = {
+        "initial_state": a.initial_state.mT.contiguous(),
+        "output_final_state": True,
+        "cu_seqlens": a.cu_seqlens,
+        "max_seqlen": int(a.cu_seqlens.diff().max()),
+        "use_qk_l2norm_in_kernel": True,
+        "use_cp": context_parallel,
+    }
+
+    def run(_: Any) -> tuple[Tensor, Tensor]:
+        output, state = chunk_gated_delta_rule(a.q[0], a.k[0], a.v[0], *gates(g, beta, A_log, dt_bias), **options)
+        return output[None], state.mT
+
+    return run
+
+
 def peers_of(sample: Sample) -> dict[str, Peer]:
     if sample.op == "delta_step":
-        return {name: CONTESTS[sample.op].peers[name] for name in ("jg", "fla")}
-    return {"jg": _ours, GIVEN: _ours_with_gates_given, "fla": _fla}
+        return STEP_PEERS
+    return {
+        "jg": _ours,
+        GIVEN: _ours_with_gates_given,
+        "fla": _fla,
+        "flashinfer": functools.partial(_flashinfer, context_parallel=False),
+        "flashinfer cp": functools.partial(_flashinfer, context_parallel=True),
+    }
 
 
 def _cells(sample: Sample) -> list[str]:
@@ -88,19 +122,17 @@ def _cells(sample: Sample) -> list[str]:
     for name, why in row.failed.items():
         log.warning("%s failed on %s: %s", name, sample.case.name, why)
     shown = dict.fromkeys(row.failed, "failed") | {name: f"{us:,.1f}" for name, us in times.items()}
-    cells = [shown.get(name, "") for name in ("jg", GIVEN, "fla")]
-    return [*cells, f"{times['fla'] / times['jg']:.2f}x" if "fla" in times else ""]
+    fastest = min((us for name, us in times.items() if name not in ("jg", GIVEN)), default=None)
+    return [*(shown.get(name, "") for name in peers_of(sample)), f"{fastest / times['jg']:.2f}x" if fastest else ""]
 
 
 def _run(options: argparse.Namespace) -> None:
     print(f"{require_gpu().name}, torch {torch.__version__}", flush=True)
-    body = []
     for kind in options.rows:
-        for sample in ROWS[kind]:
-            with torch.no_grad():
-                body.append([f"{kind}: {sample.case.name}", *_cells(sample)])
-            log.info(" | ".join(body[-1]))
-    print(table(["microseconds", "jg", GIVEN, "fla", "jg against fla"], body))
+        with torch.no_grad():
+            body = [[sample.case.name, *_cells(sample)] for sample in ROWS[kind]]
+        header = [f"{kind}, us", *peers_of(ROWS[kind][0]), "jg against the fastest peer"]
+        print(f"\n{table(header, body)}", flush=True)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -1,6 +1,5 @@
 """The JustGoal paper's ten operators, with its shapes."""
 
-import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -14,7 +13,6 @@ from . import delta_rule, fp8_ops
 from .peers import CONTESTS
 from .peers.attention import cudnn_on_documents
 from .peers.contest import Peer
-from .peers.recurrent import fla_step
 
 
 def _libraries(sample: Sample) -> Mapping[str, Peer]:
@@ -54,8 +52,7 @@ def _timed(op: str, *names: str) -> list[Sample]:
 
 def _delta(title: str, paper: float, kind: str) -> Operator:
     def peers(sample: Sample) -> Mapping[str, Peer]:
-        found = {name: peer for name, peer in delta_rule.peers_of(sample).items() if name != delta_rule.GIVEN}
-        return found | {"fla transposed": functools.partial(fla_step, transposed=True)} if kind == "decode" else found
+        return {name: peer for name, peer in delta_rule.peers_of(sample).items() if name != delta_rule.GIVEN}
 
     rows = [sample for sample in delta_rule.ROWS[kind] if kind != "decode" or "h4/8" in sample.case.name]
     return Operator(title, paper, rows, peers=peers)

@@ -1,5 +1,6 @@
 """The peers of linear attention, and of the convolution and the norm around it."""
 
+import functools
 import gc
 import importlib
 from typing import Any
@@ -12,7 +13,7 @@ import justgoal_kernels as jg
 from justgoal_kernels.ops.recurrent.delta_gates import delta_gates
 from justgoal_kernels.runtime.specs.definition import OPS
 
-from .contest import Contest, Function, always, compiled, imported
+from .contest import Contest, Function, Peer, always, compiled, imported
 
 
 def allow_fla_backward() -> None:
@@ -67,12 +68,38 @@ def fla_options(A_log: Tensor, dt_bias: Tensor) -> dict[str, Any]:
     return dict.fromkeys(switches, True) | {"A_log": A_log, "dt_bias": dt_bias.flatten()}
 
 
-def fla_step(inputs: Any, transposed: bool = False) -> Function:
+def _fla_step(inputs: Any, transposed: bool = False) -> Function:
     """It can hold its state either way round."""
     library, options = importlib.import_module("fla.ops"), fla_options(inputs.A_log, inputs.dt_bias)
     rule = library.fused_recurrent_kda if inputs.g.ndim == 4 else library.fused_recurrent_gated_delta_rule
     state = inputs.initial_state.mT.contiguous() if transposed else inputs.initial_state
     return lambda a: rule(*a[:3], g=a.g, beta=a.beta, initial_state=state, state_v_first=transposed, **options)[0]
+
+
+def _flashinfer_step(form: str, inputs: Any) -> Function | None:
+    """Its three kernels for a float32 state. Each is given its output, which it would otherwise fill with zeros."""
+    if inputs.g.ndim == 4 or (form == "mtp" and len(inputs.q) == 1):  # it fails to compile for a single token
+        return None
+    from flashinfer import gdn_decode
+
+    state = inputs.initial_state if form == "decode" else inputs.initial_state.mT
+    state = state.clone(memory_format=torch.contiguous_format)
+    options = {"A_log": inputs.A_log, "dt_bias": inputs.dt_bias, "output": torch.empty_like(inputs.v)}
+    if form == "mtp":
+        slots = torch.arange(len(state), dtype=torch.int32, device=state.device)
+        options |= {"initial_state_indices": slots, "disable_state_update": False}
+    rule = getattr(gdn_decode, f"gated_delta_rule_{form}")
+    return lambda a: rule(*a[:3], state, a=a.g, b=a.beta, use_qk_l2norm=True, **options)[0]
+
+
+STEP_PEERS: dict[str, Peer] = {
+    "jg": _our_step,
+    "fla": _fla_step,
+    "fla transposed": functools.partial(_fla_step, transposed=True),
+    "flashinfer": functools.partial(_flashinfer_step, "decode"),
+    "flashinfer transposed": functools.partial(_flashinfer_step, "decode_pretranspose"),
+    "flashinfer mtp": functools.partial(_flashinfer_step, "mtp"),
+}
 
 
 def _fla_gates(inputs: Any) -> Function:
@@ -127,6 +154,6 @@ CONTESTS = {
         "length",
     ),
     "delta_step": Contest(
-        {"jg": _our_step, "torch": _torch_step, "fla": fla_step}, {"batch": 1, "heads": 2, "key_heads": 2}, "batch"
+        {"jg": _our_step, "torch": _torch_step, "fla": _fla_step}, {"batch": 1, "heads": 2, "key_heads": 2}, "batch"
     ),
 }

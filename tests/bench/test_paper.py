@@ -2,10 +2,12 @@
 
 import json
 
+import torch
 from support import ROOT
 
-from bench import paper
+from bench import delta_rule, paper
 from bench.paper_rows import OPERATORS
+from justgoal_kernels.ops.recurrent.delta_gates import delta_gates
 from justgoal_kernels.runtime.dispatch.routing import validate
 
 
@@ -16,6 +18,14 @@ def test_every_row_is_a_valid_call_that_a_kernel_takes():
             op, args = sample.definition[0], sample._replace(spec="forward").inputs("meta")
             validate(op, args)
             assert op.classify(args) in op.classes and next(iter(operator.peers(sample))) == "jg"
+
+
+def test_flashinfer_gets_our_gates_from_one_graph():
+    logits = delta_rule._logits(delta_rule.ROWS["forward"][0].inputs("cpu"))
+    decay, rate = torch.compile(delta_rule._decay_and_rate, backend="eager", fullgraph=True)(*logits[:4])
+    log_decay, beta = delta_gates(*logits)
+    torch.testing.assert_close(decay, log_decay[0].exp())
+    torch.testing.assert_close(rate.to(beta.dtype), beta[0])
 
 
 def test_means_leave_out_extra_rows_and_say_where_no_peer_ran():
