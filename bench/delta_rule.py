@@ -76,8 +76,9 @@ def _fla(a: Any) -> Function:
     return lambda _: rule(*a[:3], g, beta, **options)
 
 
-def _decay_and_rate(g: Tensor, beta: Tensor, A_log: Tensor, dt_bias: Tensor) -> tuple[Tensor, Tensor]:
-    return log_decay_of(g, A_log, dt_bias).exp()[0], beta.float().sigmoid()[0]
+def _decay_and_rate(g: Tensor, beta: Tensor, A_log: Tensor, dt_bias: Tensor) -> Tensor:
+    """Joined along the batch of one, since two results would compile to two kernels."""
+    return torch.cat([log_decay_of(g, A_log, dt_bias).exp(), beta.float().sigmoid()])
 
 
 def _flashinfer(a: Any, context_parallel: bool) -> Function | None:
