@@ -225,6 +225,18 @@ def test_the_delta_rule_follows_the_recurrence(name, emulate):
 
 
 @pytest.mark.slow
+def test_the_delta_rule_on_more_documents_than_sms(emulate):
+    """The walk sorts 32 documents at a time, and many of these have equal lengths. It clears the long tail too."""
+    launched, lengths = emulate("gated_delta_rule", 0), [7 * index % 5 for index in range(35)]
+    call = test_delta.draw("cpu", torch.float16, sequences=lengths, states=True, unused=700, dim=72)
+    values = test_delta.call(strictly(jg.gated_delta_rule), call)(*call[:6])
+    truths = test_delta.call(test_delta.naive_delta_rule, call)(*wide(*call[:6]))
+    for value, truth in zip(values, truths, strict=True):
+        assert_near(value, truth, dtype=torch.float16)
+    assert launched[-1][1] == "walk"
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("packing", [test_isolation.on_documents, test_isolation.on_sequences])
 @pytest.mark.parametrize("softcap", [None, 3.0], ids=["fused backward", "two passes"])
 def test_attention_keeps_nan_in_its_document(packing, softcap, emulate):
