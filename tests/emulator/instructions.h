@@ -65,6 +65,10 @@ inline void ld_global_v4_b32(u32& a, u32& b, u32& c, u32& d, u64 from) {
   const u32* words = (u32*)in_global(from, 16);
   a = words[0], b = words[1], c = words[2], d = words[3];
 }
+inline void createpolicy_fractional_L2_evict_first_b64(i64& policy) { policy = 0; }
+inline void ld_global_L2_cache_hint_v4_b32(u32& a, u32& b, u32& c, u32& d, u64 from, u64) {
+  ld_global_v4_b32(a, b, c, d, from);
+}
 inline void store_words(u64 to, auto... words) {
   const u32 all[] = {words...};
   memcpy(in_global(to, sizeof(all)), all, sizeof(all));
