@@ -1,14 +1,15 @@
 """Four GEMMs. The gate's backward makes all five quantised operands of the last three in one pass.
 
-Operands lie in the memory of the gradients that are written after their last use.
+Operands lie in the memory of the gradients that are written after their last use. Small weights' gradients lend none,
+so that the last three GEMMs can overlap.
 """
 
 from torch import Tensor
 
-from generated._shared.fp8.activations import quantise
-from generated._shared.fp8.gates import gate_backward
-from generated._shared.fp8.gemm import project, project_and_add, weight_gradients
-from generated._shared.fp8.layers import input_columns, shared_input_gradients
+from generated._shared.fp8.activations_next import quantise
+from generated._shared.fp8.gates_next import gate_backward
+from generated._shared.fp8.gemm_next import Schedule, has_few_long_tiles, project, project_and_add, weight_gradients
+from generated._shared.fp8.layers_next import input_columns, shared_input_gradients
 from generated._shared.fp8.operands import Blocked, Groups, Spare
 from generated._shared.fp8.weights import Together, Weight
 from generated._shared.gemm.gates import Gating
@@ -50,8 +51,10 @@ def launch(
         grad_down_weight is not None,
         (grad_gate_weight, grad_up_weight),
     )
-    until_down = Spare(*for_first)
-    until_input = Spare(grad_down_weight, longer=until_down)
+    wanted = 1 + 2 * for_input + for_down + sum(out is not None for out in for_first)
+    schedule, overlaps = Schedule.of(wanted * gate.numel() * width), has_few_long_tiles(len(gate), inner * width)
+    until_down = Spare() if overlaps else Spare(*for_first)
+    until_input = Spare() if overlaps else Spare(grad_down_weight, longer=until_down)
     until_gate = Spare(grad_input, longer=until_input)
     for_hidden = until_gate.take(*gate.shape, dtype=gate.dtype)
     rows, row_parts = until_input.by_rows(groups, [inner * for_input] * 2)
@@ -68,12 +71,16 @@ def launch(
     )
     first = [each.mT.matrices(until_input, together) for each in weights if for_input]
     down = Weight(down_weight, down_data, down_scale, down_transposed).mT.matrices(until_gate, together)
-    project(grad_rows, [down], [for_hidden], [None], groups)
+    project(grad_rows, [down], [for_hidden], [None], groups, schedule)
     gate_backward(
         for_hidden, gate, Blocked(ups, ups_scale), Gating(activation), groups, row_parts, transposes[1], hidden
     )
-    if grad_input is not None:
-        project_and_add(rows, first, grad_input, groups)
+    if overlaps:
+        schedule = schedule.overlapping()
+    if grad_input is not None and not overlaps:
+        project_and_add(rows, first, grad_input, groups, schedule)
     if grad_down_weight is not None:
-        weight_gradients(grad_columns, hidden, [grad_down_weight], groups, gate.dtype)
-    shared_input_gradients(transposes, x, for_first, groups, gate.dtype)
+        weight_gradients(grad_columns, hidden, [grad_down_weight], groups, schedule, gate.dtype)
+    shared_input_gradients(transposes, x, for_first, groups, schedule, gate.dtype)
+    if grad_input is not None and overlaps:  # its shorter tiles come last
+        project_and_add(rows, first, grad_input, groups, schedule)

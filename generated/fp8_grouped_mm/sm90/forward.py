@@ -2,8 +2,8 @@
 
 from torch import Tensor
 
-from generated._shared.fp8.activations import quantise
-from generated._shared.fp8.gemm import project
+from generated._shared.fp8.activations_next import quantise
+from generated._shared.fp8.gemm_next import Schedule, project
 from generated._shared.fp8.operands import Blocked, Groups, Spare
 from generated._shared.fp8.weights import Together, Weight
 
@@ -25,7 +25,8 @@ def launch(
     column_scale: Tensor | None,
 ) -> None:
     groups, spare, together = Groups(len(input), offs), Spare(), Together()
+    schedule = Schedule.of(input.shape[1] * output.numel())
     rows, _ = spare.by_rows(groups, [input.shape[1]])
     quantise(input, rows, Blocked(columns, column_scale), groups, together, fills=True)
     matrices = Weight(weight, data, scale, transposed).matrices(spare, together)
-    project(rows, [matrices], [output], [bias], groups, tail=True)
+    project(rows, [matrices], [output], [bias], groups, schedule, tail=True)

@@ -1,10 +1,13 @@
-"""Quantises each output's gradient both ways in one pass, side by side. Two GEMMs then serve all layers."""
+"""Quantises each output's gradient both ways in one pass, side by side. Two GEMMs then serve all layers.
+
+The first's operands lie in the memory of the second's results, unless those are small. Then the two GEMMs overlap.
+"""
 
 from torch import Tensor
 
-from generated._shared.fp8.activations import quantise
-from generated._shared.fp8.gemm import project_and_add
-from generated._shared.fp8.layers import bias_gradient, input_columns, shared_input_gradients
+from generated._shared.fp8.activations_next import quantise
+from generated._shared.fp8.gemm_next import Schedule, has_few_long_tiles, project_and_add
+from generated._shared.fp8.layers_next import bias_gradient, input_columns, shared_input_gradients
 from generated._shared.fp8.operands import Blocked, Groups, Spare
 from generated._shared.fp8.weights import Together, Weight
 
@@ -48,14 +51,21 @@ def launch(
         (grad_third_output, third, grad_third_weight, grad_third_bias),
     ]
     grads, weights, for_weights, for_biases = zip(*(layer for layer in layers if layer[0] is not None), strict=True)
-    groups, spare, together = Groups(len(grads[0])), Spare(*for_weights), Together()
+    groups, elements = Groups(len(grads[0])), sum(out.numel() for out in for_weights if out is not None)
+    for_input = 0 if grad_input is None else grad_input.shape[1] * sum(grad.shape[1] for grad in grads)
+    schedule, together = Schedule.of(groups.rows * (elements + for_input)), Together()
+    overlaps = has_few_long_tiles(groups.rows, elements)
+    spare, schedule = (Spare(), schedule.overlapping()) if overlaps else (Spare(*for_weights), schedule)
     rows, row_parts = spare.by_rows(groups, [0 if grad_input is None else grad.shape[1] for grad in grads])
     transposes = Spare().by_columns(groups, [0 if out is None else len(out) for out in for_weights])
     for grad, by_rows, by_columns in zip(grads, row_parts, transposes[1], strict=True):
         quantise(grad, by_rows, by_columns, groups, together)
     x = input_columns(Blocked(columns, column_scale), held_input, together)
-    if grad_input is not None:
-        project_and_add(rows, [each.mT.matrices(spare, together) for each in weights], grad_input, groups)
-    shared_input_gradients(transposes, x, for_weights, groups, grads[0].dtype)
+    matrices = [each.mT.matrices(spare, together) for each in weights if grad_input is not None]
+    if grad_input is not None and not overlaps:
+        project_and_add(rows, matrices, grad_input, groups, schedule)
+    shared_input_gradients(transposes, x, for_weights, groups, schedule, grads[0].dtype)
+    if grad_input is not None and overlaps:  # its shorter tiles come last
+        project_and_add(rows, matrices, grad_input, groups, schedule)
     for grad, out in zip(grads, for_biases, strict=True):
         bias_gradient(grad, out, groups)

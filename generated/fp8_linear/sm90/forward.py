@@ -2,8 +2,8 @@
 
 from torch import Tensor
 
-from generated._shared.fp8.activations import quantise
-from generated._shared.fp8.gemm import project
+from generated._shared.fp8.activations_next import quantise
+from generated._shared.fp8.gemm_next import Schedule, project
 from generated._shared.fp8.operands import Blocked, Groups, Spare
 from generated._shared.fp8.weights import Together, Weight
 
@@ -42,6 +42,7 @@ def launch(
     ]
     weights, outs, biases = zip(*(layer for layer in layers if layer[1] is not None), strict=True)
     groups, spare, together = Groups(len(input)), Spare(), Together()
+    schedule = Schedule.of(input.shape[1] * sum(out.numel() for out in outs))
     rows, _ = spare.by_rows(groups, [input.shape[1]])
     quantise(input, rows, Blocked(columns, column_scale), groups, together)
-    project(rows, [each.matrices(spare, together) for each in weights], outs, biases, groups)
+    project(rows, [each.matrices(spare, together) for each in weights], outs, biases, groups, schedule)

@@ -8,15 +8,15 @@ import torch
 from torch import Tensor
 
 from generated._shared.experts.routing import route, routing_gradients
-from generated._shared.fp8.activations import quantise
-from generated._shared.fp8.gates import Routing, gate_backward
-from generated._shared.fp8.gemm import project, weight_gradients
-from generated._shared.fp8.layers import bias_gradient
+from generated._shared.fp8.activations_next import quantise
+from generated._shared.fp8.gates_next import Routing, gate_backward
+from generated._shared.fp8.gemm_next import Schedule, project, weight_gradients
+from generated._shared.fp8.layers_next import bias_gradient
 from generated._shared.fp8.operands import E4M3, UNWANTED, Groups, Spare
 from generated._shared.fp8.weights import Together, Weight
 from generated._shared.gemm.gates import Gating
 from generated.fp8_moe.sm90.combine import combine
-from generated.fp8_moe.sm90.projection import project_tokens
+from generated.fp8_moe.sm90.projection_next import gathered_rows
 from justgoal_kernels.launch import cdiv, scratch
 
 
@@ -62,10 +62,12 @@ def launch(
     (experts, width, inner), count, dtype = down.shape, top_k_index.numel(), input.dtype
     for_input, for_first, for_down = (each is not None for each in (grad_input, grad_gate_up_weight, grad_down_weight))
     routes, gate, together = route(top_k_index, experts), Gating(activation, interleaved, alpha, limit), Together()
-    groups = Groups(count, routes.ends)
+    wanted = 1 + 2 * (projected is None) + 2 * for_input + 2 * for_first + for_down
+    groups, schedule = Groups(count, routes.ends), Schedule.of(wanted * count * width * inner)
     if projected is None:
         projected, matrices = scratch(count, 2 * inner, dtype=dtype), gate_up.matrices(Spare(), together)
-        project_tokens(input, routes.tokens, matrices, gate_up_bias, projected, groups, Spare(), together)
+        tokens = gathered_rows(input, routes.tokens, groups, Spare(), together)
+        project(tokens, [matrices], [projected], [gate_up_bias], groups, schedule)
 
     # Each `Spare` of the same memory is used only once the steps of the one before have ended.
     lent = grad_gate_up_weight if for_first or not for_input else scratch(count, width, dtype=dtype)
@@ -77,7 +79,7 @@ def launch(
     for_hidden = early.take(count, inner, dtype=dtype)
     quantise(grad_output, grad_rows, grad_columns, groups, together, routes.tokens)
     second = _transposed(down, down_kept, down_kept_scale).matrices(Spare(grad_down_weight), together)
-    project(grad_rows, [second], [for_hidden], [None], groups)
+    project(grad_rows, [second], [for_hidden], [None], groups, schedule)
 
     fused = not interleaved and inner % 128 == 0 and grad_gate_up_bias is None
     widths = [inner, inner] if fused else [2 * inner]
@@ -97,15 +99,15 @@ def launch(
     if shares is not None and grad_top_k_weights is not None:
         routing_gradients(shares, top_k_index, grad_output, None, grad_top_k_weights, experts)
     if grad_down_weight is not None:
-        weight_gradients(grad_columns, hidden, [grad_down_weight], groups, dtype)
+        weight_gradients(grad_columns, hidden, [grad_down_weight], groups, schedule, dtype)
 
     if grad_input is not None:
         late = Spare(lent)
         results = late.take(count, width, dtype=dtype)
         first = _transposed(gate_up, gate_up_kept, gate_up_kept_scale).matrices(late, Together())
-        project(rows, [first], [results], [None], groups)
+        project(rows, [first], [results], [None], groups, schedule)
         combine(results, top_k_index, routing.places, None, grad_input, experts)
     if grad_gate_up_weight is not None:
         x, _ = Spare(reused).by_columns(groups, [width])
         quantise(input, UNWANTED, x, groups, Together(), routes.tokens)
-        weight_gradients(columns, x, [grad_gate_up_weight], groups, dtype)
+        weight_gradients(columns, x, [grad_gate_up_weight], groups, schedule, dtype)

@@ -2,15 +2,16 @@
 
 With a decay per channel, or so few heads that sequences are cut into segments, a CUDA kernel solves every chunk on its
 own, and the portable scan follows. A call on one token per sequence updates the state directly, in float32.
+
+A call with documents follows the runtime's check of their offsets, so there the walk is launched with PDL.
 """
 
 from torch import Tensor
 
-from generated._shared.recurrent.sequences import clear_unused
 from generated.gated_delta_rule.portable.scan import scan_outputs
 from generated.gated_delta_rule.portable.step import delta_step
-from generated.gated_delta_rule.sm90.launches import HopperDelta, token_panels
-from justgoal_kernels.launch import CudaFile
+from generated.gated_delta_rule.sm90.launches import ALL_BYTES, HopperDelta, token_panels
+from justgoal_kernels.launch import CudaFile, target
 
 STAGES = 3
 
@@ -38,8 +39,22 @@ def launch(
         delta_step(q, k, v, g, beta, initial_state, scale, qk_l2norm, output, final_state)
         return
     call = HopperDelta(kernels, q, k, v, g, beta, initial_state, cu_seqlens, scale, qk_l2norm)
+    packed, sms = cu_seqlens is not None, target().sm_count
     if call.walks_whole(1):
-        call.walk(1, token_panels(v), g, beta, initial_state, output, final_state)
-    else:
-        scan_outputs(call.prepare(), v, initial_state, output, final_state, STAGES)
-    clear_unused(cu_seqlens, output)
+        blocks = call.sequences[1] * call.heads * call.blocks
+        longest_first = int(packed and blocks > sms)
+        tensors = (*call.maps, token_panels(v), g, beta, initial_state, output, final_state)
+        kernels.run(
+            "walk",
+            blocks,
+            *(*tensors, longest_first, *call.sizes),
+            threads=512,
+            shared=ALL_BYTES,
+            overlap=packed,
+            **call.macros,
+        )
+        return
+    scan_outputs(call.prepare(), v, initial_state, output, final_state, STAGES)
+    if packed:
+        width = call.heads * v.shape[3]
+        kernels.run("clear_unused", sms, output, *call.sequences, width, threads=256, overlap=True, **call.macros)

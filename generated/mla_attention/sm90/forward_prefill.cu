@@ -31,7 +31,7 @@ DEVICE void clear_rows(ELEMENT* output, float* lse, int first_token, int last_to
 }
 
 #if FEW
-#include "mla_attention/sm90/few_rows.cuh"
+#include "mla_attention/sm90/few_rows_next.cuh"
 
 template <int M>
 DEVICE void attend_and_store(const Strided& q_nope, const Strided& q_rope, ELEMENT* output, float* lse,
@@ -56,13 +56,20 @@ DEVICE void attend_and_store(const Strided& q_nope, const Strided& q_rope, ELEME
   }
 }
 
+// Into L2, where the previous kernel's stores arrive too. So it need not wait for that kernel.
+DEVICE void prefetch_line(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
+
 // Blocks take a sequence's rows from its end, where they see the most keys: the first `singles` 16, and the others 32.
 extern "C" __global__ void __launch_bounds__(384, 1)
     attend_few(STRIDED(q_nope), STRIDED(q_rope), STRIDED(latent), STRIDED(rope), const int* table, const int* seq_lens,
                const int* cu_seq_q, ELEMENT* output, float* lse, int tokens, int max_pages, int pages, int capacity,
                int singles, float scale) {
   static_assert(sizeof(FewShared) <= SHARED_BYTES);
-  Copier copier(table + i64(blockIdx.y) * max_pages, threadIdx.x < 256 ? 0 : max_pages, 0);
+  table += i64(blockIdx.y) * max_pages;
+  if (threadIdx.x < RING && threadIdx.x * 32 < max_pages) prefetch_line(table + threadIdx.x * 32);
+  if (threadIdx.x == 0) prefetch_line(seq_lens + blockIdx.y);
+  wait_for_previous_kernel();
+  Copier copier(table, threadIdx.x < 256 ? 0 : max_pages, 0);
   const Sequence sequence(cu_seq_q, seq_lens, blockIdx.y, capacity);
   const int first_token = __ldg(cu_seq_q), last_token = __ldg(cu_seq_q + gridDim.y);
   set_up_ring();
@@ -129,6 +136,7 @@ extern "C" __global__ void __launch_bounds__(256)
     prepare(const ELEMENT* latent, i64 latent_page, i64 latent_row, const ELEMENT* rope, i64 rope_page, i64 rope_row,
             const int* table, const int* seq_lens, const int* cu_seq_q, ELEMENT* gathered, int2* order, Tally* tally,
             int batch, int max_pages, int pages, int capacity, int padded, int chunks) {
+  wait_for_previous_kernel();
   let_next_kernel_start();
   if (blockIdx.x < batch) return sort_spans(cu_seq_q, seq_lens, order, tally, batch, capacity);
   const int index = (blockIdx.x - batch) % batch, chunk = (blockIdx.x - batch) / batch, part = threadIdx.x % 8;

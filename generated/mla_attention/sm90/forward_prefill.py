@@ -7,6 +7,8 @@ not made of whole tiles, the first kernel also gathers each sequence's keys, so 
 blocks. Where that does not pay or fit, the blocks copy by cp.async.
 
 The smallest calls take one kernel instead, in which a block has 16 or 32 rows and multiplies by mma.sync.
+
+Every kernel is launched with PDL, since the runtime's check of the offsets precedes the first.
 """
 
 from typing import Any
@@ -78,6 +80,7 @@ def launch(
             *(tokens, max_pages, pages, capacity, 2 * each - units, scale * LOG2E),
             threads=THREADS,
             shared=SHARED,
+            overlap=True,
             **common,
             PAGE=page_size,
             FEW=1,
@@ -125,6 +128,7 @@ def launch(
         *(block_table, seq_lens, cu_seq_q, gathered, order, tally),
         *(batch, max_pages, pages, capacity, min(padded, 2**31 - 1), chunks),
         threads=256,
+        overlap=True,
         **defines,
         PREPARE=1,
     )

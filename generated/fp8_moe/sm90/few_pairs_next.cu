@@ -33,6 +33,17 @@ struct Shared {
   float sums[WARPS][16];
 };
 
+// Zeros unless they are wanted. These lines are evicted first, which spares what L2 holds from being written back.
+DEVICE Pack<e4m3, 16> load_once(bool wanted, const e4m3* from) {
+  Pack<e4m3, 16> run = {};
+  i64 policy;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+  asm volatile("{.reg .pred p; setp.ne.s32 p, %5, 0; @p ld.global.L2::cache_hint.v4.b32 {%0, %1, %2, %3}, [%4], %6;}"
+               : "+r"(run.word[0]), "+r"(run.word[1]), "+r"(run.word[2]), "+r"(run.word[3])
+               : "l"(from), "r"(int(wanted)), "l"(policy));
+  return run;
+}
+
 DEVICE u32 widened_pair(u32 word, int half) {
   u32 halves;
   asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves) : "h"((unsigned short)(word >> 16 * half)));
@@ -60,7 +71,7 @@ DEVICE float multiply(Matrices w, int row, int size_k, int count, UnitAt unit_at
   const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
   float sums[2] = {};
   for (int start = 0; start < count; start += WARPS * DEPTH) {
-    Pack<ELEMENT, 8> weights[DEPTH][2][2];  // as bytes: by unit, row and half of the k-block
+    Pack<e4m3, 16> weights[DEPTH][2][2];  // by unit, row and half of the k-block
     Pack<ELEMENT, 4> given[DEPTH];
     Unit units[DEPTH];
     float factors[DEPTH];
@@ -74,7 +85,7 @@ DEVICE float multiply(Matrices w, int row, int size_k, int count, UnitAt unit_at
 #pragma unroll
       for (int j = 0; j < 4; ++j) {
         const e4m3* part = from + j / 2 * 8 * w.row_stride + j % 2 * 64;
-        weights[i][j / 2][j % 2] = load_chunk(at < count && k + j % 2 * 64 < size_k, (const ELEMENT*)part);
+        weights[i][j / 2][j % 2] = load_once(at < count && k + j % 2 * 64 < size_k, part);
       }
     }
     if (start == 0) meanwhile();
@@ -118,19 +129,16 @@ DEVICE float multiply(Matrices w, int row, int size_k, int count, UnitAt unit_at
   return total;
 }
 
-DEVICE void prefetch(const e4m3* line) { asm volatile("prefetch.global.L2 [%0];" ::"l"(line)); }
-
 DEVICE ELEMENT narrowed(float value) {
   Pack<ELEMENT, 2> pair;
   set_pair(pair, 0, value, value);
   return {(unsigned short)pair.word[0]};
 }
 
-// Fills each pair's row of `projected`. It also brings the first pair's `next` weights into L2.
+// Fills each pair's row of `projected`.
 extern "C" __global__ void __launch_bounds__(32 * WARPS, 2)
     fp8_few_project(const ELEMENT* input, i64 stride, const INDEX* index, MATRICES_PARAMETERS, const ELEMENT* bias,
-                    ELEMENT* projected, const e4m3* next, i64 next_stride, i64 next_bytes, int count, int top,
-                    int experts, int hidden, int width) {
+                    ELEMENT* projected, int count, int top, int experts, int hidden, int width) {
   enter_kernel(false);
   int my_expert;
   const u32 local = local_pairs(index, 0, count, experts, my_expert);
@@ -138,14 +146,7 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, 2)
     const int pair = nth_set_bit(local, item / (width / 16)), row = item % (width / 16) * 16;
     const int expert = __shfl_sync(~0u, my_expert, pair);
     const float sum = multiply<FIRST_DEPTH>(
-        MATRICES, row, hidden, tiles_in(hidden, 128), [&](int at) { return Unit{pair, expert, at, 1.0f}; },
-        [&] {  // what the registers cannot hold yet
-          const e4m3* rows = data + expert * group_stride + (row + threadIdx.x / 16) * row_stride;
-          for (int k = 128 * (WARPS * FIRST_DEPTH + threadIdx.x % 16); k < hidden; k += 128 * 16) prefetch(rows + k);
-          if (item >= width / 16) return;
-          for (i64 at = 128 * (32 * WARPS * item + threadIdx.x); at < next_bytes; at += 256 * WARPS * width)
-            prefetch(next + expert * next_stride + at);
-        },
+        MATRICES, row, hidden, tiles_in(hidden, 128), [&](int at) { return Unit{pair, expert, at, 1.0f}; }, [] {},
         [&](Unit, int k) { return *reinterpret_cast<const Pack<ELEMENT, 4>*>(input + pair / top * stride + k); });
     if (threadIdx.x < 16) {
       const int column = row + threadIdx.x;

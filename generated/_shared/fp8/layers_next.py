@@ -7,8 +7,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from generated._shared.fp8.activations import quantise
-from generated._shared.fp8.gemm import weight_gradients
+from generated._shared.fp8.activations_next import quantise
+from generated._shared.fp8.gemm_next import Schedule, weight_gradients
 from generated._shared.fp8.operands import UNWANTED, Blocked, Groups, Spare
 from generated._shared.fp8.weights import Together
 from justgoal_kernels.launch import cdiv, run_triton
@@ -50,13 +50,14 @@ def shared_input_gradients(
     x: Blocked,
     outs: Sequence[Tensor | None],
     groups: Groups,
+    schedule: Schedule,
     dtype: torch.dtype,
 ) -> None:
     """Those of the weights of layers that read one input. `grads` is what `Spare.by_columns` gave."""
     whole, parts = grads
     wanted = [(part, out) for part, out in zip(parts, outs, strict=True) if out is not None]
     if len({out.dtype for _, out in wanted}) == 1:
-        weight_gradients(whole, x, [out for _, out in wanted], groups, dtype)
+        weight_gradients(whole, x, [out for _, out in wanted], groups, schedule, dtype)
     else:
         for part, out in wanted:
-            weight_gradients(part, x, [out], groups, dtype)
+            weight_gradients(part, x, [out], groups, schedule, dtype)

@@ -44,7 +44,6 @@ def few_pairs(
         "fp8_few_project",
         min(tokens * top * inner // 8, 2 * target().sm_count),
         *(input, input.stride(0), index, *_arguments(first), bias, projected),
-        *(second.data, second.data.stride(0), hidden * inner * second.data[0].is_contiguous()),
         *(tokens * top, top, experts, hidden, 2 * inner),
         **options,
     )

@@ -4,7 +4,8 @@
 // Warps 0-7 (compute) take tiles of 64 keys in three steps, with the named barrier 1 between them: each multiplies a
 // quarter of the columns for half of the keys; 16 threads sum the quarters of a row and do its online softmax; each
 // warp adds weights times latents to its 64 output columns.
-// Warps 8-11 (copy) fill a ring of slots of 32 keys by cp.async. Each slot has the barriers
+// Warps 8-11 (copy) fill a ring of slots of 32 keys. Each latent takes one bulk copy, since cp.async keeps too few
+// bytes in flight. Rotary parts, and the zeros of absent keys, go by cp.async. Each slot has the barriers
 //   full   the copies have arrived
 //   empty  the compute warps have read it
 //
@@ -12,6 +13,7 @@
 #pragma once
 #include "mla_attention/sm90/latent_common.cuh"
 #include "reduce.cuh"
+#include "tma.cuh"
 
 constexpr int PITCH = 1168;  // bytes of a row of 576, padded so that ldmatrix has no bank conflicts
 
@@ -38,7 +40,15 @@ DEVICE void join_compute_warps() { asm volatile("bar.sync 1, 256;" ::: "memory")
 
 DEVICE void set_up_ring() {
   if (threadIdx.x < RING) few().full[threadIdx.x].init(128), few().empty[threadIdx.x].init(256);
+  asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
   __syncthreads();
+}
+
+// It adds its bytes to the barrier without arriving.
+DEVICE void load_latent(void* to, const ELEMENT* from, Barrier& done) {
+  constexpr u32 BYTES = 512 * sizeof(ELEMENT);
+  asm volatile("mbarrier.expect_tx.shared::cta.b64 [%0], %1;" ::"r"(shared_address(&done)), "n"(BYTES) : "memory");
+  load_run(to, from, BYTES, done);
 }
 
 // Eight threads copy a key, and each thread has two keys of a slot. The first pages are looked up before the length
@@ -80,9 +90,13 @@ struct Copier {
           const bool exists = u32(page[slot][i]) < u32(pages), copy = key < end && exists;
           bad |= key < end && !exists;
           const u32 outer = copy ? page[slot][i] : 0;
-          const ELEMENT* from = latent.row(outer, key % PAGE) + part * 8;
+          const ELEMENT* from = latent.row(outer, key % PAGE);
+          if (!copy) {
 #pragma unroll
-          for (int j = 0; j < 8; ++j) copy_or_clear(to + part * 16 + 128 * j, from + 64 * j, copy);
+            for (int j = 0; j < 8; ++j) copy_or_clear(to + part * 16 + 128 * j, from, false);
+          } else if (part == 0) {
+            load_latent(few().slot[slot][row + 16 * i], from, few().full[slot]);
+          }
           copy_or_clear(to + part * 16 + 1024, rope.row(outer, key % PAGE) + part * 8, copy);
         }
         arrive_after_copies(few().full[slot]);
@@ -229,6 +243,7 @@ struct Attention {
       }
 #pragma unroll 1
       for (int i = 0; i < halves; ++i) {
+        few().full[at.slot].wait(at.parity);  // so far only half of the warps have
         multiply_values(at.slot, i);
         few().empty[at.slot].arrive();
         at.advance();
