@@ -12,7 +12,7 @@ import torch
 import justgoal_kernels as jg
 from justgoal_kernels.cli import positive, run_command
 from justgoal_kernels.console import log, table
-from justgoal_kernels.gate.timing import rotated
+from justgoal_kernels.gate.timing import in_balanced_order
 
 from . import stored, training_steps
 from .models import MODELS, Row, model_of, tiny
@@ -49,7 +49,7 @@ def timed_calls(models: dict[str, Any], prompts: dict[str, Any], tokens: int, ro
     """Milliseconds per token: of jg's first call, and of each contender's fastest round."""
     first, times = seconds_of(models["jg"], prompts, tokens), {name: list[float]() for name in models}
     for turn in range(rounds):
-        for name in rotated(list(models), turn):
+        for name in in_balanced_order(list(models), turn):
             times[name].append(seconds_of(models[name], prompts, tokens))
     seconds = {name: min(each) for name, each in times.items()} | {FIRST: first}
     return {name: 1e3 * each / tokens for name, each in seconds.items()}

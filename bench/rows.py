@@ -16,7 +16,7 @@ import justgoal_kernels as jg
 from justgoal_kernels._compat import dynamo_config
 from justgoal_kernels.gate.baselines import gradients
 from justgoal_kernels.gate.samples import Sample
-from justgoal_kernels.gate.timing import Contender, interleave, rotated, round_to
+from justgoal_kernels.gate.timing import Contender, in_balanced_order, interleave, round_to
 from justgoal_kernels.runtime.dispatch.explain import explain_inputs
 from justgoal_kernels.runtime.errors import lacks_memory
 from justgoal_kernels.runtime.specs.definition import map_tensors
@@ -169,7 +169,7 @@ def _host_times(row: Row) -> dict[str, Any]:
     samples: dict[str, list[tuple[float, float]]] = {name: [] for name in row.functions}
     with jg.strict():
         for turn in range(ROUNDS):
-            for name in rotated(list(samples), turn):
+            for name in in_balanced_order(list(samples), turn):
                 samples[name].append((chain(row.functions[name], False), chain(row.functions[name], True)))
     medians = {n: [round_to(statistics.median(each), 3) for each in zip(*s, strict=True)] for n, s in samples.items()}
     results = {name: {"forward_us": forward, "us": both} for name, (forward, both) in medians.items()}

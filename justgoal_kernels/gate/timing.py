@@ -52,7 +52,7 @@ def _once(contender: Contender, flush: torch.Tensor, head_start: float) -> tuple
 
 
 def interleave(contenders: Mapping[str, Contender], rounds: int, seconds_each: float = 0.5) -> dict[str, Timing]:
-    """Times the contenders in rotating order. One that has used its seconds sits out after three rounds."""
+    """Times the contenders in turn. One that has used its seconds sits out after three rounds."""
     flush = torch.empty(4 * torch.cuda.get_device_properties().L2_cache_size, dtype=torch.uint8, device="cuda")
     head_starts = {}
     for name, contender in contenders.items():
@@ -60,7 +60,7 @@ def interleave(contenders: Mapping[str, Contender], rounds: int, seconds_each: f
         head_starts[name] = min(2 * host + 3e-4, 0.02)
     samples: dict[str, list[float]] = {name: [] for name in contenders}
     for round in range(rounds):
-        for name in rotated(list(contenders), round):
+        for name in in_balanced_order(list(contenders), round):
             if round < 3 or sum(samples[name]) < seconds_each:
                 samples[name].append(_once(contenders[name], flush, head_starts[name])[0])
                 contenders[name].after()
@@ -71,8 +71,15 @@ def interleave(contenders: Mapping[str, Contender], rounds: int, seconds_each: f
     return timings
 
 
-def rotated(names: list[str], turn: int) -> list[str]:
-    return names[turn % len(names) :] + names[: turn % len(names)]
+def in_balanced_order(names: list[str], turn: int) -> list[str]:
+    """A row of a Williams square, in whose rows each name follows every other equally often.
+
+    At the card's power limit a long call's time depends on the call before it, by several percent.
+    """
+    count = len(names)
+    sign = -1 if count % 2 and turn % 2 else 1  # an odd count needs the mirrored rows too
+    steps = [(place + 1) // 2 if place % 2 else -place // 2 for place in range(count)]
+    return [names[(turn + sign * step) % count] for step in steps]
 
 
 def round_to(value: float, digits: int) -> float:

@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import dataclasses
+import itertools
 import os
 import time
 from unittest import mock
@@ -11,7 +12,7 @@ import pytest
 import torch
 from support import python
 
-from justgoal_kernels.gate import Rejection, float16, stages, static
+from justgoal_kernels.gate import Rejection, float16, stages, static, timing
 from justgoal_kernels.gate.candidate import Candidate
 from justgoal_kernels.gate.parity import Oracle
 from justgoal_kernels.gate.processes import Child
@@ -204,3 +205,12 @@ def test_workers_that_share_the_card_get_time_for_each_others_turns(monkeypatch)
     with contextlib.closing(Gate(TARGETS["sm90"], jobs=8, timeout=10)) as gate:
         gate.parity([Trial(kernel, plans=collections.defaultdict(dict)) for _ in range(16)])
     assert timeouts == {(False, 30), (True, 10)}
+
+
+@pytest.mark.parametrize("count", range(1, 8))
+def test_each_contender_follows_every_other_equally_often(count):
+    names = list("abcdefg"[:count])
+    rounds = [timing.in_balanced_order(names, turn) for turn in range(2 * count)]
+    assert all(sorted(each) == names for each in rounds)
+    pairs = collections.Counter(pair for each in rounds for pair in itertools.pairwise(each))
+    assert pairs == dict.fromkeys(itertools.permutations(names, 2), 2)
