@@ -57,10 +57,6 @@ def beats_incumbent(times: Sequence[Mapping[str, float]]) -> bool:
     return _gains(times, 1)
 
 
-def _is_no_slower(times: Sequence[Mapping[str, float]]) -> bool:
-    return _gains(times, -1)
-
-
 def _class_times(trial: Trial, shape_class: str) -> list[Mapping[str, float]]:
     return [each for each in trial.findings["times"].values() if each["class"] == shape_class]
 
@@ -70,6 +66,10 @@ def _keeps_its_plans(trial: Trial, shape_class: str) -> bool:
     cases = [name for name, each in trial.findings["times"].items() if each["class"] == shape_class]
     before = trial.incumbents[shape_class].plans
     return all(name in before and before[name] == trial.plans.get(name) for name in cases)
+
+
+def _is_no_slower(trial: Trial, shape_class: str) -> bool:
+    return _gains(_class_times(trial, shape_class), -1) or _keeps_its_plans(trial, shape_class)
 
 
 def _held_faults(trial: Trial) -> dict[str, str]:
@@ -91,7 +91,7 @@ def admit_if_no_slower(gate: Gate, trials: Sequence[Trial]) -> None:
     gate.admit(trials)
     for trial in alive(trials):
         for shape_class in trial.candidate.classes:
-            if not (_keeps_its_plans(trial, shape_class) or _is_no_slower(_class_times(trial, shape_class))):
+            if not _is_no_slower(trial, shape_class):
                 trial.failure = "timing", f"it gets slower on the class {shape_class}"
         if _held_faults(trial):
             former = next(iter(trial.incumbents.values()))
@@ -164,8 +164,9 @@ def _dependent_record(trial: Trial, sources: list[ledger.Record]) -> ledger.Reco
 
 def _wins(trial: Trial, shape_class: str) -> bool:
     """A maintainer's fix of a fault that no case shows has only to be no slower."""
-    times = _class_times(trial, shape_class)
-    return _is_no_slower(times) if trial.candidate.origin.get("fix") else beats_incumbent(times)
+    if trial.candidate.origin.get("fix"):
+        return _is_no_slower(trial, shape_class)
+    return beats_incumbent(_class_times(trial, shape_class))
 
 
 def _recheck_incumbents(gate: Gate, trials: Sequence[Trial], tree: Path) -> None:
