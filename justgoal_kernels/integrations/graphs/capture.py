@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 from ... import _compat
+from ...runtime import branches
 from ...runtime.plans.target import missing_compilers, target_of
 
 # Around each capture, and each replay with the copies into and out of its memory. All graphs share cuBLAS's workspace.
@@ -64,8 +65,8 @@ class CaptureStream:
 
     def provide_workspace(self) -> None:
         """torch allocates one at a stream's first GEMM on each thread, and again after anyone has had it drop them."""
-        square = self._operand
-        with _allocating_from(square.device, self._workspaces), torch.autocast("cuda", enabled=False):
+        square, uncast = self._operand, torch.autocast("cuda", enabled=False)
+        with torch.cuda.stream(self.stream), _allocating_from(square.device, self._workspaces), uncast:
             torch.addmm(square[0], square, square).mm(square)
 
     def capture(self, function: Callable[[], _Result]) -> tuple[Callable[[], None], _Result]:
@@ -90,7 +91,7 @@ class CaptureStream:
         return replay, result
 
 
-_capture_stream = functools.cache(CaptureStream)
+_capture_stream, _branch_stream = functools.cache(CaptureStream), functools.cache(CaptureStream)
 
 
 @contextlib.contextmanager
@@ -118,26 +119,28 @@ class Pool:
             weakref.finalize(self, _compat.release_pool, device.index, self._handle).atexit = False
         _pools.add(self)
 
+    @contextlib.contextmanager
+    def _allocating_on(self, side: CaptureStream) -> Iterator[None]:
+        with torch.cuda.stream(side.stream), _allocating_from(self.device, self._handle):
+            _compat.release_pool(self.device.index, self._handle)  # the first hold is enough
+            yield
+
     def capture(self, function: Callable[[], _Result]) -> tuple[Callable[[], None], _Result]:
         """A function that replays the work of this one, which does not run now; and its result, yet to be filled.
 
         Rehearse it first.
         """
         with LOCK, _no_collection(), torch.cuda.device(self.device):
-            side = _capture_stream(self.device)
-            with torch.cuda.stream(side.stream):
-                side.provide_workspace()
-                with _allocating_from(self.device, self._handle):
-                    _compat.release_pool(self.device.index, self._handle)  # the first hold is enough
-                    return side.capture(function)
+            side, branch = _capture_stream(self.device), _branch_stream(self.device)
+            side.provide_workspace()
+            branch.provide_workspace()
+            with self._allocating_on(side), branches.allowed(branch.stream):
+                return side.capture(function)
 
     def reserve(self, nbytes: int) -> None:
         """Adds one free block. Captures of every size can split it, where blocks of their own would suit one size."""
-        with LOCK, torch.cuda.device(self.device):
-            side = _capture_stream(self.device)
-            with torch.cuda.stream(side.stream), _allocating_from(self.device, self._handle):
-                _compat.release_pool(self.device.index, self._handle)
-                torch.empty(nbytes, dtype=torch.uint8, device=self.device)
+        with LOCK, torch.cuda.device(self.device), self._allocating_on(_capture_stream(self.device)):
+            torch.empty(nbytes, dtype=torch.uint8, device=self.device)
 
     @property
     def bytes(self) -> int:

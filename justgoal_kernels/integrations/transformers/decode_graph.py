@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from ..._compat import has_global_hooks
-from ..graphs import ambient, branches, capture, rehearsal
+from ..graphs import ambient, capture, rehearsal
 from ..graphs.undoing import undone
 from ..graphs.watch import Watch
 from ..patch.assumptions import Assumptions
@@ -86,7 +86,7 @@ class _SharedPool:
 
     def capture(self, function: Callable[[], Any]) -> tuple[Any, Callable[[], None], Any]:
         """The pool, which the caller must keep; the replay; and the output that it fills."""
-        with capture.LOCK, branches.allowed(self._device):
+        with capture.LOCK:
             before = self._reserved()
             try:
                 replay, output = self._pool.capture(function)

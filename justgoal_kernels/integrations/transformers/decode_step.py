@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, NoReturn
 import torch
 from torch import Tensor
 
-from ..graphs import branches
+from ...runtime import branches
 from ..patch.probe import Refused
 from . import versions
 

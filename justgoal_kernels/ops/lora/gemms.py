@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..._compat import foreach_copy
+from ...runtime.branches import Branch, side_by_side
 from .. import gemm
 from ..fp8.weights import Weight
 from .operands import Quantised, dense
@@ -35,13 +35,17 @@ class Stack(NamedTuple):
         return x if self.keep is None else torch.ops.aten.native_dropout_backward.default(x, self.keep, 1.0)
 
     def factors(self, dtype: torch.dtype) -> tuple[Tensor, Sequence[Tensor]]:
-        """The concatenated A, and each B. Outside autograd, one launch casts them all."""
+        """The concatenated A, and each B. Outside autograd, two launches cast them all.
+
+        `_foreach_copy_` would take three times as long, since it gives each of these small tensors a single block.
+        """
         if self.a[0].dtype == dtype or torch.is_grad_enabled():
             stacked = self.a[0] if len(self.a) == 1 else torch.cat(self.a)
             return stacked.to(dtype), [b.to(dtype) for b in self.b]
-        stacked = self.a[0].new_empty(sum(self.ranks), self.a[0].shape[1], dtype=dtype)
-        casts = [torch.empty_like(b, dtype=dtype) for b in self.b]
-        foreach_copy([*self.split(stacked, 0), *casts], [*self.a, *self.b])
+        whole = torch.cat([factor.reshape(-1) for factor in (*self.a, *self.b)]).to(dtype)
+        shapes = [(sum(self.ranks), self.a[0].shape[1]), *[b.shape for b in self.b]]
+        parts = whole.split_with_sizes([height * width for height, width in shapes])
+        stacked, *casts = [part.view(*shape) for part, shape in zip(parts, shapes, strict=True)]
         return stacked, casts
 
 
@@ -91,13 +95,24 @@ def up(
     downs: Sequence[Down],
 ) -> None:
     """Fills the outputs. That of a weight in FP8 has its product and its bias already."""
-    sums = [_Sum(output, type(weight) is Weight) for output, weight in zip(outputs, weights, strict=True)]
+    terms: list[list[tuple[Tensor, Tensor]]] = [[] for _ in outputs]
     for stack, (hidden, _, factors) in zip(stacks, downs, strict=True):
         for owner, part, b in zip(stack.owners, stack.split(hidden, 1), factors, strict=True):
-            sums[owner].add(part, b.t(), biases[owner])
-    for total, weight, bias in zip(sums, weights, biases, strict=True):
+            terms[owner].append((part, b))
+
+    def fill(index: int) -> None:
+        weight, bias = weights[index], biases[index]
+        total = _Sum(outputs[index], type(weight) is Weight)
+        for part, b in terms[index]:
+            total.add(part, b.t(), bias)
         if not isinstance(weight, Weight):
             total.add(x, dense(weight).t(), bias)
+
+    if Quantised in map(type, weights):  # only one is dequantised at a time
+        for index in range(len(outputs)):
+            fill(index)
+    else:
+        side_by_side(fill, range(len(outputs)))
 
 
 def _factor_gradient(left: Tensor, right: Tensor, dtype: torch.dtype) -> Tensor:
@@ -115,7 +130,13 @@ def _differentiable(stack: Stack, saved: Down) -> Down:
 
 
 def _adapter_gradients(
-    stack: Stack, x: Any, saved: Down, grads: Sequence[Any], grad_hidden: Tensor | None, for_x: _Sum | None
+    stack: Stack,
+    x: Any,
+    saved: Down,
+    grads: Sequence[Any],
+    grad_hidden: Tensor | None,
+    for_x: _Sum | None,
+    branch: Branch,
 ) -> list[Tensor | None]:
     """Of each A and then each B. `grads` has one for each adapter, and None where its projection went unused."""
     given, count = [grad for grad in (*grads, grad_hidden) if grad is not None], len(grads)
@@ -124,7 +145,7 @@ def _adapter_gradients(
     if given and hidden is not None:
         for index, (grad, part, b) in enumerate(zip(grads, stack.split(hidden, 1), stack.b, strict=True)):
             if grad is not None and b.requires_grad:
-                found[count + index] = _factor_gradient(grad, part, b.dtype)
+                found[count + index] = branch.run(_factor_gradient, grad, part, b.dtype)
     trains_a = x is not None and any([a.requires_grad for a in stack.a])
     if not given or (for_x is None and not trains_a):
         return found
@@ -138,7 +159,7 @@ def _adapter_gradients(
     if grad_hidden is not None:
         for_hidden = for_hidden + stack.scale * grad_hidden
     if trains_a:
-        parts = stack.split(_factor_gradient(for_hidden, stack.kept(x), stack.a[0].dtype), 0)
+        parts = stack.split(branch.run(_factor_gradient, for_hidden, stack.kept(x), stack.a[0].dtype), 0)
         found[:count] = [None if g is None and grad_hidden is None else p for g, p in zip(grads, parts, strict=True)]
     if for_x is not None and stack.keep is None:
         for_x.add(for_hidden, stacked)
@@ -163,9 +184,11 @@ def backward(
     values.
     """
     for_x, found = None if grad_x is None else _Sum(grad_x, started), []
-    for stack, saved, grad_hidden in zip(stacks, downs, grad_hiddens, strict=True):
-        found += _adapter_gradients(stack, x, saved, [grads[owner] for owner in stack.owners], grad_hidden, for_x)
-    for grad, weight in zip(grads, weights, strict=True):
-        if for_x is not None and grad is not None and type(weight) is not Weight:
-            for_x.add(grad, dense(weight))
+    with Branch() as branch:  # for the adapters' gradients, which nothing here waits for
+        for stack, saved, grad_hidden in zip(stacks, downs, grad_hiddens, strict=True):
+            own = [grads[owner] for owner in stack.owners]
+            found += _adapter_gradients(stack, x, saved, own, grad_hidden, for_x, branch)
+        for grad, weight in zip(grads, weights, strict=True):
+            if for_x is not None and grad is not None and type(weight) is not Weight:
+                for_x.add(grad, dense(weight))
     return found

@@ -16,8 +16,8 @@ from torch import Tensor, nn
 
 from ...._compat import any_autocast, bare_apply
 from ....ops.gemm import addmm, addmm_, mm
+from ....runtime import branches
 from ....runtime.dispatch.memo import PLAIN
-from ...graphs import branches
 from ...peft import layers as adapted
 from .. import autocast, recompute, syntax
 from ..fastpath import Callee, Guarded, Known, SitePath, child_guard, children, note
@@ -59,12 +59,13 @@ class _Linears(torch.autograd.Function):
         total = None
         if kept := saved[len(grads) :]:
             rows = (ctx.make(*kept) if ctx.make else kept[0]).reshape(-1, ctx.shape[-1])
-        for index, grad in given:
-            found[2 * index] = mm(grad.t(), rows) if needs[2 * index] else None
-            found[2 * index + 1] = grad.sum(0) if needs[2 * index + 1] else None
-        del rows  # so that the input's gradient can take its memory
-        for index, grad in given:
-            total = mm(grad, saved[index]) if total is None else accumulated(total, grad, saved[index])
+        with branches.Branch() as branch:
+            for index, grad in given:
+                found[2 * index] = branch.run(mm, grad.t(), rows) if needs[2 * index] else None
+                found[2 * index + 1] = grad.sum(0) if needs[2 * index + 1] else None
+            del rows  # so that the input's gradient can take its memory
+            for index, grad in given:
+                total = mm(grad, saved[index]) if total is None else accumulated(total, grad, saved[index])
         return None, None, None if total is None else total.view(ctx.shape), *found
 
 
