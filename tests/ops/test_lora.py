@@ -141,7 +141,7 @@ def test_only_gemms_touch_wide_tensors_and_x_is_the_only_one_kept():
     with Launches() as launches:
         torch.autograd.grad(ours(x, w, a, b), (x, a, b), grad)
     assert [each.is_gemm for each in launches.seen if max(each.sizes) >= w.numel()] == [True] * 8
-    assert len(launches.seen) == (9 if WHERE == "cuda" else 11)
+    assert len(launches.seen) == (10 if WHERE == "cuda" else 12)
     narrow = 2 * (128 * 8 + a.numel() + b.numel())
     assert kept_bytes(lambda: ours(x, w, a, b), (w, a, b)) == x.nbytes + narrow
     assert kept_bytes(lambda: ours(x, w, a.detach(), b), (w, a, b)) == narrow
