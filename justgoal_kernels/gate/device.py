@@ -1,11 +1,12 @@
 """What the GPU worker does with a plan. It never imports a candidate, so no candidate can patch its checks."""
 
+import contextlib
 import ctypes
 import datetime
 import functools
 import os
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -192,6 +193,11 @@ def repeating(run: GuardedRun) -> Contender:
     return Contender(lambda _: run.launch(), run.reset, compare)
 
 
+def _unjudged(check: Callable[[], None]) -> None:
+    with contextlib.suppress(Rejection):
+        check()
+
+
 def held_times(run: GuardedRun, contender: Contender, us: float) -> dict[str, float]:
     """Its slowdown while some SMs are held, and if that is too much, also that of its launches without cuBLAS's."""
     found = {"held": holding.slowdown(contender, us).ratio}
@@ -211,8 +217,9 @@ def measure(
     Oracle(spec, args).judge(run.outputs)
     contenders = {"us": ours} | baselines.contenders(sample, baseline_names)
     if incumbent:
-        other = GuardedRun(incumbent, spec, args)
-        contenders["incumbent"] = Contender(lambda _: other.launch(), other.reset)
+        # It is compared too, though not judged: at the power limit that pause speeds up the next call.
+        theirs = repeating(GuardedRun(incumbent, spec, args))
+        contenders["incumbent"] = theirs._replace(after=functools.partial(_unjudged, theirs.after))
     timings = timing.interleave(contenders, ROUNDS, seconds_each=0.25)
     _check_rate(sample, args, timings["us"].us)
     times = {name: each.us for name, each in timings.items()}
