@@ -1,14 +1,12 @@
-"""One GEMM gives the gate and the up values. The gate quantises its result, and the up values for the backward."""
+"""Two GEMMs. The first applies the gate, and quantises its result, and the up values for the backward."""
 
 from torch import Tensor
 
-from generated._shared.fp8.activations import quantise
-from generated._shared.fp8.gates import gate_forward
-from generated._shared.fp8.gemm import project
+from generated._shared.fp8.activations_next import quantise
+from generated._shared.fp8.gemm_third import Schedule, project, project_and_gate
 from generated._shared.fp8.operands import Blocked, Groups, Spare
 from generated._shared.fp8.weights import Together, Weight
 from generated._shared.gemm.gates import Gating
-from justgoal_kernels.launch import scratch
 
 
 def supports() -> str | None:
@@ -38,15 +36,18 @@ def launch(
     column_scale: Tensor | None,
 ) -> None:
     groups, inner, together = Groups(len(input)), gate.shape[1], Together()
-    up, (hidden, _) = scratch(*gate.shape, dtype=gate.dtype), Spare().by_rows(groups, [inner])
-    spare = Spare(output, ups, hidden.data)  # for the first GEMM's operands
+    schedule = Schedule.of(3 * input.numel() * inner)
+    hidden, _ = Spare().by_rows(groups, [inner])
+    spare = Spare(output)  # for the first GEMM's operands
     rows, _ = spare.by_rows(groups, [input.shape[1]])
     quantise(input, rows, Blocked(columns, column_scale), groups, together)
     first = [
         Weight(gate_weight, gate_data, gate_scale, gate_transposed).matrices(spare, together),
         Weight(up_weight, up_data, up_scale, up_transposed).matrices(spare, together),
     ]
-    down = Weight(down_weight, down_data, down_scale, down_transposed).matrices(Spare(), together)
-    project(rows, first, [gate, up], [None, None], groups)
-    gate_forward(gate, up, inner, Gating(activation), groups, hidden, Blocked(ups, ups_scale))
-    project(hidden, [down], [output], [None], groups)
+    down, beside = Weight(down_weight, down_data, down_scale, down_transposed), Together()
+    moved = 0 if down.data is not None else down.wide.nbytes + down.wide.numel()
+    narrower = schedule.leaving_room(2 * input.numel() * inner, moved, beside)
+    saved = Blocked(ups, ups_scale)
+    project_and_gate(rows, first, [gate, None], Gating(activation), hidden, groups, narrower, gate.dtype, saved)
+    project(hidden, [down.matrices(Spare(), beside)], [output], [None], groups, schedule)

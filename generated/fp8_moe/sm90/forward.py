@@ -9,7 +9,7 @@ from torch import Tensor
 
 from generated._shared.experts.routing import route
 from generated._shared.fp8.gates_next import Routing, gate_forward
-from generated._shared.fp8.gemm_next import Schedule, project, project_and_gate
+from generated._shared.fp8.gemm_third import Schedule, project, project_and_gate
 from generated._shared.fp8.operands import E4M3, Groups, Matrices, Spare
 from generated._shared.fp8.weights import Together, Weight, quantise_weight
 from generated._shared.gemm.gates import Gating

@@ -1,94 +1,9 @@
-// Two kernels. The head's GEMM has the exponentials in its epilogue; mainloop.cuh gives its warps' roles and barriers.
-// In the pass over finished logits all warps do the same, and two cluster barriers enclose the exchange of their sums.
+// The pass over finished logits. All warps do the same, and two cluster barriers enclose the exchange of their sums.
 //
-// Macros: CAPPED; GRADIENT. The GEMM has those of mainloop.cuh. The pass over finished logits has their half type
-// LOGIT, BLOCK threads, CLUSTER blocks per token and PACKS per thread.
+// Macros: CAPPED; GRADIENT; the logits' half type LOGIT; BLOCK threads, CLUSTER blocks per token and PACKS per thread.
 #include "reduce.cuh"
 #include "_shared/losses/softcap.cuh"
 
-#ifndef LOGIT
-#include "_shared/losses/logits.cuh"
-
-// The tiles in some bands of 256 tokens.
-struct Bands : MGrouped<int, false> {
-  u32 wanted;
-
-  DEVICE bool next(TileCoord& coord) {
-    while (MGrouped::next(coord))
-      if (wanted >> coord.row / 256 & 1) return true;
-    return false;
-  }
-};
-
-// Leaves exp(logit - reference) in place of each logit, with zero at the label, and each tile's peak and sum.
-struct Exponentials {
-  ELEMENT* out;
-  i64 stride;
-  float2* partials;
-  const i64* target;
-  const float* references;
-  int classes;
-  float softcap;
-
-  struct RowState {
-    int row, label;
-    float reference;
-  };
-
-  DEVICE RowState row_state(TileCoord coord, int row) const {
-    const int token = min(row, coord.rows - 1);
-    return {row, int(target[token]), references[token]};
-  }
-
-  DEVICE void finish(TileCoord coord, const RowState (&states)[2], Accumulator& acc) const {
-    const int first = coord.column + fragment_column();
-#pragma unroll
-    for (int h = 0; h < 2; ++h) {
-      const int own = states[h].label - first, end = classes - first;
-      if (__any_sync(~0u, u32(own) < BLOCK_N || end < BLOCK_N)) {
-#pragma unroll
-        for (int i = 0; i < ROW_VALUES; ++i)
-          if (column_of(i) == own || column_of(i) >= end) value_of(acc, h, i) = MINUS_INFINITY;
-      }
-    }
-#pragma unroll
-    for (int h = 0; h < 2; ++h) {
-      float peak = LOWEST, sum = 0.0f;
-#pragma unroll
-      for (int i = 0; i < ROW_VALUES; ++i) {
-        float& z = value_of(acc, h, i);
-        z = cap(z, softcap);
-        const float weight = fast_exp2(z * LOG2E - states[h].reference * LOG2E);
-        peak = fmaxf(peak, z), sum += weight, z = weight * cap_derivative(z, softcap);
-      }
-      const int row = states[h].row;
-      const bool inside = row < coord.rows;
-      if (GRADIENT)
-        store_row(out + row * stride + coord.column, inside ? int(stride) - coord.column : 0, acc, h, 1.0f);
-      peak = row_peak(peak), sum = lane_sum<4>(sum);
-      if (inside && threadIdx.x % 4 == 0) partials[i64(coord.column / BLOCK_N) * coord.rows + row] = {peak, sum};
-      __syncwarp();
-    }
-  }
-};
-
-// With `recompute`, it makes only the bands of 256 tokens that hold a nonzero flag.
-GEMM_KERNEL linear_cross_entropy_gemm(A_PARAMETERS, const __grid_constant__ TensorMap weight, ELEMENT* out, i64 stride,
-                                      float2* partials, const i64* target, const float* references,
-                                      const int* recompute, int tokens, int classes, int hidden, float softcap) {
-  u32 bands = ~0u;
-  if (recompute) {
-    bands = 0;
-    for (int group = threadIdx.x % 32; 16 * group < tokens; group += 32) bands |= recompute[group] << group / 16;
-    bands = __reduce_or_sync(~0u, bands);
-    if (!bands) return;
-  }
-  const Bands scheduler = {{{nullptr, 1, tokens}, hidden, classes}, bands};
-  const Exponentials epilogue = {out, stride, partials, target, references, classes, softcap};
-  gemm(A_OPERAND, weight, weight, scheduler, epilogue);
-}
-
-#else
 using Data = Pack<LOGIT, 8>;
 constexpr int WARPS = CLUSTER * BLOCK / 32;
 
@@ -213,4 +128,3 @@ extern "C" __global__ void IN_CLUSTERS __launch_bounds__(BLOCK, (PACKS > 10 ? 51
     if (8 * place(p) < classes) row[place(p)] = result;
   }
 }
-#endif

@@ -1,8 +1,8 @@
 """Sparse latent attention for few heads.
 
-A block serves 16 heads of a token, with a ring of tiles of 32 keys in shared memory. Four warps fill it. Four more
-compute the scores, each over a quarter of the columns, and the online softmax. Eight add up 64 columns of the values
-each.
+A block serves 16 heads of a token, with a ring of tiles of 32 keys in shared memory. Four warps fill it. Two groups
+of four take turns at the scores, each warp over a quarter of the columns, and at the online softmax. Eight add up 64
+columns of the values each.
 
 With fewer tokens than SMs, several blocks take turns at a token's tiles. A few such blocks are a cluster, and merge
 their results through each other's shared memory. Many leave theirs to a second kernel.
@@ -12,14 +12,13 @@ from typing import Any
 
 from torch import Tensor
 
-from generated._shared.latent_decode.sizes import HEADS, PIECES, RECORD_FLOATS, STAGES, THREADS, TILE, shared_bytes
+from generated._shared.latent_decode.sizes_third import HEADS, PIECES, RECORD_FLOATS, STAGES, THREADS, TILE, shared_bytes
 from generated._shared.paged.arguments import LOG2E, divisor, rows
 from justgoal_kernels.launch import CudaFile, cdiv, scratch, target
 
 KERNELS = CudaFile(__file__)
 MOST_SPLITS = 32
-CLUSTERED = 64  # up to so many blocks for a token, a cluster of 8 takes their place
-FIRST_PASS = 1  # of `merge`, which so skips the one that only warms the caches
+CLUSTERED = 63  # up to so many blocks for a token, a cluster of 8 takes their place
 
 
 def supports() -> str | None:
@@ -49,12 +48,10 @@ def launch(
 
     splits = max(min(target().sm_count // (tokens * groups), cdiv(count, TILE)), 1)
     if splits <= 2 or 8 < splits <= CLUSTERED:
-        splits, slices = min(splits, 8), 4 if splits >= 64 else 1
-        defines.update(RECORDED=0, CLUSTER=splits, SLICES=slices)
-        shared = shared_bytes(splits, slices)
-        KERNELS.run(
-            "attend", (tokens * splits, groups * slices), *arguments, None, threads=THREADS, shared=shared, **defines
-        )
+        splits = min(splits, 8)
+        defines.update(RECORDED=0, CLUSTER=splits)
+        shared = shared_bytes(splits, 1)
+        KERNELS.run("attend", (tokens * splits, groups), *arguments, None, threads=THREADS, shared=shared, **defines)
         return
 
     splits = min(splits, MOST_SPLITS)
@@ -64,6 +61,4 @@ def launch(
     KERNELS.run("attend", (splits, groups, tokens), *arguments, records, threads=THREADS, shared=shared, **defines)
     team_bits = min(((splits - 1) // 8).bit_length(), 3)
     grid = (PIECES // 8 << team_bits, groups, tokens)
-    KERNELS.run(
-        "merge", grid, output, lse, heads, records, splits, team_bits, FIRST_PASS, threads=256, overlap=True, **defines
-    )
+    KERNELS.run("merge", grid, output, lse, heads, records, splits, team_bits, threads=256, overlap=True, **defines)

@@ -2,7 +2,7 @@
 
 from justgoal_kernels.launch import cdiv
 
-THREADS, HEADS, TILE, PIECES, STAGES = 512, 16, 32, 64, 4
+THREADS, HEADS, TILE, PIECES, STAGES = 640, 16, 32, 64, 4
 RECORD_FLOATS = HEADS * (256 + 2)
 
 

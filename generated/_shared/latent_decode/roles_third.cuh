@@ -3,6 +3,7 @@
 //
 // The warps have three roles, and pass the slots of a ring from one to the next. A Loader fills a slot with 32 keys, a
 // Scorer turns them into weights, and a Summer adds up the values. The queries take a slot before the first keys.
+// Scoring a tile is one long chain of latencies, so two warpgroups take turns at it.
 //
 // Macros: ELEMENT (a type), STAGES (slots), CLUSTER (blocks that merge their results), and SLICES (blocks that compute
 // the same scores, and divide the output's columns).
@@ -11,7 +12,7 @@
 #include "reduce.cuh"
 #include "_shared/paged/primitives.cuh"
 
-constexpr int LOADERS = 128, SCORERS = 128, SUMMERS = 256, THREADS = LOADERS + SCORERS + SUMMERS;  // in this order
+constexpr int LOADERS = 128, SCORERS = 256, SUMMERS = 256, THREADS = LOADERS + SCORERS + SUMMERS;  // in this order
 constexpr int HEADS = 16, TILE = 32, LATENT = 512, ROPE = 64;
 constexpr int ROW_BYTES = 2 * (LATENT + ROPE);
 
@@ -37,13 +38,13 @@ struct Walk {
 struct alignas(128) Slot {
   char rows[TILE * ROW_BYTES];
   ELEMENT weights[HEADS][TILE + 8];
-  float4 states[HEADS];  // the peak, the total (after the last tile), and the decay of the earlier sums
+  float4 states[HEADS];  // the peak, the total, and the decay of the earlier sums
   unsigned char present[TILE];
 };
 
 struct Shared {
   Slot slots[STAGES];
-  float scores[2][4][HEADS][TILE + 8];  // of alternate tiles, over each quarter of the columns
+  float scores[2][4][HEADS][TILE + 8];  // of each warpgroup, over each quarter of the columns
   Barrier loaded[STAGES], weighed[STAGES], emptied[STAGES], arrived;
   float2 stats[CLUSTER][HEADS];
   uint4 inbox[CLUSTER > 1 ? (ALL_SPANS + CLUSTER - 1) / CLUSTER : 1][CLUSTER][32];
@@ -143,29 +144,38 @@ struct Loader {
   }
 };
 
-// A warp multiplies a quarter of the columns. Then a thread takes four scores of a head through the online softmax.
+// A warp multiplies a quarter of the columns. Then a thread takes four scores of a head through the online softmax,
+// whose state it reads from the previous slot. Both warpgroups arrive for every slot, and only once the previous one is
+// weighed. So that state is not overwritten early, and neither are a warpgroup's scores.
 struct Scorer {
   Cursor<STAGES> at;
-  u32 turn = 0;
+  u32 turn = 0;  // the warpgroup that takes the next tile
+
+  DEVICE u32 previous() const { return at.slot ? at.slot - 1 : STAGES - 1; }
+  DEVICE void wait_for_previous() const { shared().weighed[previous()].wait(at.parity ^ !at.slot); }
+  DEVICE void pass_slot() { wait_for_previous(), shared().weighed[at.slot].arrive(), at.advance(); }
 
   // `scale` is for base 2.
   DEVICE void run(Walk walk, float scale) {
     Shared& s = shared();
-    const int thread = threadIdx.x - LOADERS, lane = thread % 32, quarter = thread / 32;
-    const int head = thread / 8, column = thread % 8 * 4;
+    const int group = uniform(threadIdx.x / 128) - 1, thread = threadIdx.x % 128;
+    const int lane = thread % 32, quarter = thread / 32, head = thread / 8, column = thread % 8 * 4;
     u32 q[9][4];
     s.loaded[at.slot].wait(at.parity);
     const u32 queries = shared_address(s.slots[at.slot].rows) + chunk_offset(lane % 16, 2 * quarter + lane / 16);
 #pragma unroll
     for (int i = 0; i < 9; ++i) load_matrices(q[i], queries + 128 * i);
-    s.weighed[at.slot].arrive(), at.advance();
+    pass_slot();
 
     const u32 key_offset = chunk_offset(lane / 16 * 8 + lane % 8, 2 * quarter + lane / 8 % 2);
-    float peak = LOWEST, total = 0.0f;
 #pragma unroll 1
     for (u32 key = walk.first; key < walk.end; key += walk.step, turn ^= 1) {
       Slot& slot = s.slots[at.slot];
       s.loaded[at.slot].wait(at.parity);
+      if (turn != group) {
+        pass_slot();
+        continue;
+      }
       float products[4][4] = {};
 #pragma unroll
       for (int i = 0; i < 18; ++i) {
@@ -181,9 +191,9 @@ struct Scorer {
         float* to = &s.scores[turn][quarter][i % 2 * 8 + lane / 4][i / 2 * 8 + lane % 4 * 2];
         *reinterpret_cast<float2*>(to) = make_float2(products[i / 2][i % 2 * 2], products[i / 2][i % 2 * 2 + 1]);
       }
-      asm volatile("bar.sync 1, %0;" ::"n"(SCORERS) : "memory");
+      asm volatile("bar.sync %0, 128;" ::"r"(1 + group) : "memory");
 
-      float scores[4] = {}, top = peak;
+      float scores[4] = {}, top = LOWEST;
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
         const float4 part = *reinterpret_cast<const float4*>(&s.scores[turn][i][head][column]);
@@ -194,14 +204,18 @@ struct Scorer {
         scores[i] = present >> 8 * i & 1 ? scores[i] * scale : MINUS_INFINITY, top = fmaxf(top, scores[i]);
 #pragma unroll
       for (int mask = 1; mask < 8; mask *= 2) top = fmaxf(top, __shfl_xor_sync(~0u, top, mask));
-      const float decay = fast_exp2(peak - top);
-      peak = top, total *= decay;
+      wait_for_previous();
+      const float4 earlier =
+          key == walk.first ? make_float4(LOWEST, 0.0f, 0.0f, 0.0f) : s.slots[previous()].states[head];
+      top = fmaxf(top, earlier.x);
+      const float decay = fast_exp2(earlier.x - top);
+      float total = 0.0f;
 #pragma unroll
       for (int i = 0; i < 4; ++i) scores[i] = fast_exp2(scores[i] - top), total += scores[i];
       *reinterpret_cast<uint2*>(&slot.weights[head][column]) =
           make_uint2(rounded<ELEMENT>(scores[0], scores[1]), rounded<ELEMENT>(scores[2], scores[3]));
-      if (key + walk.step >= walk.end) total = lane_sum<8>(total);
-      if (column == 0) slot.states[head] = make_float4(peak, total, decay, 0.0f);
+      total = earlier.y * decay + lane_sum<8>(total);
+      if (column == 0) slot.states[head] = make_float4(top, total, decay, 0.0f);
       s.weighed[at.slot].arrive(), at.advance();
     }
   }
@@ -413,7 +427,7 @@ struct Summer {
 
 enum Role { LOADER, SCORER, SUMMER };
 
-DEVICE Role my_role() { return Role(min(uniform(threadIdx.x / 128), 2)); }
+DEVICE Role my_role() { return Role((uniform(threadIdx.x / 128) + 1) / 2); }
 
 #define ROWS_PARAMETERS(name) \
   const ELEMENT *name##_latent, const ELEMENT *name##_rope, i64 name##_l0, i64 name##_l1, i64 name##_r0, i64 name##_r1
