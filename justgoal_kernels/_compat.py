@@ -159,6 +159,7 @@ fused_adamw, foreach_add, foreach_sub, foreach_div = _FUSED_ADAMW
 HAS_FUSED_ADAMW = all(_FUSED_ADAMW)
 # With this attribute, GradScaler leaves unscaling to an optimizer. Under another name it would do that itself.
 SUPPORTS_AMP_SCALING = "_step_supports_amp_scaling"
+COMPILE_POOL = "torch._inductor.compile_worker.subproc_pool"  # whose threads wait there from the first compile on
 
 
 def tensor_guard(tensors: Sequence[Tensor]) -> Callable[..., bool]:

@@ -16,7 +16,7 @@ import pytest
 import recorded_graphs
 import torch
 from families import HYBRIDS, assert_same_step, batch, build, step
-from support import DEVICE
+from support import DEVICE, python
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
@@ -632,3 +632,15 @@ def test_replays_give_the_same_bits_and_are_the_default_for_a_small_model(counts
             found, truth = step(graphed, each), step(plain, each)
             assert all(torch.equal(found[name], truth[name]) for name in truth if "embed" not in name)
     assert report.swapped["graphs"] and capture.pooled_bytes()
+
+
+@pytest.mark.slow
+def test_the_threads_that_torch_compile_leaves_put_no_capture_off():
+    code = """if True:
+        import threading, time
+        from torch._inductor.async_compile import AsyncCompile
+        from justgoal_kernels.integrations.graphs.threads import others_use_torch
+        AsyncCompile.process_pool().submit(int).result()
+        print(threading.active_count() > 1, all(time.sleep(0.1) or others_use_torch() for _ in range(20)))
+    """
+    assert python("-c", code, TORCHINDUCTOR_COMPILE_THREADS=2).stdout.split() == ["True", "False"]

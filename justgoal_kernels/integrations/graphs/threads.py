@@ -4,8 +4,13 @@ import sys
 import threading
 from types import FrameType
 
+from ..._compat import COMPILE_POOL
+
 DISTURBED = "another thread uses torch, which a capture could disturb"
-_WAITS = ("threading", "queue", "selectors", "socket", "concurrent.futures.thread", "multiprocessing.connection")
+_WAITS = {
+    *("threading", "queue", "selectors", "socket", "concurrent.futures.thread", "multiprocessing.connection"),
+    COMPILE_POOL,
+}
 
 
 def _uses_torch(frame: FrameType | None) -> bool:

@@ -114,11 +114,13 @@ class _Decoder:
 
         After a generation that was too short to pay, it waits until this one has outlasted it.
         """
+        if threads.others_use_torch():
+            return threads.DISTURBED
         cost = CAPTURE_STEPS if decode_graph.was_rehearsed(call.backbone) else FIRST_CAPTURE_STEPS
         wait = cost + (self._steps_before if self._steps_before <= 3 * cost else 0)
         if left < 2 * cost or (self._steps <= wait and generation.limits.least - self._steps < 2 * cost):
             return "too few tokens were generated to pay for a capture"
-        return threads.DISTURBED if threads.others_use_torch() else None
+        return None
 
     def _capture(self, call: Call, generation: _Generation, left: int, forced: bool) -> None:
         graph = StepGraph(call, left)
