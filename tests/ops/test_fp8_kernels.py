@@ -5,7 +5,7 @@ import dataclasses
 import emulator
 import pytest
 import torch
-from support import DEVICE
+from support import DEVICE, patch_kernel_file
 from test_emulated import EmulatedCard
 from test_fp8 import ON_HOPPER, errors
 
@@ -29,6 +29,7 @@ CASES = [
 SMALL = {"tokens": 260, "rows": 420, "groups": 3, "experts": 3, "top": 2, "others": 48, "depth": 80}
 SMALL |= {"hidden": 144, "inner": 144, "height": 144, "outputs": 272, "width": 272}
 on_hopper = ON_HOPPER[1]
+interpreted = pytest.mark.skipif(not INTERPRETING, reason="needs TRITON_INTERPRET=1")
 
 
 def small(case):
@@ -41,22 +42,63 @@ def small(case):
     return dataclasses.replace(case, params={"dtype": torch.float16} | params)
 
 
+def in_the_emulator(sample, args, monkeypatch, sm_count=2):
+    """The outputs, and each CUDA launch."""
+    launched, card = [], EmulatedCard(*INTERPRETER._replace(sm_count=sm_count))
+    monkeypatch.setattr(launch, "CudaProgram", lambda *args: launched.append(args) or emulator.emulated(*args))
+    monkeypatch.setattr(launch, "target", lambda: card)
+    kernel = next(each for each in installed(sample.op, "sm90") if each.evidence["spec"] == sample.spec)
+    return interpret(traced(kernel.module, sample, card), sample.definition[1].split(args)[0]), launched
+
+
 @pytest.mark.slow
-@pytest.mark.skipif(not INTERPRETING, reason="needs TRITON_INTERPRET=1")
+@interpreted
 @pytest.mark.parametrize(("op", "case"), [each for each in CASES if not each.values[1].underflowing])
 def test_a_case_in_the_emulator(op, case, monkeypatch, request):
     """Without `--examples`, only each op's first."""
     if not request.config.option.examples and case is not next(each for each in op.cases if each.kind == "parity"):
         pytest.skip("needs --examples")
-    card = EmulatedCard(*INTERPRETER._replace(sm_count=2))
-    monkeypatch.setattr(launch, "CudaProgram", emulator.emulated)
-    monkeypatch.setattr(launch, "target", lambda: card)
-    kernels = installed(op.name, "sm90")
-    assert len(kernels) == len(op.specs)
-    for kernel in kernels:
-        sample = Sample(op.name, kernel.evidence["spec"], small(case), 0)
-        spec, args = sample.definition[1], sample.inputs("cpu")
-        assert Oracle(spec, args).judge(interpret(traced(kernel.module, sample, card), spec.split(args)[0]))
+    assert len(installed(op.name, "sm90")) == len(op.specs)
+    for name, spec in op.specs.items():
+        args = (sample := Sample(op.name, name, small(case), 0)).inputs("cpu")
+        assert Oracle(spec, args).judge(in_the_emulator(sample, args, monkeypatch)[0])
+
+
+def plain_backward(op, **params):
+    case = small(next(case for case in OPS[op].cases if case.kind == "parity"))
+    return Sample(op, "backward", dataclasses.replace(case, params=case.params | params), 0)
+
+
+@pytest.mark.slow
+@interpreted
+@pytest.mark.parametrize(
+    ("sample", "followers"),
+    [(plain_backward("fp8_gated_mlp"), 2), (plain_backward("fp8_grouped_mm", rows=5, groups=12, width=48), 0)],
+    ids=["overlapping GEMMs", "more empty groups in a row than the queue has slots"],
+)
+def test_one_cluster_can_take_every_tile_from_the_queue(sample, followers, monkeypatch):
+    patch_kernel_file(monkeypatch, "_shared/gemm/tile_queue.py", LEAST_WORK=0)
+    patch_kernel_file(monkeypatch, "_shared/fp8/gemm.py", MANY_TOKENS=0)
+    monkeypatch.setattr(emulator, "RESIDENT", 1)
+    if "offs" in (args := sample.inputs("cpu"))._fields:
+        args.offs[:-1], args.offs[-1] = 5, 5
+    outputs, launched = in_the_emulator(sample, args, monkeypatch, sm_count=4)
+    assert Oracle(sample.definition[1], args).judge(outputs)
+    counters, follow = zip(*(values[-2:] for _, name, _, values, *_ in launched if "gemm" in name), strict=True)
+    assert None not in counters and len(set(counters)) == len(counters) and sum(follow) == followers
+
+
+@pytest.mark.slow
+@interpreted
+def test_the_gating_gemm_on_ragged_groups_beside_a_weight(monkeypatch):
+    """With an odd number of tiles across, short ones, and rows of no expert."""
+    patch_kernel_file(monkeypatch, "_shared/gemm/tile_queue.py", LEAST_WORK=0)
+    monkeypatch.setattr(emulator, "RESIDENT", 1)
+    sample = plain_backward("fp8_moe", hidden=528, inner=384, routing="foreign")._replace(spec="forward")
+    outputs, launched = in_the_emulator(sample, args := sample.inputs("cpu"), monkeypatch, sm_count=8)
+    assert Oracle(sample.definition[1], args).judge(outputs)
+    names, grids = zip(*(each[1:3] for each in launched[-4:-1]), strict=True)
+    assert names[:2] == ("fp8_gated_gemm", "fp8_weights") and grids[0] < grids[2]
 
 
 @pytest.mark.parametrize("op", [op for op in FP8_OPS if op.backward], ids=lambda op: op.name)

@@ -8,7 +8,6 @@ import triton.language as tl
 from torch import Tensor
 
 from generated._shared.common.scaling import rescale
-from generated._shared.gemm.hopper import HopperGemm, suits_hopper_gemm
 from generated._shared.gemm.portable import add_bias, elements, gather, gemm_tile, operand, swizzle_tile, tile_range
 from justgoal_kernels.launch import cdiv, run_triton, scratch
 
@@ -130,22 +129,11 @@ def k_grouped_gemm(
 
 
 def grouped_gemm(
-    a: Tensor,
-    b: Tensor,
-    out: Tensor,
-    ends: Tensor,
-    options: dict[str, Any],
-    bias: Tensor | None = None,
-    hopper: HopperGemm | None = None,
+    a: Tensor, b: Tensor, out: Tensor, ends: Tensor, options: dict[str, Any], bias: Tensor | None = None
 ) -> None:
-    """Any form of `grouped_mm` with a ragged axis. `hopper` takes those in which that axis is nowhere the innermost."""
+    """Any form of `grouped_mm` with a ragged axis."""
     if a.ndim == 3:
-        grouped_gemm(b.T, a.mT, out.T, ends, options, bias, hopper)
-        return
-    ragged = (a.T, b) if b.ndim == 2 else (a, out)
-    fits = hopper and out.dtype == a.dtype and suits_hopper_gemm(a, b, out)
-    if hopper and fits and all(each.stride(1) == 1 and each.shape[1] % 8 == 0 for each in ragged):
-        hopper.k_grouped(a.T, b, out, ends) if b.ndim == 2 else hopper.m_grouped(a, b, out, ends, bias)
+        grouped_gemm(b.T, a.mT, out.T, ends, options, bias)
     elif b.ndim == 2:
         k_grouped_gemm(a, b, out, ends, options)
     else:
@@ -185,13 +173,7 @@ def group_totals(
 
 
 def grouped_backward(
-    grad: Tensor,
-    a: Tensor,
-    b: Tensor,
-    ends: Tensor,
-    gradients: list[Tensor | None],
-    options: dict[str, Any],
-    hopper: HopperGemm | None = None,
+    grad: Tensor, a: Tensor, b: Tensor, ends: Tensor, gradients: list[Tensor | None], options: dict[str, Any]
 ) -> None:
     """`gradients` are those of a, b and the bias. An operand's is a grouped GEMM of another form."""
     for_a, for_b, for_bias = gradients
@@ -200,6 +182,6 @@ def grouped_backward(
     if grad.dtype != a.dtype:
         rescale(grad, grad := scratch(*grad.shape, dtype=a.dtype))
     if for_a is not None:
-        grouped_gemm(grad, b.mT, for_a, ends, options, hopper=hopper)
+        grouped_gemm(grad, b.mT, for_a, ends, options)
     if for_b is not None:
-        grouped_gemm(a.mT, grad, for_b, ends, options, hopper=hopper)
+        grouped_gemm(a.mT, grad, for_b, ends, options)

@@ -1,8 +1,10 @@
 // Tile schedulers: the order in which a persistent block computes a GEMM's tiles. mainloop.cuh names the macros.
 //
-// Every warp runs the scheduler on its own: `next` gives the block's next tile, or false. The clusters take turns.
+// Every warp runs the scheduler on its own: `next` gives the block's part of the queue's next tile, or false.
 #pragma once
-#include "barrier.cuh"
+#include "_shared/gemm/tile_queue.cuh"
+
+using Queue = TileQueue<CLUSTER>;
 
 constexpr int BLOCK_N = 256;
 constexpr int CLUSTER_M = 128 * CLUSTER;             // of a cluster's tile
@@ -27,12 +29,6 @@ DEVICE void swizzle_tile(TileCoord& coord, int index, int high, int wide) {
   coord.column = rest / size * PITCH_N;
 }
 
-struct TileCounter {
-  int index = int(blockIdx.x / CLUSTER) - int(gridDim.x / CLUSTER);
-
-  DEVICE int advance() { return index += gridDim.x / CLUSTER; }
-};
-
 // Groups of rows. With no ends there is one. The rows past the last end count as one more, and any ends are safe.
 template <typename Offset>
 struct Groups {
@@ -51,18 +47,17 @@ struct MGrouped {
   static constexpr bool A_BATCHED = false, B_BATCHED = true, K_GROUPED = false;
   Groups<Offset> groups;
   int size_k, width;
-  TileCounter counter;
-  int group = -1, begin = 0, end = 0;
+  int group = -1, begin = 0, end = 0, first_tile = 0;
 
-  DEVICE bool next(TileCoord& coord) {
-    const int wide = tiles_in(width, PITCH_N);
+  DEVICE bool next(Queue& queue, TileCoord& coord) {
+    const int tile = queue.next(), wide = tiles_in(width, PITCH_N);
     int high = tiles_in(end - begin, CLUSTER_M);
-    for (counter.advance(); counter.index >= high * wide; high = tiles_in(end - begin, CLUSTER_M)) {
+    for (; tile - first_tile >= high * wide; high = tiles_in(end - begin, CLUSTER_M)) {
       if (++group == groups.count + TAIL) return false;
-      counter.index -= high * wide, begin = end, end = groups.end(group, begin);
+      first_tile += high * wide, begin = end, end = groups.end(group, begin);
     }
     coord = {min(group, groups.count - 1), begin, 0, end, 0, group < groups.count ? size_k : 0};
-    swizzle_tile(coord, counter.index, high, wide);
+    swizzle_tile(coord, tile - first_tile, high, wide);
     return true;
   }
 };
@@ -74,15 +69,14 @@ struct KGrouped {
   Groups<Offset> groups;
   const int* order;
   int height, width;
-  TileCounter counter;
 
-  DEVICE bool next(TileCoord& coord) {
+  DEVICE bool next(Queue& queue, TileCoord& coord) {
     const int high = tiles_in(height, CLUSTER_M), wide = tiles_in(width, PITCH_N);
-    const int rank = counter.advance() / (high * wide);
+    const int tile = queue.next(), rank = tile / (high * wide);
     if (rank >= groups.count) return false;
     const int group = uniform(__ldg(order + rank)), begin = group ? groups.end(group - 1, 0) : 0;
     coord = {group, 0, 0, height, begin, groups.end(group, begin)};
-    swizzle_tile(coord, counter.index % (high * wide), high, wide);
+    swizzle_tile(coord, tile % (high * wide), high, wide);
     return true;
   }
 };
@@ -92,14 +86,13 @@ template <bool IS_SYMMETRIC>
 struct Batched {
   static constexpr bool A_BATCHED = true, B_BATCHED = true, K_GROUPED = false;
   int count, height, size_k, width;
-  TileCounter counter;
 
-  DEVICE bool next(TileCoord& coord) {
+  DEVICE bool next(Queue& queue, TileCoord& coord) {
     static_assert(!IS_SYMMETRIC || CLUSTER_M == PITCH_N);
     const int high = tiles_in(height, CLUSTER_M), wide = tiles_in(width, PITCH_N);
-    const int each = IS_SYMMETRIC ? high * (high + 1) / 2 : high * wide;
-    coord = {counter.advance() / each, 0, 0, height, 0, size_k};
-    int across = counter.index % each, down = 0;
+    const int each = IS_SYMMETRIC ? high * (high + 1) / 2 : high * wide, tile = queue.next();
+    coord = {tile / each, 0, 0, height, 0, size_k};
+    int across = tile % each, down = 0;
     if (IS_SYMMETRIC) {
       while (across > down) across -= ++down;
       coord.row = down * CLUSTER_M + blockIdx.x % CLUSTER * 128, coord.column = across * PITCH_N;

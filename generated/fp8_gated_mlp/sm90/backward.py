@@ -6,10 +6,10 @@ so that the last three GEMMs can overlap.
 
 from torch import Tensor
 
-from generated._shared.fp8.activations_next import quantise
-from generated._shared.fp8.gates_next import gate_backward
-from generated._shared.fp8.gemm_next import Schedule, has_few_long_tiles, project, project_and_add, weight_gradients
-from generated._shared.fp8.layers_next import input_columns, shared_input_gradients
+from generated._shared.fp8.activations import quantise
+from generated._shared.fp8.gates import gate_backward
+from generated._shared.fp8.gemm import Schedule, has_few_long_tiles, project, project_and_add, weight_gradients
+from generated._shared.fp8.layers import input_columns, shared_input_gradients
 from generated._shared.fp8.operands import Blocked, Groups, Spare
 from generated._shared.fp8.weights import Together, Weight
 from generated._shared.gemm.gates import Gating

@@ -2,8 +2,8 @@
 
 from torch import Tensor
 
-from generated._shared.fp8.activations_next import quantise
-from generated._shared.fp8.gemm_third import Schedule, project, project_and_gate
+from generated._shared.fp8.activations import quantise
+from generated._shared.fp8.gemm import Schedule, project, project_and_gate
 from generated._shared.fp8.operands import Blocked, Groups, Spare
 from generated._shared.fp8.weights import Together, Weight
 from generated._shared.gemm.gates import Gating

@@ -2,9 +2,9 @@
 
 from torch import Tensor
 
-from generated._shared.fp8.activations_next import quantise
-from generated._shared.fp8.gemm_next import Schedule, project, weight_gradients
-from generated._shared.fp8.layers_next import bias_gradient
+from generated._shared.fp8.activations import quantise
+from generated._shared.fp8.gemm import Schedule, project, weight_gradients
+from generated._shared.fp8.layers import bias_gradient
 from generated._shared.fp8.operands import Blocked, Groups, Spare
 from generated._shared.fp8.weights import Together, Weight
 

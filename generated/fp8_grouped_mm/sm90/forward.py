@@ -2,8 +2,8 @@
 
 from torch import Tensor
 
-from generated._shared.fp8.activations_next import quantise
-from generated._shared.fp8.gemm_next import Schedule, project
+from generated._shared.fp8.activations import quantise
+from generated._shared.fp8.gemm import Schedule, project
 from generated._shared.fp8.operands import Blocked, Groups, Spare
 from generated._shared.fp8.weights import Together, Weight
 

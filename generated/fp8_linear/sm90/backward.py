@@ -5,9 +5,9 @@ The first's operands lie in the memory of the second's results, unless those are
 
 from torch import Tensor
 
-from generated._shared.fp8.activations_next import quantise
-from generated._shared.fp8.gemm_next import Schedule, has_few_long_tiles, project_and_add
-from generated._shared.fp8.layers_next import bias_gradient, input_columns, shared_input_gradients
+from generated._shared.fp8.activations import quantise
+from generated._shared.fp8.gemm import Schedule, has_few_long_tiles, project_and_add
+from generated._shared.fp8.layers import bias_gradient, input_columns, shared_input_gradients
 from generated._shared.fp8.operands import Blocked, Groups, Spare
 from generated._shared.fp8.weights import Together, Weight
 

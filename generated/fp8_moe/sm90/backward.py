@@ -8,15 +8,15 @@ import torch
 from torch import Tensor
 
 from generated._shared.experts.routing import route, routing_gradients
-from generated._shared.fp8.activations_next import quantise
-from generated._shared.fp8.gates_next import Routing, gate_backward
-from generated._shared.fp8.gemm_next import Schedule, project, weight_gradients
-from generated._shared.fp8.layers_next import bias_gradient
+from generated._shared.fp8.activations import quantise
+from generated._shared.fp8.gates import Routing, gate_backward
+from generated._shared.fp8.gemm import Schedule, project, weight_gradients
+from generated._shared.fp8.layers import bias_gradient
 from generated._shared.fp8.operands import E4M3, UNWANTED, Groups, Spare
 from generated._shared.fp8.weights import Together, Weight
 from generated._shared.gemm.gates import Gating
 from generated.fp8_moe.sm90.combine import combine
-from generated.fp8_moe.sm90.projection_next import gathered_rows
+from generated.fp8_moe.sm90.projection import gathered_rows
 from justgoal_kernels.launch import cdiv, scratch
 
 

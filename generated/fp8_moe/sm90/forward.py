@@ -8,14 +8,14 @@ import torch
 from torch import Tensor
 
 from generated._shared.experts.routing import route
-from generated._shared.fp8.gates_next import Routing, gate_forward
-from generated._shared.fp8.gemm_third import Schedule, project, project_and_gate
+from generated._shared.fp8.gates import Routing, gate_forward
+from generated._shared.fp8.gemm import Schedule, project, project_and_gate
 from generated._shared.fp8.operands import E4M3, Groups, Matrices, Spare
 from generated._shared.fp8.weights import Together, Weight, quantise_weight
 from generated._shared.gemm.gates import Gating
 from generated.fp8_moe.sm90.combine import combine
-from generated.fp8_moe.sm90.few_pairs_next import few_pairs, suits_few_pairs
-from generated.fp8_moe.sm90.projection_next import gathered_rows
+from generated.fp8_moe.sm90.few_pairs import few_pairs, suits_few_pairs
+from generated.fp8_moe.sm90.projection import gathered_rows
 from justgoal_kernels.launch import scratch
 
 

@@ -1,4 +1,6 @@
-"""A gated MLP. Its plain GEMMs are cuBLAS's, and the gate is one pass, or the epilogue of a `HopperGemm`."""
+"""A gated MLP. Its plain GEMMs are cuBLAS's, and the gate is one pass, or the epilogue of a GEMM of ours."""
+
+from typing import Protocol
 
 import triton
 import triton.language as tl
@@ -6,10 +8,27 @@ from torch import Tensor
 
 from generated._shared.common.arithmetic import activate
 from generated._shared.gemm.gates import Gating
-from generated._shared.gemm.hopper import HopperGemm
 from justgoal_kernels.launch import cdiv, matmul, run_triton, scratch
 
 LEAST_TOKENS = 4096  # in a part of the backward, so that its GEMMs stay efficient
+
+
+class GatingGemms(Protocol):
+    """GEMMs with the gate as their epilogue, as `HopperGemm` has them."""
+
+    def gate_forward(
+        self, input: Tensor, weights: list[Tensor], saved: list[Tensor], hidden: Tensor, gate: Gating
+    ) -> None: ...
+
+    def gate_backward(
+        self,
+        grad: Tensor,
+        down: Tensor,
+        saved: list[Tensor],
+        gradients: list[Tensor | None],
+        hidden: Tensor | None,
+        gate: Gating,
+    ) -> None: ...
 
 
 @triton.jit
@@ -43,7 +62,7 @@ def gate_pass(
 
 
 def mlp_forward(
-    hopper: HopperGemm | None,
+    gemms: GatingGemms | None,
     input: Tensor,
     weights: list[Tensor],
     activation: int,
@@ -53,8 +72,8 @@ def mlp_forward(
 ) -> None:
     """`weights` are those of gate, up and down."""
     hidden = scratch(*gate.shape, dtype=gate.dtype)
-    if hopper is not None:
-        hopper.gate_forward(input, weights[:2], [gate, up], hidden, Gating(activation))
+    if gemms is not None:
+        gemms.gate_forward(input, weights[:2], [gate, up], hidden, Gating(activation))
     else:
         matmul(input, weights[0].T, gate)
         matmul(input, weights[1].T, up)
@@ -63,7 +82,7 @@ def mlp_forward(
 
 
 def mlp_backward(
-    hopper: HopperGemm | None,
+    gemms: GatingGemms | None,
     grad_output: Tensor,
     input: Tensor,
     weights: list[Tensor],
@@ -86,9 +105,9 @@ def mlp_backward(
     for first in range(0, tokens, size):
         rows = slice(first, first + size)
         hidden, dgate, dup = (None if each is None else each[: tokens - first] for each in buffers)
-        if hopper is not None and dgate is not None:
+        if gemms is not None and dgate is not None:
             saved, gradients = [gate[rows], up[rows]], [dgate, dup]
-            hopper.gate_backward(grad_output[rows], down_weight, saved, gradients, hidden, Gating(activation))
+            gemms.gate_backward(grad_output[rows], down_weight, saved, gradients, hidden, Gating(activation))
         else:
             if dgate is not None:
                 matmul(grad_output[rows], down_weight, dgate)

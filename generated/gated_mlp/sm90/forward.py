@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from generated._shared.gemm.hopper_next import HopperGemm, suits_hopper_gemm
+from generated._shared.gemm.hopper import HopperGemm, suits_hopper_gemm
 from generated.gated_mlp.portable.mlp import mlp_forward
 from justgoal_kernels.launch import CudaFile
 

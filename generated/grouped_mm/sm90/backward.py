@@ -4,7 +4,7 @@ from torch import Tensor
 
 from generated._shared.common.scaling import rescale
 from generated._shared.gemm.grouped import group_totals
-from generated.grouped_mm.sm90.queued_next import Gemm, run_gemms
+from generated.grouped_mm.sm90.queued import Gemm, run_gemms
 from justgoal_kernels.launch import CudaFile, scratch
 
 kernels = CudaFile(__file__)

@@ -5,7 +5,7 @@ Ragged rows lie along wgmma's N, so a group is padded only to 16 rows. queued.py
 
 from torch import Tensor
 
-from generated.grouped_mm.sm90.queued_next import Gemm, run_gemms
+from generated.grouped_mm.sm90.queued import Gemm, run_gemms
 from justgoal_kernels.launch import CudaFile
 
 kernels = CudaFile(__file__)

@@ -2,7 +2,7 @@
 //
 // Macros: CAPPED; GRADIENT, which stores the exponentials; and those of mainloop.cuh.
 #include "reduce.cuh"
-#include "_shared/losses/logits_next.cuh"
+#include "_shared/losses/logits.cuh"
 
 // The tiles in some bands of 256 tokens. Bands that are 32 apart share a bit.
 struct Bands : MGrouped<int, false> {

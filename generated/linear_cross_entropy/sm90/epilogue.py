@@ -10,7 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from generated._shared.common.arithmetic import tanh
-from generated._shared.gemm.hopper_next import BLOCK_N, HopperGemm, suits_hopper_gemm
+from generated._shared.gemm.hopper import BLOCK_N, HopperGemm, suits_hopper_gemm
 from generated.linear_cross_entropy.portable.exponentials import HEADROOM, Sums, label_index, merge_tiles
 from justgoal_kernels.launch import CudaFile, cdiv, run_triton, scratch
 

@@ -1,7 +1,7 @@
 // Latent attention over a paged cache, for one query per sequence. forward.py gives the algorithm, and
 // roles.cuh the macros, but for DIVIDED, which selects the pair of kernels that divides the work evenly.
 #include "assertion.cuh"
-#include "_shared/latent_decode/roles_third.cuh"
+#include "_shared/latent_decode/roles.cuh"
 #include "_shared/paged/shares.cuh"
 
 // The keys of a sequence. Bad inputs are never followed, and are reported when the kernel ends.

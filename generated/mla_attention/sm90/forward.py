@@ -1,7 +1,8 @@
 """Latent attention over a paged cache, for one query per sequence.
 
-A block serves 16 heads, with a ring of tiles of 32 keys in shared memory. Four warps fill it. Four more compute the
-scores, each over a quarter of the columns, and the online softmax. Eight add up 64 columns of the values each.
+A block serves 16 heads, with a ring of tiles of 32 keys in shared memory. Four warps fill it. Two groups of four
+take turns at the scores, each warp over a quarter of the columns, and at the online softmax. Eight add up 64 columns
+of the values each.
 
 Small batches of bounded length take one kernel: the blocks of a cluster take turns at the tiles of a sequence, and
 merge their results through each other's shared memory. Otherwise the tiles of all sequences are divided evenly, on the
@@ -12,7 +13,7 @@ from typing import Any
 
 from torch import Tensor, int32
 
-from generated._shared.latent_decode.sizes_third import HEADS, PIECES, RECORD_FLOATS, STAGES, THREADS, shared_bytes
+from generated._shared.latent_decode.sizes import HEADS, PIECES, RECORD_FLOATS, STAGES, THREADS, shared_bytes
 from generated._shared.paged.arguments import LOG2E, LONGEST_WHOLE, divisor, rows
 from justgoal_kernels.launch import CudaFile, cdiv, scratch, target
 

@@ -31,7 +31,7 @@ DEVICE void clear_rows(ELEMENT* output, float* lse, int first_token, int last_to
 }
 
 #if FEW
-#include "mla_attention/sm90/few_rows_next.cuh"
+#include "mla_attention/sm90/few_rows.cuh"
 
 template <int M>
 DEVICE void attend_and_store(const Strided& q_nope, const Strided& q_rope, ELEMENT* output, float* lse,

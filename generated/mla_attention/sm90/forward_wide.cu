@@ -5,7 +5,7 @@
 // Otherwise three_groups.cuh gives the warps' roles and the barriers of `attend_pieces`, in which warp 0 first lists
 // the block's items, and `combine` merges the sequences that were split and reports bad inputs.
 #if FEW
-#include "mla_attention/sm90/few_rows_next.cuh"
+#include "mla_attention/sm90/few_rows.cuh"
 
 // What the cluster's blocks send to the one that merges 64 of the columns.
 struct Inbox {

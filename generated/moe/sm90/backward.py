@@ -15,7 +15,7 @@ from torch import Tensor
 from generated._shared.experts.routing import route, routing_gradients
 from generated._shared.gemm.gates import Gating
 from generated._shared.gemm.grouped import group_totals
-from generated._shared.gemm.hopper_next import BLOCK_N, HopperGemm
+from generated._shared.gemm.hopper import BLOCK_N, HopperGemm
 from generated.moe.portable.experts import (
     combine,
     gate_and_derivatives,

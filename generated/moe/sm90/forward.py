@@ -8,7 +8,7 @@ from torch import Tensor
 
 from generated._shared.experts.routing import route
 from generated._shared.gemm.gates import Gating
-from generated._shared.gemm.hopper_next import HopperGemm
+from generated._shared.gemm.hopper import HopperGemm
 from generated.moe.portable.experts import clear_foreign, combine, in_order
 from justgoal_kernels.launch import CudaFile, scratch
 

@@ -1,6 +1,6 @@
 // Newton-Schulz GEMMs. mainloop.cuh gives the warps' roles and barriers.
 // Macros: those of mainloop.cuh; SYMMETRIC; POLYNOMIAL.
-#include "_shared/gemm/epilogue_tma_next.cuh"
+#include "_shared/gemm/epilogue_tma.cuh"
 
 struct NewtonSchulz {
   const TensorMap& out;

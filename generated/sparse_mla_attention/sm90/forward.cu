@@ -1,7 +1,7 @@
 // Sparse latent attention for few heads. forward.py gives the algorithm, and roles.cuh the macros, but
 // for RECORDED, which leaves the merging to a second kernel.
 #include "assertion.cuh"
-#include "_shared/latent_decode/roles_third.cuh"
+#include "_shared/latent_decode/roles.cuh"
 
 // The slots that a token names. Bad ones are never followed, and are reported when the kernel ends.
 struct NamedKeys {

@@ -12,7 +12,7 @@ from typing import Any
 
 from torch import Tensor
 
-from generated._shared.latent_decode.sizes_third import HEADS, PIECES, RECORD_FLOATS, STAGES, THREADS, TILE, shared_bytes
+from generated._shared.latent_decode.sizes import HEADS, PIECES, RECORD_FLOATS, STAGES, THREADS, TILE, shared_bytes
 from generated._shared.paged.arguments import LOG2E, divisor, rows
 from justgoal_kernels.launch import CudaFile, cdiv, scratch, target
 

@@ -1,6 +1,6 @@
 // The head's GEMM, with the softmax's statistics in its epilogue. mainloop.cuh gives the warps' roles and barriers.
 // Macros: those of mainloop.cuh; CAPPED.
-#include "_shared/losses/logits_next.cuh"
+#include "_shared/losses/logits.cuh"
 #include "reduce.cuh"
 
 // For each token and tile: the peak, the sum of the exponentials below it, their moment, and the peak's first class.

@@ -10,7 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from generated._shared.common.arithmetic import FAR, LOWEST
-from generated._shared.gemm.hopper_next import BLOCK_N, HopperGemm, suits_hopper_gemm
+from generated._shared.gemm.hopper import BLOCK_N, HopperGemm, suits_hopper_gemm
 from generated._shared.losses.cross_entropy import load_label
 from generated.token_logprobs.portable.logprobs import logprobs_forward, moved, store_logprobs
 from justgoal_kernels.launch import CudaFile, cdiv, run_triton, scratch

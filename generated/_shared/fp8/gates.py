@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from generated._shared.fp8.activations_next import quantising_bytes
+from generated._shared.fp8.activations import quantising_bytes
 from generated._shared.fp8.operands import UNWANTED, Blocked, Groups
 from generated._shared.gemm.gates import Gating
 from justgoal_kernels.launch import CudaFile, cdiv, target

@@ -3,8 +3,8 @@
 // M_GROUPED_GEMM or K_GROUPED_GEMM chooses the kernel. OFFSET is the type of the ends, and BIAS, if any, that of the
 // bias.
 #pragma once
-#include "_shared/gemm/epilogue_warps_next.cuh"
-#include "_shared/gemm/epilogue_tma_next.cuh"
+#include "_shared/gemm/epilogue_warps.cuh"
+#include "_shared/gemm/epilogue_tma.cuh"
 
 #ifndef BIAS
 #define BIAS void

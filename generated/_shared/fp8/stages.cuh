@@ -2,7 +2,7 @@
 #pragma once
 #include "fragment.cuh"
 #include "tma.cuh"
-#include "_shared/fp8/scheduler_next.cuh"
+#include "_shared/fp8/scheduler.cuh"
 
 // A stage's flags. The lowest two bits are the place of its first row among `row_scale`.
 constexpr int NEW_TILE = 4, LAST = 8;  // LAST ends the kernel

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from generated._shared.gemm.grouped import grouped_gemm
-from generated._shared.gemm.hopper_next import HopperGemm
+from generated._shared.gemm.hopper import HopperGemm, suits_hopper_gemm
 from generated._shared.gemm.portable import GemmConfig, gemm_options
 from justgoal_kernels.launch import CudaFile, cdiv, scratch, target, tiles
 
@@ -132,6 +132,21 @@ def _launch(kernels: CudaFile, gemms: list[_Mapped], ends: Tensor, bias: Tensor 
     )
 
 
+def _run_on_shared_code(hopper: HopperGemm, gemm: Gemm, ends: Tensor, bias: Tensor | None) -> None:
+    """`hopper` takes the forms in which the ragged axis is nowhere the innermost, and Triton the others."""
+    a, b, out = gemm.transposed() if gemm.a.ndim == 3 else gemm
+    ragged = (a.T, b) if b.ndim == 2 else (a, out)
+    fits = out.dtype == a.dtype and suits_hopper_gemm(a, b, out)
+    fits = fits and all(each.stride(1) == 1 and each.shape[1] % 8 == 0 for each in ragged)
+    # It tells layouts by their strides, which a K-grouped GEMM over one row leaves open.
+    if not fits or (b.ndim == 2 and len(b) == 1):
+        grouped_gemm(a, b, out, ends, gemm_options(TRITON_CONFIG), bias)
+    elif b.ndim == 2:
+        hopper.k_grouped(a.T, b, out, ends)
+    else:
+        hopper.m_grouped(a, b, out, ends, bias)
+
+
 def run_gemms(kernels: CudaFile, gemms: Sequence[Gemm], ends: Tensor, bias: Tensor | None = None) -> None:
     """Runs up to two GEMMs over the same groups. Only a single one takes a bias."""
     taken = []
@@ -139,8 +154,6 @@ def run_gemms(kernels: CudaFile, gemms: Sequence[Gemm], ends: Tensor, bias: Tens
         if mapped := _mapped(gemm, bias):
             taken.append(mapped)
         else:
-            # `HopperGemm` tells layouts by their strides, which a K-grouped GEMM over one row leaves open.
-            hopper = None if gemm.out.ndim == 3 and len(gemm.b) == 1 else HopperGemm(kernels, CLUSTER)
-            grouped_gemm(*gemm, ends, gemm_options(TRITON_CONFIG), bias, hopper)
+            _run_on_shared_code(HopperGemm(kernels, CLUSTER), gemm, ends, bias)
     if taken:
         _launch(kernels, taken, ends, bias)

@@ -25,12 +25,12 @@
 // waits at the end instead, so that whatever waits for this kernel has waited for both.
 //
 // One binary holds every shape of tile, so that a new number of tokens compiles nothing.
-#include "_shared/fp8/consumer_next.cuh"
-#include "_shared/fp8/producer_next.cuh"
+#include "_shared/fp8/consumer.cuh"
+#include "_shared/fp8/producer.cuh"
 #if GATED
 #include "_shared/fp8/gating_storer.cuh"
 #else
-#include "_shared/fp8/storer_next.cuh"
+#include "_shared/fp8/storer.cuh"
 #endif
 
 // No block may leave while the other can still arrive on its barriers. This orders no memory, which saves a fence.

@@ -2,7 +2,7 @@
 //
 // It takes 32 KiB more, and the named barriers 1 and 2. Call `wait_for_store_reads` before the kernel ends.
 #pragma once
-#include "_shared/gemm/mainloop_next.cuh"
+#include "_shared/gemm/mainloop_before.cuh"
 
 // As `store_tile`, but each panel is transposed.
 DEVICE void store_panels_transposed(Tile<64, 128>& tile, const u32 (&pairs)[32]) {

@@ -8,7 +8,6 @@ import triton.language as tl
 from torch import Tensor
 
 from generated._shared.gemm.gates import Gating, Routes
-from generated._shared.gemm.tile_queue import TileCounters
 from justgoal_kernels.launch import CudaFile, cdiv, run_triton, scratch, target, tiles
 
 BLOCK_M, BLOCK_N, BLOCK_K = 128, 256, 64
@@ -98,18 +97,14 @@ class HopperGemm(NamedTuple):
         if epilogue_warps:
             warps = 3 if table is None else 4
         shared = _shared_bytes(epilogue_warps, tma_output is not None)
-        elements = a.numel() if table is None else len(table) * stored.shape[1]
-        counters = TileCounters(elements * bs[0].shape[-2] * (2 if macros["PAIRED"] else 1))
         self.kernels.run(
             name,
             target().sm_count // self.cluster * self.cluster,
-            counters.take(),
             *a_arguments,
             *maps,
             *args,
             threads=512 if warps == 4 else 384,
             shared=shared,
-            overlap=True,
             ELEMENT=a.dtype,
             CLUSTER=self.cluster,
             A_MN_MAJOR=_is_mn_major(a),

@@ -17,7 +17,7 @@
 //   void finish(TileCoord, Row, const Chunk (&)[CHUNKS], const Fetched&) const
 #pragma once
 #include "_shared/gemm/chunks.cuh"
-#include "_shared/gemm/mainloop_next.cuh"
+#include "_shared/gemm/mainloop.cuh"
 
 using Chunk = Pack<ELEMENT, 8>;
 

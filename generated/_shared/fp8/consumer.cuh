@@ -1,7 +1,7 @@
 // The FP8 GEMM's consumer warpgroups. They know nothing of tiles but the flags in each stage.
 #pragma once
 #include "cluster.cuh"
-#include "_shared/fp8/stages_next.cuh"
+#include "_shared/fp8/stages.cuh"
 #include "_shared/fp8/wgmma.cuh"
 
 // Both tries are under way at once.

@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from generated._shared.fp8.activations_next import quantise
+from generated._shared.fp8.activations import quantise
 from generated._shared.fp8.operands import UNWANTED, Blocked, Groups, Spare
 from generated._shared.fp8.weights import Together
 

@@ -1,6 +1,6 @@
 // A head's logits in the epilogue of mainloop.cuh.
 #pragma once
-#include "_shared/gemm/mainloop_next.cuh"
+#include "_shared/gemm/mainloop.cuh"
 #include "_shared/losses/softcap.cuh"
 
 constexpr int ROW_VALUES = BLOCK_N / 4;  // that a thread has of each of its rows

@@ -1,6 +1,6 @@
 // The FP8 GEMM's producer warp.
 #pragma once
-#include "_shared/fp8/stages_next.cuh"
+#include "_shared/fp8/stages.cuh"
 
 DEVICE void load_box(void* to, const TensorMap& map, Barrier& done, int x, int y, int z) {
   asm volatile(

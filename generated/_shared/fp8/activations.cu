@@ -1,5 +1,5 @@
 // Quantises a matrix, whose rows `gather` may name.
-#include "_shared/fp8/activations_next.cuh"
+#include "_shared/fp8/activations.cuh"
 
 extern "C" __global__ void __launch_bounds__(256, 4)
     fp8_activations(const ELEMENT* source, i64 stride, const int* gather, int width, int run, GROUPS_PARAMETERS,

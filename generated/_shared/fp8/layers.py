@@ -7,8 +7,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from generated._shared.fp8.activations_next import quantise
-from generated._shared.fp8.gemm_next import Schedule, weight_gradients
+from generated._shared.fp8.activations import quantise
+from generated._shared.fp8.gemm import Schedule, weight_gradients
 from generated._shared.fp8.operands import UNWANTED, Blocked, Groups, Spare
 from generated._shared.fp8.weights import Together
 from justgoal_kernels.launch import cdiv, run_triton

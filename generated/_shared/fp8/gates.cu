@@ -4,7 +4,7 @@
 // The gate and the up values are rows of `stride` elements. If INTERLEAVED they alternate in the first of the two.
 #include "reduce.cuh"
 #include "_shared/common/gating.cuh"
-#include "_shared/fp8/activations_next.cuh"
+#include "_shared/fp8/activations.cuh"
 
 using Chunk = Pack<ELEMENT, 8>;
 

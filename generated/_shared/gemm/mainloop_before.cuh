@@ -1,8 +1,8 @@
 // The mainloop of a persistent, warp-specialised GEMM in half precision. Its user gives the scheduler and the epilogue.
 //
-// One block stays on each SM and computes tiles of 128 x 256, in k-blocks of 64. It gets them from tile_queue.cuh.
+// One block stays on each SM and computes tiles of 128 x 256, in k-blocks of 64.
 //
-//   Warpgroup 0    producer    One warp feeds the queue, and loads by TMA. With GATHER all four load A, by cp.async.
+//   Warpgroup 0    producer    One warp loads A and B by TMA. With GATHER all four load A, by cp.async.
 //   Warpgroups 1-2 consumers   Each runs wgmma on 64 rows, and then the epilogue.
 //
 //   pipeline.full[stage]    The consumers wait. Completed by TMA's bytes, and with GATHER by each producer's copies.
@@ -25,7 +25,7 @@
 #pragma once
 #include "cluster.cuh"
 #include "fragment.cuh"
-#include "_shared/gemm/scheduler_next.cuh"
+#include "_shared/gemm/scheduler_before.cuh"
 #include "tma.cuh"
 
 constexpr int GEMM_THREADS = EPILOGUE_WARPS == 4 ? 512 : 384;
@@ -36,7 +36,7 @@ constexpr int GEMM_THREADS = EPILOGUE_WARPS == 4 ? 512 : 384;
 #define GEMM_KERNEL extern "C" __global__ void __launch_bounds__(GEMM_THREADS, 1)
 #endif
 
-// A kernel's parameters for a, and what it passes on. They follow `u32* counter`, which is the queue's.
+// A kernel's parameters for a, and what it passes on.
 #if GATHER
 #define A_PARAMETERS const ELEMENT *source, i64 source_stride, const int *source_rows, int source_width
 #define A_OPERAND Gathered{source, source_stride, source_rows, source_width}
@@ -52,7 +52,6 @@ using Accumulator = float[BLOCK_N / 2];
 struct GemmShared {
   Tile<64, 64 * PANELS> stage[STAGES];
   Ring<STAGES> pipeline;  // a slot is empty once its readers in every block of the cluster are done
-  TileSlots<CLUSTER> tiles;
 };
 
 struct Gathered {
@@ -101,14 +100,12 @@ DEVICE void load_b(char (*to)[PANEL_BYTES], const TensorMap& b, const TensorMap&
 
 template <typename Scheduler>
 DEVICE void run_producer(GemmShared& shared, const TensorMap& a, const TensorMap& b, const TensorMap& second,
-                         Scheduler scheduler, u32* counter) {
+                         Scheduler scheduler) {
   if (uniform(threadIdx.x / 32) > 0) return;
-  Queue queue(shared.tiles, counter, true);
   Cursor<STAGES> at;
-  for (TileCoord coord; scheduler.next(queue, coord);) {
+  for (TileCoord coord; scheduler.next(coord);) {
 #pragma unroll 1
     for (int k = first_k<Scheduler>(coord); k < coord.end; k += 64, at.advance()) {
-      queue.claim(k + 64 >= coord.end);
       Barrier& full = shared.pipeline.acquire(at);
       if (elected()) {
         auto& panels = shared.stage[at.slot].panel;
@@ -127,19 +124,17 @@ DEVICE void run_producer(GemmShared& shared, const TensorMap& a, const TensorMap
 // Each thread copies 16 bytes of eight rows, and its arrival follows them.
 template <typename Scheduler>
 DEVICE void run_producer(GemmShared& shared, Gathered a, const TensorMap& b, const TensorMap& second,
-                         Scheduler scheduler, u32* counter) {
+                         Scheduler scheduler) {
   constexpr int SOURCES = A_MN_MAJOR ? 4 : 8;
   const int line = threadIdx.x / 8, chunk = threadIdx.x % 8, warp = uniform(threadIdx.x / 32);
-  Queue queue(shared.tiles, counter, warp == 0);
   Cursor<STAGES> at;
   int sources[SOURCES];
-  for (TileCoord coord; scheduler.next(queue, coord);) {
+  for (TileCoord coord; scheduler.next(coord);) {
 #pragma unroll
     for (int i = 0; i < SOURCES * !A_MN_MAJOR; ++i)
       sources[i] = __ldg(a.table + min(coord.row + line + 16 * i, coord.rows - 1));
 #pragma unroll 1
     for (int k = first_k<Scheduler>(coord); k < coord.end; k += 64, at.advance()) {
-      queue.claim(k + 64 >= coord.end);
       if (A_MN_MAJOR) {
 #pragma unroll
         for (int i = 0; i < SOURCES; ++i) sources[i] = __ldg(a.table + max(k + line + 16 * i, coord.begin));
@@ -184,16 +179,15 @@ DEVICE void run_consumer(GemmShared& shared, Scheduler scheduler, Epilogue& epil
     if (CLUSTER > 1) arrive_in_both(shared.pipeline.empty[slot]);
     else shared.pipeline.empty[slot].arrive_warp();
   };
-  Queue queue(shared.tiles);
   Cursor<STAGES> at;
   TileCoord coming;
-  for (bool more = scheduler.next(queue, coming); more;) {
+  for (bool more = scheduler.next(coming); more;) {
     const TileCoord coord = coming;
     const int k_blocks = coord.k_blocks(), top = coord.row + 64 * group;
     if (top >= coord.rows) {
 #pragma unroll 1
       for (int k_block = 0; k_block < k_blocks; ++k_block, at.advance()) shared.pipeline.wait(at), release(at.slot);
-      more = scheduler.next(queue, coming);
+      more = scheduler.next(coming);
       continue;
     }
     const typename Epilogue::RowState states[2] = {epilogue.row_state(coord, top + fragment_row()),
@@ -222,7 +216,7 @@ DEVICE void run_consumer(GemmShared& shared, Scheduler scheduler, Epilogue& epil
       wait_for_products<1>();
       if (k_block) release(before);
     }
-    more = scheduler.next(queue, coming);  // its divisions hide behind the last k-block
+    more = scheduler.next(coming);  // its divisions hide behind the last k-block
     wait_for_products<0>(acc);
     if (k_blocks) release(before);
     epilogue.finish(coord, states, acc);
@@ -230,8 +224,7 @@ DEVICE void run_consumer(GemmShared& shared, Scheduler scheduler, Epilogue& epil
   }
 }
 
-// The whole block must call this. Barriers that thread 0 has set up before are then ready too, and the kernel before
-// has ended.
+// The whole block must call this. Barriers that thread 0 has set up before are then ready too.
 template <typename Scheduler>
 DEVICE GemmShared& init_pipeline() {
   static_assert(!Scheduler::K_GROUPED || (A_MN_MAJOR && B_MN_MAJOR));
@@ -239,24 +232,22 @@ DEVICE GemmShared& init_pipeline() {
   if (threadIdx.x == 0) {
     for (int slot = 0; slot < STAGES; ++slot)
       shared.pipeline.full[slot].init(1 + 128 * GATHER), shared.pipeline.empty[slot].init(CLUSTER * 8);
-    shared.tiles.init((GATHER ? 4 : 1) + 8 + EPILOGUE_WARPS);
     asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
   }
   __syncwarp();
   if (CLUSTER > 1) cluster_barrier();
   else __syncthreads();
-  wait_for_previous_kernel(), let_next_kernel_start();
   return shared;
 }
 
 // `second` is b again, unless PAIRED.
 template <typename OperandA, typename Scheduler, typename Epilogue>
-DEVICE void gemm(u32* counter, const OperandA& a, const TensorMap& b, const TensorMap& second, Scheduler scheduler,
+DEVICE void gemm(const OperandA& a, const TensorMap& b, const TensorMap& second, Scheduler scheduler,
                  const Epilogue& epilogue) {
   GemmShared& shared = init_pipeline<Scheduler>();
   if (uniform(threadIdx.x / 128) == 0) {
     give_up_registers<GATHER ? 56 : 40>();
-    run_producer(shared, a, b, second, scheduler, counter);
+    run_producer(shared, a, b, second, scheduler);
     if (CLUSTER > 1) cluster_barrier();  // no block may leave while the other can still arrive on its barriers
   } else {
     take_registers<GATHER ? 224 : 232>();

@@ -5,7 +5,7 @@
 // first of the two. Other outputs are in the GEMM's order.
 #pragma once
 #include "arithmetic.cuh"
-#include "_shared/gemm/grouped_next.cuh"
+#include "_shared/gemm/grouped.cuh"
 #include "reduce.cuh"
 
 #if GATE_FORWARD || GATE_BACKWARD

@@ -1,6 +1,6 @@
 // The FP8 GEMM's storer warps. TMA takes what it can. With the lanes' own loads a K of 768 was bound by them.
 #pragma once
-#include "_shared/fp8/stages_next.cuh"
+#include "_shared/fp8/stages.cuh"
 #include "_shared/gemm/chunks.cuh"
 
 using Chunk = Pack<ELEMENT, 8>;
