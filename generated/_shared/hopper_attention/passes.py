@@ -148,20 +148,22 @@ def _rough_order(splits: list[int], heads: int, n_tiles: int, steps: int, even: 
     return Order(next(enough, most), n_tiles, sections)
 
 
-def _dense_order(splits: list[int], heads: int, n_tiles: int, steps: int, causal: bool, width: int) -> Order:
+def _dense_order(splits: list[int], heads: int, n_tiles: int, steps: int, causal: bool, dim: int) -> Order:
     """For a fused pass with a full or a causal mask, whose first key tile has `steps` over its whole group."""
     sms = target().sm_count
     # Up to so many heads, with so many steps for each key tile, all fit in L2 together.
-    few_heads, few_steps = (32, 4) if width == 64 else (16, 6)
+    few_heads, few_steps = (32, 4) if dim <= 64 else (16, 6)
+    # Heads that leave their tile partly empty take less of L2, and their key tiles follow one another more closely.
+    room, band_tiles = (1.5, 8) if 64 < dim < 128 else (1, 12)
 
     def timed(parts: int) -> tuple[float, Order]:
         longest, tasks, overhead = steps // parts, heads * parts * n_tiles, 2.5 if parts == 1 else 4.5
-        fitting = (420 if causal else 260) / longest
+        fitting = room * (420 if causal else 260) / longest
         section, last = max(round(fitting), 1), max(round(1.4 * fitting), 1)
         if not causal:
             time = cdiv(tasks, sms) * (longest + overhead) + 4 * min(n_tiles, sms / last) + longest / 10
             return time, Order(parts, n_tiles, [section, last])
-        bands = cdiv(n_tiles, 12)
+        bands = cdiv(n_tiles, band_tiles)
         tail = longest / bands / 2
         if tasks <= 1.8 * sms or (longest <= few_steps * n_tiles and heads * parts <= few_heads):
             bands, last, tail = 1, heads * parts, longest / 20
@@ -235,7 +237,7 @@ def run_passes(
     fused_config = FUSED_128 if width > 64 else FUSED_64_DROPOUT if dropout else FUSED_64
     if fused and not packed and left < 0 and (right < 0 or (right == 0 and length == key_length)):
         steps = group * cdiv(length, fused_config.step)
-        key_order = _dense_order(splits, batch * key_heads, key_tiles, steps, right == 0, width)
+        key_order = _dense_order(splits, batch * key_heads, key_tiles, steps, right == 0, max(dim, value_dim))
     else:
         steps = 0 if by_member else group * longest // 64
         key_order = _rough_order(splits, batch * key_heads, key_tiles, steps, by_member or right < 0)

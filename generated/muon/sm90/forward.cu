@@ -1,6 +1,6 @@
 // Newton-Schulz GEMMs. mainloop.cuh gives the warps' roles and barriers.
 // Macros: those of mainloop.cuh; SYMMETRIC; POLYNOMIAL.
-#include "_shared/gemm/epilogue_tma_before.cuh"
+#include "_shared/gemm/epilogue_tma.cuh"
 
 struct NewtonSchulz {
   const TensorMap& out;
@@ -31,10 +31,10 @@ struct NewtonSchulz {
 };
 
 // out = a b^T for each matrix, or with POLYNOMIAL linear I + cubic a + quintic a b^T.
-GEMM_KERNEL muon_gemm(A_PARAMETERS, const __grid_constant__ TensorMap b_map, const __grid_constant__ TensorMap out,
-                      const ELEMENT* a, int count, int height, int size_k, int width, float linear, float cubic,
-                      float quintic) {
+GEMM_KERNEL muon_gemm(u32* counter, A_PARAMETERS, const __grid_constant__ TensorMap b_map,
+                      const __grid_constant__ TensorMap out, const ELEMENT* a, int count, int height, int size_k,
+                      int width, float linear, float cubic, float quintic) {
   const Batched<SYMMETRIC> scheduler = {count, height, size_k, width};
-  gemm(A_OPERAND, b_map, b_map, scheduler, NewtonSchulz{out, a, linear, cubic, quintic});
+  gemm(counter, A_OPERAND, b_map, b_map, scheduler, NewtonSchulz{out, a, linear, cubic, quintic});
   wait_for_store_reads();
 }

@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
-from generated._shared.gemm.hopper_before import HopperGemm, suits_hopper_gemm
+from generated._shared.gemm.hopper import HopperGemm, suits_hopper_gemm
 from generated._shared.gemm.portable import GemmConfig, gemm_options
 from generated.muon.portable.step import batched_gemm, muon_step
 from justgoal_kernels.launch import CudaFile
