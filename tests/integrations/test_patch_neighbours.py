@@ -13,6 +13,7 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 import justgoal_kernels as jg
+from justgoal_kernels.runtime.dispatch import dispatcher
 from justgoal_kernels.runtime.dispatch.modes import observed
 
 REGISTRY = transformers.modeling_utils.ALL_ATTENTION_FUNCTIONS
@@ -78,6 +79,28 @@ def test_a_replaced_function_runs(place, when, monkeypatch):
     assert_same_step(*results)
     listed = report.bypassed if when == "after" else report.left
     assert any(entry.what in (part, "head") and "another library" in entry.reason for entry in listed), report
+
+
+@pytest.mark.parametrize("when", ["before", "after"])
+def test_eager_attention_never_calls_a_replaced_sdpa_and_no_verdict_outlasts_it(when, monkeypatch):
+    dispatcher.reload()  # which forgets earlier verdicts
+    model = build("llama", "eager", num_hidden_layers=1)
+    patched, later = copy.deepcopy(model), copy.deepcopy(model)
+    report, calls = jg.patch(patched) if when == "after" else None, []
+    with monkeypatch.context() as context:
+        context.setattr(F, "scaled_dot_product_attention", wrapped(F.scaled_dot_product_attention, calls))
+        report = report or jg.patch(patched)
+        assert_same_step(step(patched, batch("packed")), step(model, batch("packed")))
+        assert not calls and "has replaced scaled_dot_product_attention" in str(report)
+    assert "attention" in jg.patch(later).swapped
+
+
+def test_a_refusal_does_not_outlast_the_replaced_function_that_only_our_op_calls(monkeypatch):
+    dispatcher.reload()
+    with monkeypatch.context() as context:
+        context.setattr(F, "rms_norm", wrapped(F.rms_norm, []))
+        assert "rms_norm" not in jg.patch(build("llama")).swapped
+    assert "rms_norm" in jg.patch(build("llama")).swapped
 
 
 def test_the_fast_path_returns_with_torchs_function(monkeypatch):

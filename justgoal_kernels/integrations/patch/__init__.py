@@ -9,7 +9,7 @@ from . import format1, options, skipping, subclass
 from .fp8 import roles, settings
 from .guards import PLAN
 from .install import install, is_served_nearby
-from .probe import probing
+from .probe import forget_refusals, probing
 from .report import Report
 from .skipping import Filter
 
@@ -58,6 +58,7 @@ def patch(
 def patch_with(model: nn.Module, skip: skipping.Skip) -> Report:
     """`patch`, with `skip` as a plan keeps it."""
     unpatch(model)
+    forget_refusals()
     modules, report = dict(model.named_modules()), Report()
     chosen = [name for name in modules if not skipping.leaves_out(skip, name)]
     wide = {} if settings.min_size(skip, "fp8_linear") is None else roles.kept_wide(model)

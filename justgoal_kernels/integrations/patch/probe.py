@@ -70,6 +70,12 @@ def remembered(key: Hashable, probe: Callable[[], _Result]) -> _Result:
     return verdict
 
 
+def forget_refusals() -> None:
+    """One may have come from a replaced function of torch's that only our side of the probe calls."""
+    for key in [key for key, verdict in _verdicts.items() if isinstance(verdict, Refused)]:
+        del _verdicts[key]
+
+
 def whole_shape(parameter: Tensor) -> torch.Size:
     """DeepSpeed's ZeRO-3 leaves a parameter empty except while its module runs."""
     return torch.Size(getattr(parameter, "ds_shape", parameter.shape))

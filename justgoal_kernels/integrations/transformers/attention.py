@@ -17,7 +17,7 @@ from ..patch.probe import Refused, noise, twin
 from . import pieces, versions
 from .attend import Meaning, attend, ignored_option, plain_mask, run_attention
 from .causal_mask import CausalMask
-from .implementations import attention_obstacle
+from .implementations import attention_obstacle, sdpa_obstacle
 
 
 def _confirm_eager(module: Any, function: FunctionType) -> Meaning:
@@ -52,6 +52,8 @@ def _eager(module: nn.Module, forward: FunctionType) -> tuple[Meaning | None, An
     try:
         if versions.EAGER not in (functions := global_functions(forward)):
             raise Refused("it has no eager attention function")
+        if obstacle := sdpa_obstacle():  # our side of the probe would run that function
+            raise Refused(obstacle)
         owner, name, function = functions[versions.EAGER]
         assumed = assumptions.of_global(owner, name, module)
         key = ("eager attention", assumed, tuple(each.shape for each in module.parameters(recurse=False)))

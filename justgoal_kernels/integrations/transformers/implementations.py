@@ -22,7 +22,7 @@ def has_kernel(like: Tensor, dtype: torch.dtype) -> bool:
 
 
 def sdpa_obstacle() -> str | None:
-    """Context parallelism puts its own function there."""
+    """Context parallelism puts its own function there, which our fallback would call even for eager attention."""
     if F.scaled_dot_product_attention is builtin_sdpa:
         return None
     return "another library has replaced scaled_dot_product_attention"
@@ -35,4 +35,4 @@ def attention_obstacle(name: str) -> str | None:
     own = versions.SDPA if name == "sdpa" else versions.FLEX if name == "flex_attention" else None
     if name != NAME and function is not own:
         return f"another library has registered its own function as {name}"
-    return sdpa_obstacle() if name in ("sdpa", NAME) else None
+    return sdpa_obstacle()
