@@ -52,10 +52,10 @@ def grouped_mm(
     if right.ndim == 2:
         result = _by_groups(right.T, mat_a, offs, bias).T.contiguous()
     elif left.ndim == 2:
-        result = _by_groups(left, _swapped(mat_b), offs, bias)
+        result = _by_groups(left, swapped(mat_b), offs, bias)
     else:
         ends = torch.arange(1, len(left) + 1, device=left.device) * left.shape[1]
-        result = _by_groups(left.flatten(0, 1), _swapped(mat_b), ends, None).unflatten(0, left.shape[:2])
+        result = _by_groups(left.flatten(0, 1), swapped(mat_b), ends, None).unflatten(0, left.shape[:2])
         result = result if bias is None else (result + bias.expand_as(result)).to(result.dtype)
     return result if out_dtype is None else result.to(out_dtype)
 
@@ -69,7 +69,7 @@ def _matrix(name: str, operand: Any) -> Tensor:
     return operand
 
 
-def _swapped(weight: Any) -> Any:
+def swapped(weight: Any) -> Any:
     """As `nn.Linear` lays it out."""
     if not isinstance(weight, Weight):
         return weight.mT

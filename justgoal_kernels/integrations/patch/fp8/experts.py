@@ -1,12 +1,12 @@
 """The precision of a call of experts, and the form of their weights. `owner` is the patched module that reports it."""
 
 from collections.abc import Sequence
-from typing import Any, cast
+from typing import Any
 
 import torch
-from torch import Tensor
 
 from ...._compat import saved_tensors_hooks
+from ....ops.fp8.grouped import swapped
 from ....ops.fp8.weights import Fp8Weight, Weight
 from ..fastpath import note
 from ..guards import PLAN
@@ -26,8 +26,7 @@ class _Stack(Weight):
 
     @property
     def mT(self) -> "_Stack":
-        weight, data, scale, transposed = cast(tuple[Tensor, ...], self)
-        return _Stack(weight.mT, transposed, scale.mT, data)
+        return _Stack(*swapped(self))
 
 
 def _least(owner: Any) -> int | None:
