@@ -10,7 +10,7 @@ from torch import Tensor
 
 from generated.gated_delta_rule.portable.scan import scan_outputs
 from generated.gated_delta_rule.portable.step import delta_step
-from generated.gated_delta_rule.sm90.launches import ALL_BYTES, HopperDelta, token_panels
+from generated.gated_delta_rule.sm90.launches import HopperDelta, token_panels
 from justgoal_kernels.launch import CudaFile, target
 
 STAGES = 3
@@ -41,20 +41,10 @@ def launch(
     call = HopperDelta(kernels, q, k, v, g, beta, initial_state, cu_seqlens, scale, qk_l2norm)
     packed, sms = cu_seqlens is not None, target().sm_count
     if call.walks_whole(1):
-        blocks = call.sequences[1] * call.heads * call.blocks
-        longest_first = int(packed and blocks > sms)
-        tensors = (*call.maps, token_panels(v), g, beta, initial_state, output, final_state)
-        kernels.run(
-            "walk",
-            blocks,
-            *(*tensors, longest_first, *call.sizes),
-            threads=512,
-            shared=ALL_BYTES,
-            overlap=packed,
-            **call.macros,
-        )
+        longest_first = int(packed and call.walkers(1) > sms)
+        call.walk(1, token_panels(v), g, beta, initial_state, output, final_state, longest_first, overlap=packed)
         return
     scan_outputs(call.prepare(), v, initial_state, output, final_state, STAGES)
-    if packed:
+    if packed:  # unlike the portable `clear_unused`, this one can be launched with PDL
         width = call.heads * v.shape[3]
         kernels.run("clear_unused", sms, output, *call.sequences, width, threads=256, overlap=True, **call.macros)

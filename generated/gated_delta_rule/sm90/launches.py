@@ -87,22 +87,23 @@ class HopperDelta:
             ALL_BYTES=ALL_BYTES,
         )
 
-    def run(self, name: str, programs: int, threads: int, *args: Any, shared: int = ALL_BYTES) -> None:
-        self.file.run(name, programs, *self.maps, *args, *self.sizes, threads=threads, shared=shared, **self.macros)
+    def run(self, name: str, programs: int, threads: int, *args: Any, shared: int = ALL_BYTES, **options: Any) -> None:
+        arguments = (*self.maps, *args, *self.sizes)
+        self.file.run(name, programs, *arguments, threads=threads, shared=shared, **options, **self.macros)
 
     def new_factors(self) -> Tensor:
         return scratch(self.slots * self.heads, FACTORS.value, CHUNK.value)
 
-    def _walkers(self, directions: int) -> int:
+    def walkers(self, directions: int) -> int:
         return directions * self.sequences[1] * self.heads * self.blocks
 
     def walks_whole(self, directions: int) -> bool:
         """Whether `walk` serves the call. The scans of portable/scan.py are faster with three segments or more."""
         most = self.sequences[2] // (LEAST_SEGMENT * CHUNK.value)
-        return not self.channels and min(target().sm_count // self._walkers(directions), most) < 3
+        return not self.channels and min(target().sm_count // self.walkers(directions), most) < 3
 
-    def walk(self, directions: int, *args: Any) -> None:
-        self.run("walk", self._walkers(directions), 512, *args)
+    def walk(self, directions: int, *args: Any, overlap: bool = False) -> None:
+        self.run("walk", self.walkers(directions), 512, *args, overlap=overlap)
 
     def prepare(self) -> Prepared:
         """Stands for `prepare_chunks`. The scans ask of the masks only whether there are any."""

@@ -1,6 +1,6 @@
 // One or two grouped GEMMs in half precision, in one persistent, warp-specialised kernel.
 //
-// Clusters of two blocks take tiles of up to 256 x 256 from the queue of tile_queue.cuh, so none waits for another.
+// Clusters of two blocks take tiles of up to 256 x 256 from the queue of tile_list.cuh, so none waits for another.
 // A block has 128 of a tile's columns, and the two share A by multicast. The tensor cores compute the transposed
 // result: a tile's height is wgmma's N, which may be any multiple of 16, so ragged groups need next to no padding.
 //
@@ -16,7 +16,7 @@
 //                           near the end of its k-loop. In the first block, the second's scheduler arrives too.
 //   Named barriers 1-2      A consumer's warps meet once they have filled a staging buffer.
 //
-// queued.py launches it. Beside the macros of tile_queue.cuh:
+// queued.py launches it. Beside the macros of tile_list.cuh:
 //
 //   ELEMENT               the type of the operands, the bias and the result
 //   HAS_BIAS              only for a single M-grouped GEMM
@@ -26,7 +26,7 @@
 #include "arithmetic.cuh"
 #include "cluster.cuh"
 #include "fragment.cuh"
-#include "grouped_mm/sm90/tile_queue.cuh"
+#include "grouped_mm/sm90/tile_list.cuh"
 #include "tma.cuh"
 
 constexpr int PANEL = 64, PANEL_BYTES = PANEL * PANEL * 2;  // a square of an operand or of the result

@@ -15,7 +15,7 @@ from generated._shared.gemm.hopper import HopperGemm, suits_hopper_gemm
 from generated._shared.gemm.portable import GemmConfig, gemm_options
 from justgoal_kernels.launch import CudaFile, cdiv, scratch, target, tiles
 
-# As in tile_queue.cuh and queued.cuh.
+# As in tile_list.cuh and queued.cuh.
 ABSENT, M_GROUPED_K_MAJOR, M_GROUPED_N_MAJOR, K_GROUPED = range(4)
 TILE, PANEL, CLUSTER, CONSUMERS = 256, 64, 2, 2
 ENTRY_WORDS, LIST_THREADS = 8, 128
