@@ -16,6 +16,10 @@ from .peers import CONTESTS
 from .row_workers import measured, measured_in
 
 
+def _for_host_cost(sample: Sample) -> Sample:
+    return sample._replace(case=dataclasses.replace(sample.case, name="host", params=CONTESTS[sample.op].tiny))
+
+
 def _run(options: argparse.Namespace) -> dict[str, Any]:
     run = stored.new_run()
     ops = chosen_ops(options.ops) if options.ops else [op for op in chosen_ops([]) if op.name in CONTESTS]
@@ -24,14 +28,10 @@ def _run(options: argparse.Namespace) -> dict[str, Any]:
     if any("fp8" in op.name for op in ops):
         raise UsageError("the rows of the FP8 ops are those of `python -m bench.fp8_ops`")
     timed = {op: [Sample(op.name, "forward", case, 0) for case in op.cases if case.kind == "timed"] for op in ops}
-    groups = [[sample] for samples in timed.values() for sample in samples]
-    for op, samples in timed.items():
-        tiny = dataclasses.replace(samples[0].case, name="host", params=CONTESTS[op.name].tiny)
-        next(group for group in groups if group[0].op == op.name).append(samples[0]._replace(case=tiny))
-    batches = -(-len(groups) // options.jobs)
-    found = [row for batch in range(batches) for row in measured(groups[batch::batches], rows.measure, options.skip)]
-    order = [(sample.op, sample.case.name) for group in groups for sample in group]
-    found.sort(key=lambda row: order.index((row["op"], row["case"])))
+    every = [sample for samples in timed.values() for sample in (*samples, _for_host_cost(samples[0]))]
+    groups = [every[first :: options.jobs] for first in range(min(options.jobs, len(every)))]
+    order = [(sample.op, sample.case.name) for sample in every]
+    found = sorted(measured(groups, rows.measure, options.skip), key=lambda row: order.index((row["op"], row["case"])))
     with contextlib.closing(Child(gpu=True)) as child:
         grown = [samples[0] for op, samples in timed.items() if CONTESTS[op.name].tokens and not options.no_growth]
         growth = [measured_in(child, rows.growth, sample) for sample in grown]
@@ -72,7 +72,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
     parser.add_argument("ops", nargs="*", metavar="OP", help="default: every op")
     parser.add_argument("--skip", action="append", default=[], metavar="PEER", help="leave this peer out")
-    parser.add_argument("--jobs", type=positive, default=min(cpu_count(), 8), help="rows that warm up at once")
+    parser.add_argument("--jobs", type=positive, default=min(cpu_count(), 8), help="processes that warm up at once")
     parser.add_argument("--no-growth", action="store_true", help="leave out the runs on more tokens")
     stored.add_options(parser, "bench")
     parser.set_defaults(run=_main)

@@ -1,4 +1,4 @@
-"""Measures rows in processes of their own, so that peers compile in parallel and a crash costs only one row."""
+"""Measures rows in processes of their own, so that peers compile in parallel and a crash fails only one row."""
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence

@@ -26,6 +26,7 @@ from .peers.contest import Function, Peer
 
 ROUNDS, BRIEF_ROUNDS = 40, 12
 CHAIN = 32
+CHAINS_US = 1e6  # after which a contender sits out, once it has had three rounds
 GROWTH = (1, 3, 10)
 
 
@@ -170,7 +171,8 @@ def _host_times(row: Row) -> dict[str, Any]:
     with jg.strict():
         for turn in range(ROUNDS):
             for name in in_balanced_order(list(samples), turn):
-                samples[name].append((chain(row.functions[name], False), chain(row.functions[name], True)))
+                if turn < 3 or CHAIN * sum(map(sum, samples[name])) < CHAINS_US:
+                    samples[name].append((chain(row.functions[name], False), chain(row.functions[name], True)))
     medians = {n: [round_to(statistics.median(each), 3) for each in zip(*s, strict=True)] for n, s in samples.items()}
     results = {name: {"forward_us": forward, "us": both} for name, (forward, both) in medians.items()}
     return {"results": results, "failed": row.failed}
