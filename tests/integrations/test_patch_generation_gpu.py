@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import gc
 import threading
 
 import generating
@@ -67,6 +68,7 @@ def test_adapters_are_replayed_on_the_kernels(base, counts):
 
 def test_memory_does_not_grow_from_call_to_call(counts):
     patched, marks = pair(graphs=None, width=256)[1].bfloat16(), []
+    gc.collect()  # what earlier tests left would go at some later time
     for _ in range(12):
         generate(patched, 20, prompts(LENGTHS))
         marks.append((torch.cuda.memory_allocated(), torch.cuda.memory_reserved()))
