@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ..patch.fp8 import copies
 from ..patch.probe import Refused
-from . import ambient, capture, threads
+from . import ambient, capture, presumption, threads
 from .layer import Layer, LayerGraphs
 from .sizes import Lengths
 from .watch import Watch
@@ -20,6 +20,7 @@ MAX_STATES = 4  # such as training and evaluation, each with adapters and withou
 MAX_LAYERS = 1024  # in all stacks of one state. The driver keeps some kilobytes for each of their launches.
 OUT_OF_MEMORY = "the GPU's memory has run out"
 _PATIENCE = 8
+_STEADY = 4  # training steps in a row, after which their state is presumed. A wrong guess costs one forward.
 _HEAVY = 0.25  # a pool's share of the reserved memory, from which it is not left to grow
 _HEADROOM = 1.3  # of a pool's first block, for the longer batches to come
 
@@ -75,6 +76,7 @@ class State:
 
     def __init__(self, roots: list[Any], watch: Watch, device: torch.device) -> None:
         self.roots, self.watch, self.device, self.calls = roots, watch, device, 0
+        self.streak = 0  # the latest calls in grad mode that found it
         self.refusal: str | None = None
         self.stacks: dict[Hashable, Stack] = {}
         self.lengths: dict[Hashable, Lengths] = defaultdict(Lengths)  # by the kind of batch
@@ -87,7 +89,9 @@ class State:
         self.stacks[key] = stack
 
     def is_now(self, roots: list[Any]) -> bool:
-        return list(map(id, roots)) == list(map(id, self.roots)) and self.watch.holds()
+        if list(map(id, roots)) != list(map(id, self.roots)):
+            return False
+        return self.watch.is_in_place() if self is presumption.unconfirmed() else self.watch.holds()
 
 
 class Stacks:
@@ -124,14 +128,21 @@ class Stacks:
             self.release()
         return outdated
 
+    def steady(self) -> State | None:
+        """The state that a call in grad mode is likely to find, if it has graphs."""
+        return next((each for each in self._states if each.streak >= _STEADY and each.stacks), None)
+
     def state(self, roots: list[Any], device: torch.device) -> State:
         """Raises `Refused`."""
         if self._refusal:
             raise Refused(self._refusal)
         if (state := next((each for each in self._states if each.is_now(roots)), None)) is None:
+            presumption.confirm()
             state = self._new_state(roots, device)
         else:
             self._misses = 0
+        for each in self._states if torch.is_grad_enabled() else ():
+            each.streak = each.streak + 1 if each is state else 0
         self._states = [state, *(each for each in self._states if each is not state)]
         return state
 

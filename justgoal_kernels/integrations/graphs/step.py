@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from ... import _compat
 from ...runtime.errors import lacks_memory
 from ..patch.probe import Refused, refusing
-from . import ambient, capture, layer, rehearsal
+from . import ambient, capture, layer, presumption, rehearsal
 from .arguments import Arguments
 from .layer import Caller, Layer, LayerGraphs
 from .stacks import OUT_OF_MEMORY, Stack, Stacks, State
@@ -99,9 +99,11 @@ class Step:
                     return _apply(self._handle, index, args[0], *[running.tensors[n] for n in graphs.trained])
                 with torch.no_grad():
                     return running.forward(index, args[0])
+        presumption.confirm()
         return module(*args, **kwargs)
 
     def finish(self) -> None:
+        presumption.confirm()
         if self.refusal is None and self._pass is None:
             self.refusal = self._state.refusal = "no loop over its layers was found"
         if self.refusal is None and self._held is not None and self._pass is not None:
@@ -113,6 +115,7 @@ class Step:
                 raise Refused("its layers do not take the hidden states first")
             layout, signature = layer.layout_of(x), self._arguments.signature(args[1:], kwargs)
         except Refused as refusal:  # or each step would extend its rows, and capture the layers before, in vain
+            presumption.confirm()
             self._state.refusal = str(refusal)
             raise
         running = self._pass or self._start(x, (self._settings, layout, signature))
@@ -128,6 +131,7 @@ class Step:
 
     def _start(self, x: Tensor, key: Hashable) -> _Pass:
         if (stack := self._state.stacks.get(key)) is None:
+            presumption.confirm()
             if not self._alone:
                 raise Refused("another thread is running it, which a capture would disturb")
             stack, self._key, self._held = self._stacks.new_stack(self._state, x), key, {}

@@ -39,6 +39,7 @@ def paths(skip: tuple[str, ...]) -> list[Any]:
         decoding.GENERATE,
         replay.PATH,
         padding.PATH,
+        replay.PRESUMING,
         scoring.PATH,
         head.FUSED,
         head.LOSS,

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from ..graphs import presumption
 from ..patch.fastpath import Known, SitePath, note
 from ..patch.probe import Refused
 from . import calls, masks
@@ -31,7 +32,7 @@ def _require_plain_call(backbone: Any, given: dict[str, Any], rows: Rows, host: 
 def _makeup_ahead(backbone: Any) -> Hashable:
     """Ahead of the wait, while the GPU still has work, for a backbone whose latest batch was packed. Or else None."""
     with contextlib.suppress(Refused):  # which matters only if this batch has padding too
-        return makeup_of(backbone) if backbone in _packed_last else None
+        return makeup_of(backbone) if backbone in _packed_last and presumption.unconfirmed() is None else None
     return None
 
 
@@ -44,7 +45,10 @@ def _packing(
         return None
     _require_plain_call(backbone, given, rows, host)
     form, (batch, length) = form_of(given, kept.shape, rows.mask.device), kept.shape
-    verdict = verdict_of(backbone, forward, form, makeup)
+    if (presumed := presumption.unconfirmed()) is None:
+        verdict = verdict_of(backbone, forward, form, makeup)
+    else:
+        verdict = presumed.findings.verdict_of(backbone, forward, form)
     if verdict.refusal:
         raise Refused(verdict.refusal)
     if length > verdict.longest_without_holes:

@@ -1,6 +1,7 @@
 """Replays a backbone's layers from CUDA graphs, on rows that are extended to one of a few lengths."""
 
 import ast
+import contextlib
 import functools
 import threading
 from collections.abc import Iterator
@@ -10,14 +11,14 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from ..graphs import PART, capture
+from ..graphs import PART, capture, presumption
 from ..graphs.step import Step
 from ..patch import syntax
 from ..patch.fastpath import Known, SitePath, note
 from ..patch.guards import PLAN
 from ..patch.probe import Refused
 from . import calls, extension, masks, versions
-from .replay_guards import Decision, Replay, decide
+from .replay_guards import Decision, Replay, decide, steady_state
 
 # A layer that draws no random numbers recomputes the same in every mode, and a capture can neither read the
 # generator's state nor ask a reentrant checkpoint for its gradients.
@@ -109,6 +110,7 @@ def _around(forward: Any, known: Known) -> Any:
             extra, replay = _decision(self, forward, given, known)
             if replay is not None:
                 return _replayed(self, forward, given, extra, replay)
+            presumption.confirm()
             _unlocked.append(id(self))
         try:
             return _extended(self, forward, given, extra) if extra else forward(self, *args, **kwargs)
@@ -118,4 +120,20 @@ def _around(forward: Any, known: Known) -> Any:
     return replayed
 
 
+def _around_padding(forward: Any, known: Known) -> Any:
+    """A call that starts again must also decide anew whether it may lose its padding."""
+
+    def presuming(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling():
+            return forward(self, *args, **kwargs)
+        presumption.confirm()  # that of a backbone around this one
+        if (state := steady_state(self)) is not None:
+            with contextlib.suppress(presumption.Outdated), presumption.presuming(state):
+                return forward(self, *args, **kwargs)
+        return forward(self, *args, **kwargs)
+
+    return presuming if calls.parameters(known) else None
+
+
 PATH = SitePath(PART, (), masks.makers, _sites, also=("attention", "masks"), around=_around)
+PRESUMING = SitePath(PART, (), masks.makers, also=PATH.also, around=_around_padding)

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from ..._compat import all_hooks, has_global_hooks
 from ...runtime.dispatch import modes
-from ..graphs import PART, ambient, capture, estimate
+from ..graphs import PART, ambient, capture, estimate, presumption
 from ..graphs.sizes import Lengths
 from ..graphs.stacks import Stacks, State
 from ..patch.assumptions import Assumptions
@@ -24,7 +24,7 @@ from ..patch.plans import Plan
 from ..patch.probe import Refused
 from . import calls, extension, known_modules, versions
 from .packing import Packing
-from .padding_probe import Verdict, form_of, verdict_of
+from .padding_probe import Form, Verdict, form_of, makeup_of, verdict_of
 from .rows import rows_of
 
 _CAPTURE_SHARE = 0.5  # a capture's cost, over the estimate of the host's time for a step
@@ -62,10 +62,10 @@ class _Findings:
         self._patched = [each for layer in self._kinds for each in layer.modules() if PLAN in vars(each)]
         self._forwards = self._chosen_forwards()
         self._code: list[Assumptions] = []  # of each kind, from the first replay on
-        self.verdicts: dict[Any, Verdict] = {}
+        self._verdicts: dict[Any, Verdict] = {}
 
     def _chosen_forwards(self) -> list[Any]:
-        return [each.__dict__[PLAN].choose(each) for each in self._patched]
+        return [PLAN in vars(each) and vars(each)[PLAN].choose(each) for each in self._patched]
 
     def require_same_code(self) -> None:
         """A probe would pass one of torch's functions in the place of another, but the graphs hold the first."""
@@ -75,6 +75,14 @@ class _Findings:
     def keep_code(self) -> None:
         """Once a probe has passed."""
         self._code = self._code or list(map(known_modules.known_code, self._kinds))
+
+    def verdict_of(self, backbone: Any, forward: Any, form: Form) -> Verdict:
+        """The padding probe's, with no walk over the layers."""
+        key = forward, form, makeup_of(backbone, leaving_out=_layers(backbone))
+        if (verdict := self._verdicts.get(key)) is None or verdict.code.broken(backbone):
+            presumption.confirm()
+            verdict = self._verdicts[key] = verdict_of(backbone, forward, form)
+        return verdict
 
 
 # By the backbone's plan, so that a new patch or an unpatch gives the graphs' memory back.
@@ -137,12 +145,14 @@ def _findings(backbone: Any, state: State) -> _Findings:
 def _require_probe(backbone: Any, forward: Any, given: dict[str, Any], tokens: Tensor, findings: _Findings) -> None:
     if isinstance(rows_of(given.get("attention_mask")), Packing):
         return  # which has just passed it
-    form = form_of(given, tokens.shape[:2], tokens.device)
-    key = forward, form, known_modules.outline(backbone, leaving_out=_layers(backbone))
-    if (verdict := findings.verdicts.get(key)) is None or verdict.code.broken(backbone):
-        verdict = findings.verdicts[key] = verdict_of(backbone, forward, form)
-    if verdict.refusal:
-        raise Refused(verdict.refusal)
+    if refusal := findings.verdict_of(backbone, forward, form_of(given, tokens.shape[:2], tokens.device)).refusal:
+        raise Refused(refusal)
+
+
+def steady_state(backbone: Any) -> State | None:
+    """The one to presume for this call."""
+    kept = _kept.get(backbone.__dict__[PLAN]) if torch.is_grad_enabled() and PLAN in backbone.__dict__ else None
+    return kept.stacks.steady() if kept is not None and kept.backbone() is backbone else None
 
 
 def decide(backbone: Any, forward: Any, given: dict[str, Any], known: Known) -> Decision:
