@@ -1,4 +1,4 @@
-"""Puts the comparison of a model's modules off until its graphs have been launched, so that the GPU does not wait for it.
+"""Compares a model's modules only after its graphs have been launched, so that the GPU does not wait for that.
 
 A replay runs none of the layers' Python, and its result can be dropped. All else that rests on their state has to
 `confirm` it first.
