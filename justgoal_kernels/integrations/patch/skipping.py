@@ -19,6 +19,7 @@ PARTS = {
     "attention": ("masks",),
     "recurrent": ("causal_conv1d", "gated_delta_rule", "documents", "delta_gates", "delta_step"),
     "padding": (),
+    "kept_layers": (),
     "graphs": (),
     "decoding": (),
     "head": ("linear_cross_entropy", "token_logprobs"),

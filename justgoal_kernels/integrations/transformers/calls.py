@@ -4,6 +4,7 @@ import inspect
 from typing import Any
 
 import torch
+from torch import nn
 
 from ..patch.assumptions import global_names
 from ..patch.fastpath import Known
@@ -22,6 +23,13 @@ def arguments(names: list[str], args: tuple[Any, ...], kwargs: dict[str, Any]) -
     """By name. None for a call that has too many, or gives one twice."""
     given = dict(zip(names, args, strict=False)) | kwargs
     return given if len(given) == len(args) + len(kwargs) else None
+
+
+def layers_of(backbone: Any) -> nn.ModuleList:
+    lists = [each for each in backbone._modules.values() if type(each) is nn.ModuleList and len(each)]
+    if not lists:
+        raise Refused("it has no list of layers")
+    return max(lists, key=len)
 
 
 def require_our_masks(known: Known) -> None:

@@ -57,7 +57,9 @@ def _packing(
         return None
     if count > SMALL_ROW and count**2 > batch * length**2 and not has_kernel(rows.mask, backbone.dtype):
         raise Refused("no attention kernel takes this dtype and device, and torch's would be slower on one long row")
-    return Packing(host, kept, rows.mask.device)
+    packing = Packing(host, kept, rows.mask.device)
+    packing.lean_head = rows.lean_head
+    return packing
 
 
 def _around(forward: Any, known: Known) -> Any:

@@ -23,7 +23,6 @@ from .replay_guards import Decision, Replay, decide, steady_state
 # A layer that draws no random numbers recomputes the same in every mode, and a capture can neither read the
 # generator's state nor ask a reentrant checkpoint for its gradients.
 _CHECKPOINT = functools.partial(checkpoint, use_reentrant=False, preserve_rng_state=False)
-_CHECKPOINT_OPTIONS = {"use_reentrant", "preserve_rng_state", "determinism_check", "early_stop"}
 
 
 class _Running(threading.local):
@@ -32,6 +31,11 @@ class _Running(threading.local):
 
 _running = _Running()
 _unlocked: list[int] = []  # the ids of the backbones that threads are running outside `capture.LOCK`
+
+
+def is_running() -> bool:
+    """Whether this thread is in a step that is replayed."""
+    return _running.step is not None
 
 
 def replaying(layer: Any) -> Any:
@@ -55,15 +59,14 @@ def _sites(tree: ast.FunctionDef, known: Known) -> Iterator[syntax.Edit]:
 
 
 def _call(layer: Any, x: Tensor, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    state = vars(layer)
-    if not (layer.training and state.get("gradient_checkpointing")):
+    if not versions.is_checkpointed(layer):
         return layer(x, *args, **kwargs)
-    own = state.get(versions.CHECKPOINT_FUNCTION)
-    if not (type(own) is functools.partial and own.func is checkpoint and own.keywords.keys() <= _CHECKPOINT_OPTIONS):
+    if (options := versions.checkpoint_options(layer)) is None:
         raise Refused("its layers are checkpointed in a way of their own")
-    if own.keywords.get("use_reentrant") is not False and torch.is_grad_enabled() and not x.requires_grad:
+    if options.get("use_reentrant") is not False and torch.is_grad_enabled() and not x.requires_grad:
         raise Refused("its reentrant checkpoints get no input that needs a gradient")
-    state[versions.CHECKPOINT_FUNCTION] = _CHECKPOINT
+    state = vars(layer)
+    own, state[versions.CHECKPOINT_FUNCTION] = state[versions.CHECKPOINT_FUNCTION], _CHECKPOINT
     try:
         return layer(x, *args, **kwargs)
     finally:

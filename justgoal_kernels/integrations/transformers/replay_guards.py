@@ -78,7 +78,7 @@ class _Findings:
 
     def verdict_of(self, backbone: Any, forward: Any, form: Form) -> Verdict:
         """The padding probe's, with no walk over the layers."""
-        key = forward, form, makeup_of(backbone, leaving_out=_layers(backbone))
+        key = forward, form, makeup_of(backbone, leaving_out=calls.layers_of(backbone))
         if (verdict := self._verdicts.get(key)) is None or verdict.code.broken(backbone):
             presumption.confirm()
             verdict = self._verdicts[key] = verdict_of(backbone, forward, form)
@@ -89,16 +89,9 @@ class _Findings:
 _kept: weakref.WeakKeyDictionary[Plan, _Kept] = weakref.WeakKeyDictionary()
 
 
-def _layers(backbone: Any) -> nn.ModuleList:
-    lists = [each for each in backbone._modules.values() if type(each) is nn.ModuleList and len(each)]
-    if not lists:
-        raise Refused("it has no list of layers")
-    return max(lists, key=len)
-
-
 def _kept_for(backbone: Any, plan: Plan, forced: bool) -> _Kept:
     if (kept := _kept.get(plan)) is None:
-        work = estimate.work_of(_layers(backbone)[0], getattr(backbone.config, "num_experts_per_tok", None))
+        work = estimate.work_of(calls.layers_of(backbone)[0], getattr(backbone.config, "num_experts_per_tok", None))
         kept = _kept[plan] = _Kept(weakref.ref(backbone), Stacks(forced), work, (estimate.Trend(), estimate.Trend()))
     if kept.backbone() is not backbone:
         raise Refused("it is a replica that shares its patch with others")
@@ -111,7 +104,7 @@ def _host_share(backbone: Any, work: estimate.Work, tokens: Tensor, mask: Any) -
     batch, length = tokens.shape[:2]
     longest = rows.shape[1] if isinstance(rows := rows_of(mask), Packing) else length
     attended = versions.query_width(backbone.config) * min(longest, length) // 2
-    return estimate.host_share(next(iter(_layers(backbone))), work, tokens.device, batch * length, attended)
+    return estimate.host_share(next(iter(calls.layers_of(backbone))), work, tokens.device, batch * length, attended)
 
 
 def _require_plain_call(backbone: Any, given: dict[str, Any], tokens: Tensor, known: Known) -> None:
@@ -133,7 +126,7 @@ def _require_plain_call(backbone: Any, given: dict[str, Any], tokens: Tensor, kn
 def _findings(backbone: Any, state: State) -> _Findings:
     if state.findings is None and state.refusal is None:
         try:
-            state.findings = _Findings(_layers(backbone))
+            state.findings = _Findings(calls.layers_of(backbone))
         except Refused as refusal:
             state.refusal = str(refusal)
     if state.refusal:
@@ -173,7 +166,7 @@ def decide(backbone: Any, forward: Any, given: dict[str, Any], known: Known) -> 
     if not forced and not trends[torch.is_grad_enabled()].pays(share):
         return Decision()
     _require_plain_call(backbone, given, tokens, known)
-    state = stacks.state([_layers(backbone), backbone.config], tokens.device)
+    state = stacks.state([calls.layers_of(backbone), backbone.config], tokens.device)
     findings, (batch, length) = _findings(backbone, state), tokens.shape[:2]
     mask = given.get("attention_mask")
     layout = isinstance(rows_of(mask), Packing), mask is None, given.get("position_ids") is None

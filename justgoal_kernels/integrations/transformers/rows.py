@@ -29,6 +29,8 @@ def repeat_last(x: Tensor, times: int) -> Tensor:
 class Rows:
     """`mask` is the [B, S] padding mask. `scored` is true at the positions whose outputs are read."""
 
+    lean_head = False  # the head says that it makes do with less memory while some is claimed; see kept_layers.py
+
     def __init__(self, mask: Tensor, scored: Tensor, images: bool = False) -> None:
         self.mask, self.scored, self.images = mask, scored, images
         self.known: OnHost | None = None  # once it has come to the host

@@ -3,13 +3,16 @@
 Checked against 5.17 and 5.27. Whatever another version adds is unknown here, and so runs transformers' own code.
 """
 
+import contextlib
+import functools
 import inspect
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface, AttentionMaskInterface, GenerationMixin, masking_utils
 from transformers.cache_utils import (
     Cache,
@@ -167,8 +170,33 @@ UNPADDED_ARGUMENTS = LOSS_ARGUMENTS.union(
     TOKEN_INPUTS, OUTPUT_OPTIONS, ("attention_mask", "position_ids", "use_cache", "output_attentions")
 )
 CHECKPOINT_FUNCTION = "_gradient_checkpointing_func"  # a layer's attribute
+_CHECKPOINT_OPTIONS = {"use_reentrant", "preserve_rng_state", "determinism_check", "early_stop"}
 TOKEN_OUTPUTS = ("last_hidden_state", "hidden_states", "router_logits")
 TRAINING_STATE = ("gradient_checkpointing", "_output_capturing_hooks_installed")  # attributes, false in a new model
+
+
+def is_checkpointed(layer: nn.Module) -> bool:
+    return layer.training and bool(vars(layer).get("gradient_checkpointing"))
+
+
+def checkpoint_options(layer: nn.Module) -> dict[str, Any] | None:
+    """None unless its checkpoint is torch's, and does nothing but recompute."""
+    own = vars(layer).get(CHECKPOINT_FUNCTION)
+    if type(own) is functools.partial and own.func is checkpoint and own.keywords.keys() <= _CHECKPOINT_OPTIONS:
+        return own.keywords
+    return None
+
+
+@contextlib.contextmanager
+def without_checkpoints(layers: Sequence[nn.Module]) -> Iterator[None]:
+    """For layers that are checkpointed."""
+    try:
+        for layer in layers:
+            vars(layer)["gradient_checkpointing"] = False
+        yield
+    finally:
+        for layer in layers:
+            vars(layer)["gradient_checkpointing"] = True
 
 
 def tokens_in(given: dict[str, Any]) -> Any:

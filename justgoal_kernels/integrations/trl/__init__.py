@@ -72,12 +72,15 @@ class FusedForward:
         if self._refusal or intercepted():
             self._tell(self._refusal or "a torch function mode is active")
             return function(module, *args, **options)
+        options = _with_scored_mask(options)
         if torch.compiler.is_compiling():
             self._tell("the model is compiled whole, with TRL's head in it")
         elif not self._skips_head:
             policy = self._policy or head.policy_of(module, function)
             function = head.with_our_head(function, options, policy, self._tell)
-        return function(module, *args, **_with_scored_mask(options))
+            if self._reason is None:
+                _offer_memory(module, policy, options.get("attention_mask"))
+        return function(module, *args, **options)
 
     def _tell(self, reason: str | None) -> None:
         self._reason = reason
@@ -119,6 +122,14 @@ def _with_scored_mask(options: dict[str, Any]) -> dict[str, Any]:
     labels = options.get("labels") if options.get("shift_labels") is None else options["shift_labels"]
     mask = with_scored(options["attention_mask"], labels, options | {"ignore_index": versions.IGNORE_INDEX})
     return options | {"attention_mask": mask}
+
+
+def _offer_memory(module: nn.Module, policy: head.Policy, mask: Any) -> None:
+    """To the layers, which may keep their activations in it."""
+    from ..transformers.rows import rows_of
+
+    if (rows := rows_of(mask)) is not None:
+        rows.lean_head = head.can_be_lean(module, policy, mask.numel())
 
 
 def _wrapper(function: FunctionType) -> Any:

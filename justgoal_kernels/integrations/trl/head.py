@@ -13,7 +13,7 @@ from ...ops.losses.scored import ROW_MULTIPLE, ScoredRows
 from ...runtime.dispatch.memo import PLAIN
 from ...runtime.dispatch.modes import disabled_ops
 from ...runtime.plans.target import target_of
-from ..patch import autocast, probe
+from ..patch import autocast, probe, spare
 from ..patch.probe import Refused, noise
 from . import versions
 from .versions import HeadInputs, HeadResults
@@ -22,6 +22,7 @@ OP = "token_logprobs"
 # Logits that our backward may hold, for each element of the batch's hidden states. An unpatched decoder layer holds
 # more than this for its own backward, even under checkpointing.
 _LOGITS_PER_STATE = 16
+_LEAN_LOGITS_PER_STATE = 8  # beside kept layers: what that layer holds beyond the tensors that its forward saves
 _LEAST_ROWS = 512  # with fewer, a GEMM would wait for the weight's memory
 Tell = Callable[[str | None], None]  # takes the reason why TRL's own head ran, or None
 
@@ -74,8 +75,17 @@ def _rows_per_call(a: HeadInputs, tokens: int) -> int:
     `tokens` counts all of the batch, also those that `a` leaves out.
     """
     rows, (classes, width) = len(a.hidden), a.weight.shape
-    most = max(versions.tile_logits(a), _LOGITS_PER_STATE * tokens * width) // classes
-    return min(max(most // ROW_MULTIPLE * ROW_MULTIPLE, _LEAST_ROWS), rows)
+    if spare.is_claimed():
+        logits = _LEAN_LOGITS_PER_STATE * tokens * width
+    else:
+        logits = max(versions.tile_logits(a), _LOGITS_PER_STATE * tokens * width)
+    return min(max(logits // classes // ROW_MULTIPLE * ROW_MULTIPLE, _LEAST_ROWS), rows)
+
+
+def can_be_lean(model: Any, policy: Policy, tokens: int) -> bool:
+    """Whether our head's slices, for a batch of so many tokens, leave room for kept layers."""
+    shape = model.get_output_embeddings().weight.shape
+    return not policy.head_trains and _LEAST_ROWS * shape[0] <= _LEAN_LOGITS_PER_STATE * tokens * shape[-1]
 
 
 def _ours(a: HeadInputs, rows_per_call: int) -> HeadResults:
