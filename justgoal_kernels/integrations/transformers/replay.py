@@ -1,6 +1,7 @@
 """Replays a backbone's layers from CUDA graphs, on rows that are extended to one of a few lengths."""
 
 import ast
+import contextlib
 import functools
 import threading
 from collections.abc import Iterator
@@ -10,19 +11,18 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from ..graphs import PART, capture
+from ..graphs import PART, capture, presumption
 from ..graphs.step import Step
 from ..patch import syntax
 from ..patch.fastpath import Known, SitePath, note
 from ..patch.guards import PLAN
 from ..patch.probe import Refused
 from . import calls, extension, masks, versions
-from .replay_guards import Decision, Replay, decide
+from .replay_guards import Decision, Replay, decide, steady_state
 
 # A layer that draws no random numbers recomputes the same in every mode, and a capture can neither read the
 # generator's state nor ask a reentrant checkpoint for its gradients.
 _CHECKPOINT = functools.partial(checkpoint, use_reentrant=False, preserve_rng_state=False)
-_CHECKPOINT_OPTIONS = {"use_reentrant", "preserve_rng_state", "determinism_check", "early_stop"}
 
 
 class _Running(threading.local):
@@ -31,6 +31,11 @@ class _Running(threading.local):
 
 _running = _Running()
 _unlocked: list[int] = []  # the ids of the backbones that threads are running outside `capture.LOCK`
+
+
+def is_running() -> bool:
+    """Whether this thread is in a step that is replayed."""
+    return _running.step is not None
 
 
 def replaying(layer: Any) -> Any:
@@ -54,15 +59,14 @@ def _sites(tree: ast.FunctionDef, known: Known) -> Iterator[syntax.Edit]:
 
 
 def _call(layer: Any, x: Tensor, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    state = vars(layer)
-    if not (layer.training and state.get("gradient_checkpointing")):
+    if not versions.is_checkpointed(layer):
         return layer(x, *args, **kwargs)
-    own = state.get(versions.CHECKPOINT_FUNCTION)
-    if not (type(own) is functools.partial and own.func is checkpoint and own.keywords.keys() <= _CHECKPOINT_OPTIONS):
+    if (options := versions.checkpoint_options(layer)) is None:
         raise Refused("its layers are checkpointed in a way of their own")
-    if own.keywords.get("use_reentrant") is not False and torch.is_grad_enabled() and not x.requires_grad:
+    if options.get("use_reentrant") is not False and torch.is_grad_enabled() and not x.requires_grad:
         raise Refused("its reentrant checkpoints get no input that needs a gradient")
-    state[versions.CHECKPOINT_FUNCTION] = _CHECKPOINT
+    state = vars(layer)
+    own, state[versions.CHECKPOINT_FUNCTION] = state[versions.CHECKPOINT_FUNCTION], _CHECKPOINT
     try:
         return layer(x, *args, **kwargs)
     finally:
@@ -109,6 +113,7 @@ def _around(forward: Any, known: Known) -> Any:
             extra, replay = _decision(self, forward, given, known)
             if replay is not None:
                 return _replayed(self, forward, given, extra, replay)
+            presumption.confirm()
             _unlocked.append(id(self))
         try:
             return _extended(self, forward, given, extra) if extra else forward(self, *args, **kwargs)
@@ -118,4 +123,20 @@ def _around(forward: Any, known: Known) -> Any:
     return replayed
 
 
+def _around_padding(forward: Any, known: Known) -> Any:
+    """A call that starts again must also decide anew whether it may lose its padding."""
+
+    def presuming(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling():
+            return forward(self, *args, **kwargs)
+        presumption.confirm()  # that of a backbone around this one
+        if (state := steady_state(self)) is not None:
+            with contextlib.suppress(presumption.Outdated), presumption.presuming(state):
+                return forward(self, *args, **kwargs)
+        return forward(self, *args, **kwargs)
+
+    return presuming if calls.parameters(known) else None
+
+
 PATH = SitePath(PART, (), masks.makers, _sites, also=("attention", "masks"), around=_around)
+PRESUMING = SitePath(PART, (), masks.makers, also=PATH.also, around=_around_padding)

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from ..._compat import all_hooks, has_global_hooks
 from ...runtime.dispatch import modes
-from ..graphs import PART, ambient, capture, estimate
+from ..graphs import PART, ambient, capture, estimate, presumption
 from ..graphs.sizes import Lengths
 from ..graphs.stacks import Stacks, State
 from ..patch.assumptions import Assumptions
@@ -24,7 +24,7 @@ from ..patch.plans import Plan
 from ..patch.probe import Refused
 from . import calls, extension, known_modules, versions
 from .packing import Packing
-from .padding_probe import Verdict, form_of, verdict_of
+from .padding_probe import Form, Verdict, form_of, makeup_of, verdict_of
 from .rows import rows_of
 
 _CAPTURE_SHARE = 0.5  # a capture's cost, over the estimate of the host's time for a step
@@ -62,10 +62,10 @@ class _Findings:
         self._patched = [each for layer in self._kinds for each in layer.modules() if PLAN in vars(each)]
         self._forwards = self._chosen_forwards()
         self._code: list[Assumptions] = []  # of each kind, from the first replay on
-        self.verdicts: dict[Any, Verdict] = {}
+        self._verdicts: dict[Any, Verdict] = {}
 
     def _chosen_forwards(self) -> list[Any]:
-        return [each.__dict__[PLAN].choose(each) for each in self._patched]
+        return [PLAN in vars(each) and vars(each)[PLAN].choose(each) for each in self._patched]
 
     def require_same_code(self) -> None:
         """A probe would pass one of torch's functions in the place of another, but the graphs hold the first."""
@@ -76,21 +76,22 @@ class _Findings:
         """Once a probe has passed."""
         self._code = self._code or list(map(known_modules.known_code, self._kinds))
 
+    def verdict_of(self, backbone: Any, forward: Any, form: Form) -> Verdict:
+        """The padding probe's, with no walk over the layers."""
+        key = forward, form, makeup_of(backbone, leaving_out=calls.layers_of(backbone))
+        if (verdict := self._verdicts.get(key)) is None or verdict.code.broken(backbone):
+            presumption.confirm()
+            verdict = self._verdicts[key] = verdict_of(backbone, forward, form)
+        return verdict
+
 
 # By the backbone's plan, so that a new patch or an unpatch gives the graphs' memory back.
 _kept: weakref.WeakKeyDictionary[Plan, _Kept] = weakref.WeakKeyDictionary()
 
 
-def _layers(backbone: Any) -> nn.ModuleList:
-    lists = [each for each in backbone._modules.values() if type(each) is nn.ModuleList and len(each)]
-    if not lists:
-        raise Refused("it has no list of layers")
-    return max(lists, key=len)
-
-
 def _kept_for(backbone: Any, plan: Plan, forced: bool) -> _Kept:
     if (kept := _kept.get(plan)) is None:
-        work = estimate.work_of(_layers(backbone)[0], getattr(backbone.config, "num_experts_per_tok", None))
+        work = estimate.work_of(calls.layers_of(backbone)[0], getattr(backbone.config, "num_experts_per_tok", None))
         kept = _kept[plan] = _Kept(weakref.ref(backbone), Stacks(forced), work, (estimate.Trend(), estimate.Trend()))
     if kept.backbone() is not backbone:
         raise Refused("it is a replica that shares its patch with others")
@@ -103,7 +104,7 @@ def _host_share(backbone: Any, work: estimate.Work, tokens: Tensor, mask: Any) -
     batch, length = tokens.shape[:2]
     longest = rows.shape[1] if isinstance(rows := rows_of(mask), Packing) else length
     attended = versions.query_width(backbone.config) * min(longest, length) // 2
-    return estimate.host_share(next(iter(_layers(backbone))), work, tokens.device, batch * length, attended)
+    return estimate.host_share(next(iter(calls.layers_of(backbone))), work, tokens.device, batch * length, attended)
 
 
 def _require_plain_call(backbone: Any, given: dict[str, Any], tokens: Tensor, known: Known) -> None:
@@ -125,7 +126,7 @@ def _require_plain_call(backbone: Any, given: dict[str, Any], tokens: Tensor, kn
 def _findings(backbone: Any, state: State) -> _Findings:
     if state.findings is None and state.refusal is None:
         try:
-            state.findings = _Findings(_layers(backbone))
+            state.findings = _Findings(calls.layers_of(backbone))
         except Refused as refusal:
             state.refusal = str(refusal)
     if state.refusal:
@@ -137,12 +138,14 @@ def _findings(backbone: Any, state: State) -> _Findings:
 def _require_probe(backbone: Any, forward: Any, given: dict[str, Any], tokens: Tensor, findings: _Findings) -> None:
     if isinstance(rows_of(given.get("attention_mask")), Packing):
         return  # which has just passed it
-    form = form_of(given, tokens.shape[:2], tokens.device)
-    key = forward, form, known_modules.outline(backbone, leaving_out=_layers(backbone))
-    if (verdict := findings.verdicts.get(key)) is None or verdict.code.broken(backbone):
-        verdict = findings.verdicts[key] = verdict_of(backbone, forward, form)
-    if verdict.refusal:
-        raise Refused(verdict.refusal)
+    if refusal := findings.verdict_of(backbone, forward, form_of(given, tokens.shape[:2], tokens.device)).refusal:
+        raise Refused(refusal)
+
+
+def steady_state(backbone: Any) -> State | None:
+    """The one to presume for this call."""
+    kept = _kept.get(backbone.__dict__[PLAN]) if torch.is_grad_enabled() and PLAN in backbone.__dict__ else None
+    return kept.stacks.steady() if kept is not None and kept.backbone() is backbone else None
 
 
 def decide(backbone: Any, forward: Any, given: dict[str, Any], known: Known) -> Decision:
@@ -163,7 +166,7 @@ def decide(backbone: Any, forward: Any, given: dict[str, Any], known: Known) -> 
     if not forced and not trends[torch.is_grad_enabled()].pays(share):
         return Decision()
     _require_plain_call(backbone, given, tokens, known)
-    state = stacks.state([_layers(backbone), backbone.config], tokens.device)
+    state = stacks.state([calls.layers_of(backbone), backbone.config], tokens.device)
     findings, (batch, length) = _findings(backbone, state), tokens.shape[:2]
     mask = given.get("attention_mask")
     layout = isinstance(rows_of(mask), Packing), mask is None, given.get("position_ids") is None
