@@ -661,7 +661,8 @@ def test_a_steady_models_layers_are_compared_once_and_after_their_launch(counts,
     monkeypatch.setattr(watch.Watch, "holds", lambda self: launched.append(counts.forward - before) or holds(self))
     with replays(counts), mock.patch.object(known_modules, "outline", wraps=known_modules.outline) as outline:
         found = step(graphed, inputs(layout, seed=1))
-    assert launched == [LAYERS] and [call.args[1] for call in outline.call_args_list] == [graphed.model.layers]
+    assert launched == [LAYERS]
+    outline.assert_called_once_with(graphed.model, leaving_out=graphed.model.layers)
     assert_same(found, step(plain, inputs(layout, seed=1)))
 
 

@@ -148,9 +148,9 @@ def _longest_without_holes(backbone: nn.Module, forward: Any, form: Form) -> flo
         return without.window if _agrees(forward, copy, inputs, without, expected) else 0
 
 
-def makeup_of(backbone: Any, leaving_out: nn.Module | None = None) -> Hashable:
+def makeup_of(backbone: Any) -> Hashable:
     """Its modules and its config. Raises `Refused`."""
-    return known_modules.outline(backbone, leaving_out), repr(vars(backbone.config))
+    return known_modules.outline(backbone), repr(vars(backbone.config))
 
 
 def verdict_of(backbone: Any, forward: Any, form: Form, makeup: Hashable = None) -> Verdict:

@@ -24,7 +24,7 @@ from ..patch.plans import Plan
 from ..patch.probe import Refused
 from . import calls, extension, known_modules, versions
 from .packing import Packing
-from .padding_probe import Form, Verdict, form_of, makeup_of, verdict_of
+from .padding_probe import Form, Verdict, form_of, verdict_of
 from .rows import rows_of
 
 _CAPTURE_SHARE = 0.5  # a capture's cost, over the estimate of the host's time for a step
@@ -78,7 +78,8 @@ class _Findings:
 
     def verdict_of(self, backbone: Any, forward: Any, form: Form) -> Verdict:
         """The padding probe's, with no walk over the layers."""
-        key = forward, form, makeup_of(backbone, leaving_out=calls.layers_of(backbone))
+        outside = known_modules.outline(backbone, leaving_out=calls.layers_of(backbone))
+        key = forward, form, outside, repr(vars(backbone.config))  # a presumed state does not vouch for the config
         if (verdict := self._verdicts.get(key)) is None or verdict.code.broken(backbone):
             presumption.confirm()
             verdict = self._verdicts[key] = verdict_of(backbone, forward, form)
