@@ -7,7 +7,10 @@ A replay runs none of the layers' Python, and its result can be dropped. All els
 import contextlib
 import threading
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from .stacks import State
 
 
 class Outdated(Exception):
@@ -15,15 +18,15 @@ class Outdated(Exception):
 
 
 class _Presumed(threading.local):
-    state: Any = None
+    state: "State | None" = None
 
 
 _presumed = _Presumed()
 
 
 @contextlib.contextmanager
-def presuming(state: Any) -> Iterator[None]:
-    """Around one call of a backbone, which must `confirm` its `State` before it returns."""
+def presuming(state: "State") -> Iterator[None]:
+    """Around one call of a backbone, which must `confirm` the state before it returns."""
     _presumed.state = state
     try:
         yield
@@ -31,8 +34,8 @@ def presuming(state: Any) -> Iterator[None]:
         _presumed.state = None
 
 
-def unconfirmed() -> Any:
-    """The `State` that is only presumed so far, or None."""
+def unconfirmed() -> "State | None":
+    """The state that is only presumed so far, or None."""
     return _presumed.state
 
 
