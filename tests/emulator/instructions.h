@@ -65,7 +65,7 @@ inline void ld_global_v4_b32(u32& a, u32& b, u32& c, u32& d, u64 from) {
   const u32* words = (u32*)in_global(from, 16);
   a = words[0], b = words[1], c = words[2], d = words[3];
 }
-inline void createpolicy_fractional_L2_evict_first_b64(i64& policy) { policy = 0; }
+inline void createpolicy_fractional_L2_evict_first_b64(i64& policy, double share = 1) { policy = 0; }
 inline void ld_global_L2_cache_hint_v4_b32(u32& a, u32& b, u32& c, u32& d, u64 from, u64) {
   ld_global_v4_b32(a, b, c, d, from);
 }
@@ -76,6 +76,7 @@ inline void store_words(u64 to, auto... words) {
 inline void st_global_v4_b32(u64 to, u32 a, u32 b, u32 c, u32 d) { store_words(to, a, b, c, d); }
 inline void st_global_v2_b32(u64 to, u32 a, u32 b) { store_words(to, a, b); }
 inline void st_global_b32(u64 to, u32 a) { store_words(to, a); }
+inline void st_global_f32(u64 to, float a) { store_words(to, __float_as_uint(a)); }
 inline void ld_acquire_gpu_global_s32(int& to, u64 from) { pause_thread(), to = __ldg((int*)from); }
 inline void red_release_gpu_global_max_s32(u64 to, int value) { *(int*)to = max(__ldg((int*)to), value); }
 inline void atom_relaxed_gpu_global_inc_u32(auto& before, u64 to, u32) { before = (*(u32*)in_global(to, 4))++; }
@@ -147,6 +148,9 @@ inline void cp_async_cg_shared_global(u32 to, u64 from, u32 bytes, u32 read = 16
 }
 inline void cp_async_ca_shared_global(u32 to, u64 from, u32 bytes) {
   cp_async_cg_shared_global(to, from, bytes, bytes);
+}
+inline void cp_async_cg_shared_global_L2_cache_hint(u32 to, u64 from, u32 bytes, u32 read, u64) {
+  cp_async_cg_shared_global(to, from, bytes, read);
 }
 #define cp_async_cg_shared_global_L2_256B cp_async_cg_shared_global
 inline void cp_async_commit_group() { ++self->copies.group; }
@@ -249,6 +253,9 @@ inline void load_box(u32 to, u64 map, int x, int y, int z, int w, u32 done, u32 
 inline void BOX(2d)(u32 to, u64 map, int x, int y, auto... rest) { load_box(to, map, x, y, 0, 0, rest...); }
 inline void BOX(3d)(u32 to, u64 map, int x, int y, int z, auto... rest) { load_box(to, map, x, y, z, 0, rest...); }
 inline void BOX(4d)(auto... all) { load_box(all...); }
+inline void BOX(3d, _L2_cache_hint)(u32 to, u64 map, int x, int y, int z, u32 done, u64) {
+  BOX(3d)(to, map, x, y, z, done);
+}
 inline void BOX(2d, _multicast_cluster)(auto... all) { BOX(2d)(all...); }
 inline void BOX(3d, _multicast_cluster)(auto... all) { BOX(3d)(all...); }
 inline void BOX(4d, _multicast_cluster)(auto... all) { BOX(4d)(all...); }

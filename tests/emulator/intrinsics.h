@@ -35,12 +35,14 @@ struct uint4 {
 inline float2 make_float2(float x, float y) { return {x, y}; }
 inline float4 make_float4(float x, float y, float z, float w) { return {x, y, z, w}; }
 inline int2 make_int2(int x, int y) { return {x, y}; }
+inline uint4 make_uint4(u32 x, u32 y, u32 z, u32 w) { return {x, y, z, w}; }
 
 extern "C" float fabsf(float), fmaxf(float, float), fminf(float, float), copysignf(float, float),
     fmaf(float, float, float), erff(float), exp2f(float), log2f(float), sqrtf(float);
 inline auto min(auto a, auto b) { return a < b ? a : b; }
 inline auto max(auto a, auto b) { return a > b ? a : b; }
 inline float __fdividef(float a, float b) { return a / b; }
+inline float __fmul_rn(float a, float b) { return a * b; }
 inline float __frcp_rn(float x) { return 1.0f / x; }
 inline float rsqrtf(float x) { return 1.0f / sqrtf(x); }
 inline float __log2f(float x) { return log2f(x); }
@@ -58,7 +60,12 @@ T __ldg(const T* from) {
   return *(T*)in_global(u64(from), sizeof(T));
 }
 
-inline int atomicAdd(int* to, int value) { return std::exchange(*to, __ldg(to) + value); }
+template <typename T>
+T atomicAdd(T* to, std::type_identity_t<T> value) {
+  return std::exchange(*to, __ldg(to) + value);
+}
+
+extern "C" void __assertfail(const char* message, const char*, unsigned, const char*, size_t) { fail(message); }
 
 inline u64 __cvta_generic_to_shared(const void* pointer) { return (const char*)pointer - shared_bytes; }
 
@@ -81,9 +88,10 @@ T __shfl_up_sync(u32 mask, T value, u32 distance) {
   return __shfl_sync(mask, value, lane < distance ? lane : lane - distance);
 }
 
-inline int __reduce_max_sync(u32, int value) {
+template <typename T>
+T __reduce_max_sync(u32, T value) {
   const u32* values = share(value);
-  for (int lane = 0; lane < 32; ++lane) value = max(value, int(values[lane]));
+  for (int lane = 0; lane < 32; ++lane) value = max(value, T(values[lane]));
   return value;
 }
 
@@ -94,7 +102,7 @@ inline int __reduce_add_sync(u32, int value) {
   return sum;
 }
 
-inline int __reduce_min_sync(u32 mask, int value) { return ~__reduce_max_sync(mask, ~value); }
+inline auto __reduce_min_sync(u32 mask, auto value) { return ~__reduce_max_sync(mask, ~value); }
 inline u32 __reduce_or_sync(u32, u32 value) {
   const u32* values = share(value);
   for (int lane = 0; lane < 32; ++lane) value |= values[lane];
@@ -104,4 +112,4 @@ inline u32 __reduce_or_sync(u32, u32 value) {
 inline u32 __ballot_sync(u32 mask, bool value) { return __reduce_or_sync(mask, u32(value) << self->index % 32); }
 inline int __popc(u32 word) { return __builtin_popcount(word); }
 inline int __ffs(u32 word) { return __builtin_ffs(word); }
-inline int __any_sync(u32 mask, bool value) { return __reduce_max_sync(mask, value); }
+inline int __any_sync(u32 mask, bool value) { return __reduce_max_sync(mask, int(value)); }

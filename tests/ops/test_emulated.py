@@ -33,8 +33,10 @@ from support import (
 import justgoal_kernels as jg
 from justgoal_kernels import launch
 from justgoal_kernels.gate.candidate import Candidate
+from justgoal_kernels.gate.samples import Sample
 from justgoal_kernels.ops.losses import kept
 from justgoal_kernels.runtime.plans.target import INTERPRETER, INTERPRETING, Target
+from justgoal_kernels.runtime.specs.cases import Case
 from justgoal_kernels.runtime.specs.definition import find_op
 from justgoal_kernels.runtime.stored.files import GENERATED
 from justgoal_kernels.runtime.stored.sources import Source, files_in
@@ -294,3 +296,19 @@ def test_packed_heads_keep_one_bad_value_in_its_document(packing, junk, emulate)
     output[place] = clean[place]
     assert_near(output, clean.double(), ulps=2)
     assert launched[-1][1] == "attention_forward_pack_gqa"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("schedule", ["dealt out", "queued", "queued, one block at a time"])
+def test_paged_prefill(schedule, emulate, monkeypatch):
+    """The planner reads 32 sequences at a time, so there are more."""
+    if queued := schedule != "dealt out":
+        patch_kernel_file(monkeypatch, "_shared/gemm/tile_queue.py", LEAST_WORK=0)
+    if schedule.endswith("at a time"):
+        monkeypatch.setattr(emulator, "RESIDENT", 1)
+    launched = emulate("paged_attention", 0)
+    sizes = {"lengths": (0, *[3] * 32, 300), "queries": (0, *[2] * 32, 200), "heads": 3, "key_heads": 1, "tail": 3}
+    a = Sample("paged_attention", "forward", Case("", "parity", sizes | {"dtype": torch.float16}), 0).inputs("cpu")
+    output = strictly(jg.paged_attention)(*a[:5], cu_seq_q=a.cu_seq_q, max_q=a.max_q)
+    assert_near(output, find_op("paged_attention").forward.reference(a)[0].double())
+    assert [args[1] for args in launched] == ["clear_tile_counters"] * queued + ["prefill", "report"]

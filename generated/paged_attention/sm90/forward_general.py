@@ -4,7 +4,8 @@ With a head dimension of 128 and pages of a multiple of 16 keys:
 - For a few queries per sequence, all keys are cut into equal parts, about one per SM. A second kernel merges the
   parts of each sequence.
 - For more, resident blocks take items of 192 rows (token, head) in a greedy schedule that they work out from the
-  lengths. Three warpgroups share tiles of 128 keys, and narrow their products at the diagonal.
+  lengths, or in a long call from a counter. Three warpgroups share tiles of 128 keys, and narrow their products at
+  the diagonal.
 
 Everything else goes to a Triton kernel.
 """
@@ -14,12 +15,10 @@ from typing import Any
 
 from torch import Tensor, float32, int32
 
+from generated._shared.gemm.tile_queue import TileCounters
 from generated.paged_attention.sm90.ragged_any_shape import attend_any_shape
 from justgoal_kernels.launch import CudaFile, cdiv, scratch, target, tiles
 
-WHOLE_RUNS = 0  # prefill: one TMA box for each run of 16 keys, instead of two
-STAGED = 0  # prefill: results leave by TMA, through the queries' buffers
-STEP = 32  # prefill: the keys by which a product narrows at the diagonal
 WARPS = 8  # decode, like the next two
 HEADS = 1  # key heads for each block
 STAGES = 2
@@ -28,14 +27,14 @@ DECODE_ROWS = 48
 DECODE_BATCH = 512
 DECODE_SHARED = WARPS * STAGES * 8192 + HEADS * 4096 + 2048 + 16 * DECODE_BATCH
 PREFILL_SHARED = 225 * 1024
+ITEM_ROWS = 192
 
 KERNELS = CudaFile(__file__)
 
 
-def _in_eights(cache: Tensor) -> Tensor:
-    """A cache with adjacent heads as [pages, page_size / 8, 2 * Hk, 8, 64]."""
-    pages, page_size, kv_heads, _ = cache.shape
-    return cache.view(pages, page_size // 8, 8, 2 * kv_heads, 64).transpose(2, 3)
+def _item_counter(rows: int, capacity: int, dim: int) -> Tensor | None:
+    """For a prefill with several items for each SM. Full tables would make it take about 200 us or more."""
+    return TileCounters(rows * capacity * dim // 4).take() if rows >= 2 * ITEM_ROWS * target().sm_count else None
 
 
 def supports(query: Tensor) -> str | None:
@@ -88,21 +87,18 @@ def launch(
             return
 
         if group <= 64:
-            whole_runs = bool(WHOLE_RUNS) and key_cache.stride(2) == value_cache.stride(2) == dim
-            staged = bool(STAGED) and 16 % group == 0
             maps = [tiles(query, (64 // group, group, 64))]
-            for cache in key_cache, value_cache:
-                maps.append(tiles(_in_eights(cache), (1, 2, 2, 8, 64)) if whole_runs else tiles(cache, (1, 16, 1, 64)))
-            maps.append(tiles(output, (16 // group, group, 64)) if staged else maps[0])
+            maps += [tiles(cache, (1, 16, 1, 64)) for cache in (key_cache, value_cache)]
             if all(tensor_map is not None for tensor_map in maps):
                 team = math.gcd(kv_heads, sm_count, 4)
                 teams = min(sm_count // team, 255)
                 faults = scratch(teams * team, 2, dtype=int32)
-                options = {"PREFILL": 1, "TEAM": team, "TEAMS": teams, "STEP": STEP, **defines}
-                options |= {"WHOLE_RUNS": int(whole_runs), "STAGED": int(staged), "SHARED_BYTES": PREFILL_SHARED}
+                counter = _item_counter(tokens * heads, capacity, dim)
+                options = {"PREFILL": 1, "QUEUED": int(counter is not None), "TEAM": team, "TEAMS": teams, **defines}
+                options |= {"SHARED_BYTES": PREFILL_SHARED}
                 KERNELS.run(
                     "prefill", teams * team,
-                    *maps, value_cache, block_table, seq_lens, cu_seq_q, sinks, output, lse, faults,
+                    *maps, value_cache, block_table, seq_lens, cu_seq_q, sinks, output, lse, faults, counter,
                     *value_cache.stride()[:3], batch, tokens, *sizes, *factors,
                     threads=512, shared=PREFILL_SHARED, **options,
                 )  # fmt: skip

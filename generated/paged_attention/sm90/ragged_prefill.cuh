@@ -1,7 +1,7 @@
 // Attention for many queries per sequence, with one resident block per SM.
 //
 // Warps:
-//   0      plans: it deals items (3 * TOKENS queries of one key head) to the blocks, and publishes this block's
+//   0      plans: it publishes this block's items (3 * TOKENS queries of one key head), dealt out or QUEUED
 //   1, 2   load tiles of 128 keys and of 128 values, in alternate slots of one ring
 //   3      loads the queries
 //   4..15  three warpgroups of 64 rows: scores, softmax and weighted values, one after the other
@@ -9,21 +9,21 @@
 //   plan     full: the planner's one lane. empty: every thread of the other warps.
 //   ring     full: the loader's 32 lanes and its bytes. empty: the 12 multiplying warps.
 //   queries  six pairs over four buffers, so that a pair belongs to one warpgroup. full: the loader and its bytes.
-//            empty: the warpgroup's 4 warps. With STAGED there are six buffers, and results leave through them by TMA.
+//            empty: the warpgroup's 4 warps.
 //   started  the first keys are requested; all queries but the first warpgroup's wait for it.
-//   named barriers 1..3 make the warpgroups issue their second products in turn; 4..6 precede their stores.
+//   named barriers 1..3 make the warpgroups issue their second products in turn.
 #pragma once
 #include "paged_attention/sm90/ragged_common.cuh"
 #include "tma.cuh"
 
 constexpr int WARPGROUPS = 3, TOKENS = 64 / GROUP, ITEM_TOKENS = WARPGROUPS * TOKENS;
-constexpr int KEYS = 128, SLOTS = STAGED ? 4 : 5, QUERY_SLOTS = STAGED ? 6 : 4;
-constexpr int QUERY_BARRIERS = 2 * WARPGROUPS, ITEMS = 8;
+constexpr int KEYS = 128, SLOTS = 5, QUERY_SLOTS = 4;
+constexpr int STEP = 32;  // the keys by which a product narrows at the diagonal
+constexpr int QUERY_BARRIERS = 2 * WARPGROUPS, ITEMS = QUEUED ? 2 : 8;  // an item that is taken early may wait
 constexpr int ITEM_OVERHEAD = 48;  // the fixed cost of an item, in keys
 
-// In a tile of keys or values, the bytes between halves of a row and between groups of 8 rows. With WHOLE_RUNS the
-// halves alternate, so that one box holds a whole run.
-constexpr int HALF_BYTES = WHOLE_RUNS ? 1024 : KEYS * 128, EIGHT_BYTES = WHOLE_RUNS ? 2048 : 1024;
+// In a tile of keys or values, the bytes between halves of a row and between groups of 8 rows.
+constexpr int HALF_BYTES = KEYS * 128, EIGHT_BYTES = 1024;
 
 DEVICE int offset_in_tile(int row, int column) {
   return column / 64 * HALF_BYTES + row / 8 * EIGHT_BYTES + row % 8 * 128 + column % 64 * 2;
@@ -64,7 +64,7 @@ static_assert(sizeof(Shared) <= SHARED_BYTES);
 
 // Up to 32 sequences, one per lane. Their units (a sequence's item, for all heads) are ranked from late to early.
 struct Sequences {
-  int start, count, length, levels;
+  int index, start, count, length, levels;
 
   DEVICE int units_from(int level) const { return __reduce_add_sync(~0u, max(levels - level, 0)); }
 
@@ -82,6 +82,68 @@ struct Sequences {
   }
 };
 
+// Those from `base` on. A length that is out of range counts as 0, and sets `wrong`.
+DEVICE Sequences read_sequences(const int* seq_lens, const int* offsets, int base, int batch, int capacity,
+                                bool& wrong) {
+  Sequences mine = {base + int(threadIdx.x % 32)};
+  if (mine.index < batch) {
+    mine.start = offsets[mine.index], mine.count = offsets[mine.index + 1] - mine.start;
+    mine.length = seq_lens[mine.index];
+    if ((u32)mine.length > (u32)capacity) wrong |= mine.count > 0, mine.length = 0;
+    mine.levels = (mine.count + ITEM_TOKENS - 1) / ITEM_TOKENS;
+  }
+  return mine;
+}
+
+// `unit` is as `locate` gives it.
+DEVICE void publish_item(Shared& shared, Cursor<ITEMS>& at, const Sequences& mine, int2 unit, int head, int left) {
+  Barrier& full = shared.plan.acquire(at);
+  if (threadIdx.x % 32 == unit.x) {
+    Item& item = shared.item[at.slot];
+    const int position = mine.length + unit.y, unused = max(-unit.y - mine.count, 0);
+    const int first_key = first_seen(position + unused, left) / RUN * RUN;
+    item.tiles = max((position + ITEM_TOKENS - first_key + KEYS - 1) / KEYS, 1);
+    item.first_key = first_key, item.position = position, item.unused = unused;
+    item.token = mine.start + mine.count + unit.y, item.head = head;
+    item.sequence = mine.index, item.lowest = first_seen(mine.length - mine.count, left);
+    item.length = mine.length;
+    full.arrive();
+  }
+  __syncwarp();
+  at.advance();
+}
+
+DEVICE void publish_end(Shared& shared, Cursor<ITEMS> at) {
+  Barrier& full = shared.plan.acquire(at);
+  if (threadIdx.x % 32 == 0) shared.item[at.slot].tiles = 0, full.arrive();
+}
+
+// Takes items from a counter, late units first, so that a block which finds no free SM holds nothing up. Returns
+// whether a length was out of range.
+DEVICE bool take_items(Shared& shared, u32* counter, const int* seq_lens, const int* offsets, int batch, int kv_heads,
+                       int capacity, int left) {
+  Cursor<ITEMS> at;
+  const auto next_ticket = [&] {
+    shared.plan.acquire(at);  // only once there is room for its item
+    u32 ticket = 0;
+    if (threadIdx.x % 32 == 0) ticket = atomicAdd(counter, 1u);
+    return uniform(ticket);
+  };
+  bool wrong = false;
+#pragma unroll 1
+  for (int base = 0, first = 0, ticket = next_ticket(); base < batch; base += 32) {
+    const Sequences mine = read_sequences(seq_lens, offsets, base, batch, capacity, wrong);
+    const int end = first + mine.units_from(0) * kv_heads;
+#pragma unroll 1
+    for (; ticket < end; ticket = next_ticket()) {
+      publish_item(shared, at, mine, mine.locate((ticket - first) / kv_heads), (ticket - first) % kv_heads, left);
+    }
+    first = end;
+  }
+  publish_end(shared, at);
+  return wrong;
+}
+
 // Every block runs the same greedy schedule: the next largest job goes to the team of TEAM blocks with the least work.
 // A team's blocks take adjacent heads. Returns whether a length was out of range.
 DEVICE bool plan_items(Shared& shared, const int* seq_lens, const int* offsets, int batch, int kv_heads, int capacity,
@@ -95,28 +157,9 @@ DEVICE bool plan_items(Shared& shared, const int* seq_lens, const int* offsets, 
   bool wrong = false;
 #pragma unroll 1
   for (int base = 0; base < batch; base += 32) {
-    Sequences mine = {};
-    if (base + lane < batch) {
-      mine.start = offsets[base + lane], mine.count = offsets[base + lane + 1] - mine.start;
-      mine.length = seq_lens[base + lane];
-      if ((u32)mine.length > (u32)capacity) wrong |= mine.count > 0, mine.length = 0;
-      mine.levels = (mine.count + ITEM_TOKENS - 1) / ITEM_TOKENS;
-    }
+    const Sequences mine = read_sequences(seq_lens, offsets, base, batch, capacity, wrong);
     const auto publish = [&](int2 unit, int job) {
-      Barrier& full = shared.plan.acquire(at);
-      if (lane == unit.x) {
-        Item& item = shared.item[at.slot];
-        const int position = mine.length + unit.y, unused = max(-unit.y - mine.count, 0);
-        const int first_key = first_seen(position + unused, left) / RUN * RUN;
-        item.tiles = max((position + ITEM_TOKENS - first_key + KEYS - 1) / KEYS, 1);
-        item.first_key = first_key, item.position = position, item.unused = unused;
-        item.token = mine.start + mine.count + unit.y, item.head = job * TEAM + blockIdx.x % TEAM;
-        item.sequence = base + lane, item.lowest = first_seen(mine.length - mine.count, left);
-        item.length = mine.length;
-        full.arrive();
-      }
-      __syncwarp();
-      at.advance();
+      publish_item(shared, at, mine, unit, job * TEAM + blockIdx.x % TEAM, left);
     };
     // The first jobs go to the teams in order, so a team can start on its own without the schedule.
     const int units = mine.units_from(0);
@@ -149,17 +192,8 @@ DEVICE bool plan_items(Shared& shared, const int* seq_lens, const int* offsets, 
       }
     }
   }
-  Barrier& full = shared.plan.acquire(at);
-  if (lane == 0) shared.item[at.slot].tiles = 0, full.arrive();
+  publish_end(shared, at);
   return wrong;
-}
-
-DEVICE void load_whole_run(void* to, const TensorMap& map, Barrier& done, int head, int slot, int page) {
-  asm volatile(
-      "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"
-      " [%0], [%1, {%3, %3, %4, %5, %6}], [%2];" ::"r"(shared_address(to)),
-      "l"(&map), "r"(shared_address(&done)), "r"(0), "r"(2 * head), "r"(slot >> 3), "r"(page)
-      : "memory");
 }
 
 // Loads keys or values. Runs past an item's last key are zeros. Values in a run that the sequence sees only in part
@@ -211,12 +245,8 @@ DEVICE bool load_tiles(Shared& shared, bool values, const TensorMap& map, const 
         const int run_page = __shfl_sync(~0u, page, run), run_slot = __shfl_sync(~0u, slot, run);
         if (!(cut_runs >> run & 1) && elected()) {
           char* to = reinterpret_cast<char*>(&tile) + run * 2 * EIGHT_BYTES;
-          if (WHOLE_RUNS) {
-            load_whole_run(to, map, full, head, run_slot, run_page);
-          } else {
-            load_box(to, map, full, 0, head, run_slot, run_page);
-            load_box(to + HALF_BYTES, map, full, 64, head, run_slot, run_page);
-          }
+          load_box(to, map, full, 0, head, run_slot, run_page);
+          load_box(to + HALF_BYTES, map, full, 64, head, run_slot, run_page);
         }
       }
       if (first) shared.started.arrive_warp(), first = false;
@@ -247,9 +277,9 @@ DEVICE void load_queries(Shared& shared, const TensorMap& map) {
     if (uniform(item.tiles) == 0) return;
     const int token = uniform(item.token), head = uniform(item.head) * GROUP;
     // Where a buffer is freed only shortly before its next use, the queries wait in L2.
-    if ((STAGED ? loaded >= QUERY_SLOTS && uniform(item.tiles) <= 2 : loaded > 0) && elected()) {
+    if (loaded > 0 && elected()) {
 #pragma unroll
-      for (int box = STAGED ? 0 : 2; box < 2 * WARPGROUPS; ++box) {
+      for (int box = 2; box < 2 * WARPGROUPS; ++box) {
         prefetch_query_box(map, box % 2 * 64, head, token + box / 2 * TOKENS);
       }
     }
@@ -266,18 +296,6 @@ DEVICE void load_queries(Shared& shared, const TensorMap& map) {
       }
     }
   }
-}
-
-DEVICE void store_box(const TensorMap& map, const void* from, int column, int head, int token) {
-  asm volatile("cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {%2, %3, %4}], [%1];" ::"l"(&map),
-               "r"(shared_address(from)), "r"(column), "r"(head), "r"(token)
-               : "memory");
-}
-
-// Gives a buffer of queries back, with STAGED once this warp's results have left it.
-DEVICE void free_queries(Barrier& empty) {
-  if (STAGED) asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory");
-  empty.arrive_warp();
 }
 
 // A warpgroup's 64 rows. Row r is the head r % GROUP of the token r / GROUP.
@@ -326,7 +344,7 @@ struct Rows {
     shared.ring.wait(next);  // for the values, here so that no branch divides the softmax
     wait_for_products<0>(scores);
     shared.ring.release_warp(at);
-    if (!STAGED && release) free_queries(query_empty);
+    if (release) query_empty.arrive_warp();
 
     if (CAPPED) {
 #pragma unroll
@@ -362,21 +380,20 @@ struct Rows {
     end_product();
     turns.pass();
     wait_for_products<0>(out);
-    if (STAGED && release) free_queries(query_empty);
     shared.ring.release_warp(at);
   }
 
   // Passes over a tile of which the rows see nothing.
   DEVICE void skip(Barrier& query_empty, bool release) {
-    if (release) free_queries(query_empty);
+    if (release) query_empty.arrive_warp();
     shared.ring.wait(at), shared.ring.release_warp(at);
     turns.take(), turns.pass();
     shared.ring.wait(at), shared.ring.release_warp(at);
   }
 };
 
-DEVICE void attend_items(Shared& shared, int group, const TensorMap& output_map, ELEMENT* output, float* lse,
-                         const SINK* sinks, int heads, float factor, float cap_factor, int left) {
+DEVICE void attend_items(Shared& shared, int group, ELEMENT* output, float* lse, const SINK* sinks, int heads,
+                         float factor, float cap_factor, int left) {
   Rows rows = {shared, {group}, factor, cap_factor, left};
   for (u32 done = 0;; ++done) {
     shared.plan.full[done % ITEMS].wait(done / ITEMS % 2);
@@ -387,19 +404,17 @@ DEVICE void attend_items(Shared& shared, int group, const TensorMap& output_map,
                                                                 : item.position + group * TOKENS - item.first_key);
     clear(rows.out), clear(rows.sum);
     rows.peak[0] = rows.peak[1] = MINUS_INFINITY;
-    // An item's last tile frees its queries. With STAGED, its first tile frees the buffer of the item before.
-    auto& query = shared.query[STAGED ? done % 2 * WARPGROUPS + group : (done * WARPGROUPS + group) % QUERY_SLOTS];
-    Barrier& query_empty = shared.queries.empty[(done + STAGED) % 2 * WARPGROUPS + group];
-    const int releasing = !STAGED ? 1 : done > 0 ? tiles : 0;
+    auto& query = shared.query[(done * WARPGROUPS + group) % QUERY_SLOTS];
+    Barrier& query_empty = shared.queries.empty[done % 2 * WARPGROUPS + group];
     shared.queries.full[done % 2 * WARPGROUPS + group].wait(done / 2 % 2);
 #pragma unroll 1
     for (; tiles > 0; --tiles, diagonal -= KEYS) {
       const int width = diagonal + TOKENS;
-      const bool release = tiles == releasing;
+      const bool release = tiles == 1;  // the last tile frees the queries
       if (width > KEYS - STEP) rows.attend<128>(query, query_empty, release, diagonal);
-      else if (STEP == 32 && width > 64) rows.attend<96>(query, query_empty, release, diagonal);
+      else if (width > 64) rows.attend<96>(query, query_empty, release, diagonal);
       else if (width > 64 - STEP) rows.attend<64>(query, query_empty, release, diagonal);
-      else if (STEP == 32 && width > 0) rows.attend<32>(query, query_empty, release, diagonal);
+      else if (width > 0) rows.attend<32>(query, query_empty, release, diagonal);
       else rows.skip(query_empty, release);
     }
     const int first_token = uniform(item.token) + group * TOKENS, first_head = uniform(item.head) * GROUP;
@@ -418,34 +433,17 @@ DEVICE void attend_items(Shared& shared, int group, const TensorMap& output_map,
                    "f"(result.y), "r"((int)(real[h] && threadIdx.x % 4 == 0)));
     }
     scale_rows(rows.out, share);
-    if (STAGED && unused <= 0) {
-      // Each warp overwrites its own 16 rows of the queries, and stores them.
-      u32 pairs[DIM / 4];
-      round_pairs<ELEMENT>(pairs, rows.out);
-      store_tile(query, 0, pairs);
-      fence_shared_for_async();
-      const int first_row = uniform(threadIdx.x % 128 / 32 * 16);
-      asm volatile("bar.sync %0, 128;" ::"r"(4 + group) : "memory");
-      if (elected()) {
-        store_box(output_map, query.panel[0] + first_row * 128, 0, first_head, first_token + first_row / GROUP);
-        store_box(output_map, query.panel[1] + first_row * 128, 64, first_head, first_token + first_row / GROUP);
-        asm volatile("cp.async.bulk.commit_group;" ::: "memory");
-      }
-    } else {
 #pragma unroll
-      for (int h = 0; h < 2; ++h) store_row(output + index[h] * DIM, real[h] ? DIM : 0, rows.out, h, 1.0f);
-    }
+    for (int h = 0; h < 2; ++h) store_row(output + index[h] * DIM, real[h] ? DIM : 0, rows.out, h, 1.0f);
   }
-  if (STAGED) wait_for_stores();
 }
 
 extern "C" __global__ void __launch_bounds__(512, 1)
     prefill(const __grid_constant__ TensorMap query_map, const __grid_constant__ TensorMap key_map,
-            const __grid_constant__ TensorMap value_map, const __grid_constant__ TensorMap output_map,
-            const ELEMENT* value_cache, const int* table, const int* seq_lens, const int* offsets, const SINK* sinks,
-            ELEMENT* output, float* lse, int2* faults, i64 page_stride, i64 slot_stride, i64 head_stride, int batch,
-            int tokens, int kv_heads, int pages, int page_size, int max_pages, int left, float factor,
-            float cap_factor) {
+            const __grid_constant__ TensorMap value_map, const ELEMENT* value_cache, const int* table,
+            const int* seq_lens, const int* offsets, const SINK* sinks, ELEMENT* output, float* lse, int2* faults,
+            u32* counter, i64 page_stride, i64 slot_stride, i64 head_stride, int batch, int tokens, int kv_heads,
+            int pages, int page_size, int max_pages, int left, float factor, float cap_factor) {
   Shared& shared = *reinterpret_cast<Shared*>(shared_bytes);
   const int warp = uniform(threadIdx.x / 32), lane = threadIdx.x % 32;
   if (warp == 0) {
@@ -466,12 +464,14 @@ extern "C" __global__ void __launch_bounds__(512, 1)
 
   if (warp >= 4) {
     take_registers<160>();
-    attend_items(shared, warp / 4 - 1, output_map, output, lse, sinks, kv_heads * GROUP, factor, cap_factor, left);
+    attend_items(shared, warp / 4 - 1, output, lse, sinks, kv_heads * GROUP, factor, cap_factor, left);
     return;
   }
   give_up_registers<32>();
   if (warp == 0) {
-    const bool wrong = plan_items(shared, seq_lens, offsets, batch, kv_heads, max_pages * page_size, left);
+    const int capacity = max_pages * page_size;
+    const bool wrong = QUEUED ? take_items(shared, counter, seq_lens, offsets, batch, kv_heads, capacity, left)
+                              : plan_items(shared, seq_lens, offsets, batch, kv_heads, capacity, left);
     const bool any = __any_sync(~0u, wrong);
     if (lane == 0) faults[blockIdx.x].x = any;
     fill_unowned(output, lse, sinks, offsets[0], offsets[batch], tokens, kv_heads * GROUP, blockIdx.x * 32 + lane,

@@ -13,10 +13,12 @@ def _timed() -> list[Case]:
     rows = [(*row, page) for row in ((1, 173), (16, 2841), (64, 58134)) for page in (1, 64)] + [(128, 262144, 64)]
     drafts = {"lengths": ragged(16, 32001), "queries": (4,) * 16, "capacity": 4096}
     prompts = {"lengths": ragged(4, 4001), "queries": ragged(4, 4001), "capacity": 2048}
+    long_prompts = {"lengths": ragged(4, 16001), "queries": ragged(4, 16001), "capacity": 8192}
     return [
         *(timed_decode(*row, "h32/8 d128", **llama) for row in rows),
         Case("b16 4 queries each, 32001 keys ragged h32/8 d128 page16", "timed", llama | drafts),
         Case("b4 prefill of 4001 ragged h32/8 d128 page16", "timed", llama | prompts),
+        Case("b4 prefill of 16001 ragged h32/8 d128 page16", "timed", llama | long_prompts),
     ]
 
 
@@ -26,6 +28,7 @@ def cases() -> list[Case]:
     some: dict[str, Any] = {"batch": 7, "length": range(300, 900)}
     edges: dict[str, Any] = {"lengths": EDGES}
     prompts: dict[str, Any] = {"lengths": (300, 5, 0, 3, 700, 64, 9), "queries": (300, 1, 0, 7, 130, 64, 0), "tail": 3}
+    many: dict[str, Any] = {"lengths": (*EDGES * 3, 1500), "queries": (*EDGES[:-1], 7) * 3 + (300,), "capacity": 4096}
     return [
         *_timed(),
         *sequence_cases(decode, "value_cache", heads=1, key_heads=1, dim=64),
@@ -41,6 +44,7 @@ def cases() -> list[Case]:
         *sequence_cases(general, "value_cache", heads=1, key_heads=1, dim=64, queries=2),
         general("prefill", heads=9, key_heads=3, **prompts),
         general("prefill with all options", dim=64, left=40, softcap=5.0, sinks=f32, max_q=512, **prompts),
+        general("long prefill", heads=64, key_heads=8, left=700, sinks=bf16, tail=3, **many),
         general("prefill d256", heads=2, key_heads=2, dim=256, dtype=f16, page_size=1, **prompts),
         general("d80", dim=80, heads=40, key_heads=1, queries=None, **some),
         general("d31", dim=31, left=70, **some),
