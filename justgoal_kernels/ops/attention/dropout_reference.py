@@ -2,12 +2,10 @@
 
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
 from ...runtime.specs.definition import Tensors
 from . import reference
-from .reference import SWAMPED, Problem
 
 
 class Forward(NamedTuple):
@@ -100,60 +98,13 @@ def kept(a: Forward | Backward, rows: slice) -> Tensor:
     return ((2 * r + 1) * c + r).int() >= int(a.dropout_p * 2**32) - 2**31
 
 
-def _rows(tensor: Tensor, rows: slice) -> Tensor:
-    return tensor.narrow(2, rows.start, rows.stop - rows.start)
+def _dropout(a: Forward | Backward) -> reference.Dropout:
+    return reference.Dropout(lambda weights, rows: weights * kept(a, rows), 1 - a.dropout_p)
 
 
 def forward(a: Forward) -> tuple[Tensor, Tensor]:
-    problem = Problem(without_seeds(a))
-    operands = problem.operands()
-    q, k, v = (each.to(problem.dtype) for each in problem.cleaned(*operands))
-    sink = q.new_full((1,), -torch.inf) if a.sinks is None else a.sinks.to(q.dtype)[:, None, None]
-    outputs, lses = [], []
-    for rows in problem.blocks(q):
-        scores = problem.masked(problem.scores(_rows(q, rows), k), rows)
-        scores = torch.cat([scores, sink.expand(*scores.shape[:-1], 1)], -1)
-        peak = scores.detach().amax(-1, keepdim=True)
-        empty = peak == -torch.inf
-        weights = torch.exp(scores - peak.masked_fill(empty, 0.0))
-        total = weights.sum(-1, keepdim=True).masked_fill(empty, 1.0)
-        outputs.append(problem.rounded(weights[..., :-1] * kept(a, rows)) @ v / (total * (1 - a.dropout_p)))
-        lses.append(peak + total.log())
-    output = problem.tainted(torch.cat(outputs, 2).to(a.query.dtype), *operands)
-    return output, problem.tainted(torch.cat(lses, 2), *operands[:2]).squeeze(-1)
+    return reference.forward(without_seeds(a)._replace(dropout_p=0.0), dropout=_dropout(a))
 
 
 def backward(a: Backward) -> Tensors:
-    problem = Problem(without_seeds(a))
-    dtype, kept_share = problem.dtype, 1 - a.dropout_p
-    lse, grad = a.lse.masked_fill(a.lse == -torch.inf, 0.0), a.grad_output.to(dtype)
-    counted = grad.where((a.output != 0) | grad.isfinite(), 0.0) if problem.documents else grad  # not that of padding
-    delta = (counted * a.output.to(dtype)).sum(-1) - (0.0 if a.grad_lse is None else a.grad_lse)
-    grad_sinks = None
-    if a.need_sinks and a.sinks is not None:
-        grad_sinks = (-torch.exp(a.sinks.to(dtype)[:, None] - lse) * delta).sum((0, 2)).to(a.sinks.dtype)
-
-    for_values = grad, lse.unsqueeze(-1)
-    sources = *(each.to(dtype) for each in problem.operands()), *for_values, delta.unsqueeze(-1)
-    q, k, v, grad, lse, delta = problem.cleaned(*sources)
-    pieces, grad_k, grad_v = [], k.new_zeros(()), v.new_zeros(())
-    for rows in problem.blocks(q):
-        scores, keep = problem.scores(_rows(q, rows), k), kept(a, rows)
-        weights = torch.exp(problem.masked(scores, rows) - _rows(lse, rows))
-        if a.attn_mask is not None and a.attn_mask.is_floating_point():
-            total = weights.sum(-1, keepdim=True)
-            weights = weights / torch.where((_rows(lse, rows) < SWAMPED) & (total > 0), total, 1.0)
-        grad_scores = weights * (_rows(grad, rows) @ v.mT * keep - _rows(delta, rows) * kept_share)
-        if a.softcap:
-            grad_scores = grad_scores * (1 - (scores / a.softcap).square())
-        grad_scores = problem.rounded(grad_scores) * (a.scale / kept_share)
-        pieces.append(grad_scores @ k)
-        grad_k = grad_k + grad_scores.mT @ _rows(q, rows)
-        grad_v = grad_v + problem.rounded(weights * keep).mT @ _rows(grad, rows) / kept_share
-
-    def for_keys(tensor: Tensor) -> Tensor | None:
-        return tensor.unflatten(1, (a.key.shape[1], -1)).sum(2).to(a.key.dtype) if a.need_key or a.need_value else None
-
-    grad_q, grad_k = (problem.tainted(each, *sources) for each in (torch.cat(pieces, 2), grad_k))
-    grad_v = problem.tainted(grad_v, *for_values)
-    return grad_q.to(a.query.dtype) if a.need_query else None, for_keys(grad_k), for_keys(grad_v), grad_sinks
+    return reference.backward(without_seeds(a), _dropout(a))

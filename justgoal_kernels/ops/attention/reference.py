@@ -88,6 +88,16 @@ class Backward(NamedTuple):
     need_sinks: bool
 
 
+class Dropout(NamedTuple):
+    """A known mask, for a call that has torch draw none."""
+
+    dropped: Callable[[Tensor, slice], Tensor]  # zeroes those of these queries' weights that are dropped
+    kept_share: float
+
+
+NO_DROPOUT = Dropout(lambda weights, rows: weights, 1.0)
+
+
 class Side:
     """The queries or the keys of a call. Turns packed [T, H, ...] tensors into padded [N, H, S, ...] ones and back."""
 
@@ -195,7 +205,9 @@ def _take(tensor: Tensor, rows: slice) -> Tensor:
     return tensor.narrow(-2, rows.start, rows.stop - rows.start)  # unlike indexing, this works on batched gradients
 
 
-def _attend(problem: Problem, a: Forward, rows: slice, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+def _attend(
+    problem: Problem, a: Forward, dropout: Dropout, rows: slice, q: Tensor, k: Tensor, v: Tensor
+) -> tuple[Tensor, Tensor]:
     scores = problem.masked(problem.scores(_take(q, rows), k), rows)
     # The sink is one more key, with no value.
     sink = scores.new_full((1,), -torch.inf) if a.sinks is None else a.sinks.to(scores.dtype)[:, None, None]
@@ -204,17 +216,20 @@ def _attend(problem: Problem, a: Forward, rows: slice, q: Tensor, k: Tensor, v: 
     empty = peak == -torch.inf
     weights = torch.exp(scores - peak.masked_fill(empty, 0.0))
     total = weights.sum(-1, keepdim=True).masked_fill(empty, 1.0)
-    output = problem.rounded(F.dropout(weights[..., :-1], a.dropout_p)) @ v / total
+    dropped, kept_share = dropout
+    output = problem.rounded(dropped(F.dropout(weights[..., :-1], a.dropout_p), rows)) @ v / (total * kept_share)
     return output.to(a.query.dtype), (peak + total.log()).squeeze(-1)
 
 
-def forward(a: Forward, wrap: Callable[..., tuple[Tensor, Tensor]] | None = None) -> tuple[Tensor, Tensor]:
+def forward(
+    a: Forward, wrap: Callable[..., tuple[Tensor, Tensor]] | None = None, dropout: Dropout = NO_DROPOUT
+) -> tuple[Tensor, Tensor]:
     """`wrap(function, *args)` runs each block, if it is given."""
     problem = Problem(a)
     operands = problem.operands()
     q, k, v = problem.cleaned(*operands)
     k, v = k.to(problem.dtype), v.to(problem.dtype)
-    blocks = [(problem, a, rows, q, k, v) for rows in problem.blocks(q)]
+    blocks = [(problem, a, dropout, rows, q, k, v) for rows in problem.blocks(q)]
     outputs, lses = zip(*[wrap(_attend, *block) if wrap else _attend(*block) for block in blocks], strict=True)
     output = problem.queries.unpad(problem.tainted(torch.cat(outputs, -2), *operands))
     lse = problem.tainted(torch.cat(lses, -1).unsqueeze(-1), *operands[:2]).squeeze(-1)
@@ -223,8 +238,8 @@ def forward(a: Forward, wrap: Callable[..., tuple[Tensor, Tensor]] | None = None
     return output, lse
 
 
-def backward(a: Backward) -> Tensors:
-    problem = Problem(a)
+def backward(a: Backward, dropout: Dropout = NO_DROPOUT) -> Tensors:
+    problem, (dropped, kept_share) = Problem(a), dropout
     queries, keys, dtype = problem.queries, problem.keys, problem.dtype
     operands = [t.to(dtype) for t in problem.operands()]
     packed = a.cu_seq_q is not None
@@ -253,13 +268,13 @@ def backward(a: Backward) -> Tensors:
         if a.attn_mask is not None and a.attn_mask.is_floating_point():
             total = weights.sum(-1, keepdim=True)
             weights = weights / torch.where((row_lse < SWAMPED) & (total > 0), total, 1.0)
-        grad_scores = weights * (_take(grad, rows) @ v.mT - _take(delta, rows))
+        grad_scores = weights * (dropped(_take(grad, rows) @ v.mT, rows) - _take(delta, rows) * kept_share)
         if a.softcap:
             grad_scores = grad_scores * (1 - (scores / a.softcap).square())
         grad_scores = problem.rounded(grad_scores)
-        pieces.append(grad_scores @ k * a.scale)
-        grad_k = grad_k + grad_scores.mT @ _take(q, rows) * a.scale
-        grad_v = grad_v + problem.rounded(weights).mT @ _take(grad, rows)
+        pieces.append(grad_scores @ k * (a.scale / kept_share))
+        grad_k = grad_k + grad_scores.mT @ _take(q, rows) * (a.scale / kept_share)
+        grad_v = grad_v + problem.rounded(dropped(weights, rows)).mT @ _take(grad, rows) / kept_share
 
     def for_keys(tensor: Tensor) -> Tensor | None:
         grouped = tensor.reshape(tensor.shape[0], a.key.shape[1], -1, *tensor.shape[2:]).sum(2)
