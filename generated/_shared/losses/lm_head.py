@@ -16,6 +16,26 @@ MOST_TOKENS = 16384
 MOST_CLASSES = 65536
 
 
+def class_parts(classes: int, longest: int | None = None) -> list[slice]:
+    """The parts of the vocabulary that get a GEMM each. cuBLAS's fast kernels need a multiple of 8 classes."""
+    whole = classes // 64 * 64 if classes % 8 else classes
+    span = 64 * cdiv(classes, 64 * cdiv(classes, longest or classes))
+    tail = [slice(whole, classes)] if whole < classes else []
+    return [slice(start, min(start + span, whole)) for start in range(0, whole, span)] + tail
+
+
+def input_gemm(grad_logits: Tensor, weight: Tensor, out: Tensor) -> None:
+    """out = grad_logits @ weight. It must be float32 if the vocabulary has several parts."""
+    for part in class_parts(len(weight), MOST_CLASSES):
+        matmul(grad_logits[:, part], weight[part], out, accumulate=part.start > 0)
+
+
+def weight_gemm(grad_logits: Tensor, input: Tensor, out: Tensor, accumulate: bool = False) -> None:
+    """out = grad_logits.T @ input"""
+    for part in class_parts(len(out)):
+        matmul(grad_logits[:, part].T, input, out[part], accumulate)
+
+
 @triton.jit(do_not_specialize=["count", "accumulate"])
 def _column_sums(logits, sums, count, classes, stride: tl.int64, accumulate, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
     columns = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
@@ -44,19 +64,17 @@ def head_blocks(
     tokens, classes = len(input), len(linear_weight)
     for_input, for_weight, for_bias = gradients
     size = _block_size(input, stride := 64 * cdiv(classes, 64), block)
-    span = 64 * cdiv(classes, 64 * cdiv(classes, MOST_CLASSES))
     buffer = scratch(size, stride, dtype=input.dtype)
     for first in range(0, tokens, size):
         x = input[first : first + size]
         logits = buffer[: len(x), :classes]
+        # In one part: a backward must round them as its forward did, and cuBLAS sums a narrow part in another order.
         matmul(x, linear_weight.T, logits)
         yield first, logits
         if for_input is not None:
-            for start in range(0, classes, span):
-                part = slice(start, start + span)
-                matmul(logits[:, part], linear_weight[part], for_input[first : first + size], accumulate=start > 0)
+            input_gemm(logits, linear_weight, for_input[first : first + size])
         if for_weight is not None:
-            matmul(logits.T, x, for_weight, accumulate=first > 0)
+            weight_gemm(logits, x, for_weight, accumulate=first > 0)
         if for_bias is not None:
             sizes = (len(x), classes, stride, int(first > 0))
             run_triton(_column_sums, cdiv(classes, 64), logits, for_bias, *sizes, ROWS=64, COLUMNS=64)
@@ -69,7 +87,8 @@ def head_gradients(
     (tokens, hidden), classes = input.shape, len(linear_weight)
     if gradients[1] is not None and input.itemsize == 2 and block < tokens <= block + 2 * hidden:
         block = 8 * cdiv(tokens, 8)  # the longer block takes no more memory than the weight's sum would
-    in_parts = (classes > MOST_CLASSES, _block_size(input, 64 * cdiv(classes, 64), block) < tokens, True)
+    size = _block_size(input, 64 * cdiv(classes, 64), block)
+    in_parts = (len(class_parts(classes, MOST_CLASSES)) > 1, size < tokens, True)
     sums = [
         scratch(*each.shape) if each is not None and each.dtype != torch.float32 and parts else each
         for each, parts in zip(gradients, in_parts, strict=True)

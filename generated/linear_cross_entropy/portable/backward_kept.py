@@ -9,7 +9,8 @@ import triton.language as tl
 from torch import Tensor
 
 from generated._shared.common.scaling import token_gradient
-from generated.linear_cross_entropy.portable.exponentials import input_gemm, label_index, weight_gemm
+from generated._shared.losses.lm_head import input_gemm, weight_gemm
+from generated.linear_cross_entropy.portable.exponentials import label_index
 from justgoal_kernels.launch import cdiv, run_triton, scratch
 
 BLOCK = 1024

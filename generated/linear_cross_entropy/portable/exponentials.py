@@ -13,7 +13,7 @@ from torch import Tensor
 
 from generated._shared.common.arithmetic import exp, log1p
 from generated._shared.losses.cross_entropy import class_tiling, load_logits, softcap_backward
-from generated._shared.losses.lm_head import MOST_CLASSES
+from generated._shared.losses.lm_head import class_parts
 from justgoal_kernels.launch import cdiv, matmul, run_triton, scratch
 
 HEADROOM = tl.constexpr(40.0)
@@ -26,25 +26,6 @@ class Sums(NamedTuple):
     partials: Tensor  # [tiles, tokens, 2]: the peak and the sum of a tile of classes, both without the label
     picked: Tensor  # the labels' logits
     references: Tensor  # infinite for an ignored token, whose exponentials are therefore zero
-
-
-def class_parts(classes: int, longest: int | None = None) -> list[slice]:
-    """The parts of the vocabulary that get a GEMM each. cuBLAS's fast kernels need a multiple of 8 classes."""
-    whole = classes // 64 * 64 if classes % 8 else classes
-    span = 64 * cdiv(classes, 64 * cdiv(classes, longest or classes))
-    tail = [slice(whole, classes)] if whole < classes else []
-    return [slice(start, min(start + span, whole)) for start in range(0, whole, span)] + tail
-
-
-def input_gemm(exponentials: Tensor, weight: Tensor, out: Tensor) -> None:
-    """out = exponentials @ weight, in float32."""
-    for part in class_parts(len(weight), MOST_CLASSES):
-        matmul(exponentials[:, part], weight[part], out, accumulate=part.start > 0)
-
-
-def weight_gemm(exponentials: Tensor, scaled_input: Tensor, out: Tensor, accumulate: bool = False) -> None:
-    for part in class_parts(len(out)):
-        matmul(exponentials[:, part].T, scaled_input, out[part], accumulate)
 
 
 @triton.jit

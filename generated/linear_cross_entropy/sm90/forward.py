@@ -13,8 +13,8 @@ import triton.language as tl
 from torch import Tensor
 
 from generated._shared.losses.cross_entropy import reduce_losses
-from generated._shared.losses.lm_head import head_blocks
-from generated.linear_cross_entropy.portable.exponentials import TokenLosses, input_gemm, label_index, weight_gemm
+from generated._shared.losses.lm_head import head_blocks, input_gemm, weight_gemm
+from generated.linear_cross_entropy.portable.exponentials import TokenLosses, label_index
 from generated.linear_cross_entropy.sm90.epilogue import exponentiate_in_epilogue, new_partials, suits_epilogue
 from justgoal_kernels.launch import CudaFile, cdiv, next_power_of_2, run_triton, scratch
 

@@ -12,6 +12,7 @@ def cases() -> list[Case]:
     aligned = some | {"classes": range(504, 20000, 8)}
     return [
         Case("t8192 h2048 v151936", "timed", {"tokens": 8192, "hidden": 2048, "classes": 151936}),
+        Case("t8192 h1600 v50257", "timed", {"tokens": 8192, "hidden": 1600, "classes": 50257}),
         Case("temperature", "parity", some | {"temperature": 0.6, "ignored": 0.3, "ignore_index": 1}),
         Case("softcap", "parity", some | {"temperature": 1.7, "softcap": 3.0}),
         Case("float32 everything", "parity", some | FEW_IN_FLOAT32 | {"temperature": 1.7, "softcap": 3.0}),
