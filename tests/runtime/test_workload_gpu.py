@@ -1,5 +1,7 @@
 """From a recorded step to a kernel for one of its shapes, through the real gate."""
 
+import functools
+
 import pytest
 import torch
 from justgoal_kernels.agent.admission import ledger
@@ -59,7 +61,7 @@ def norm(x, weight):
 def test_a_specialised_kernel_is_admitted_and_kept_to_its_shape(tmp_path, settings, monkeypatch):
     # torch.compile's baseline decides nothing, and would take most of the time.
     monkeypatch.setattr(Gate, "_warm_up", lambda *_: None)
-    monkeypatch.setattr(Gate.time, "__defaults__", (("torch",),))
+    monkeypatch.setattr(Gate, "time", functools.partialmethod(Gate.time, baselines=("torch",)))
     x, weight = leaf(ROWS, WIDTH), leaf(WIDTH)
     with record(path := tmp_path / "workload.json"), jg.strict():
         jg.swiglu(leaf(64, 256), leaf(64, 256)).sum().backward()
