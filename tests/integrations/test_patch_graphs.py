@@ -3,98 +3,48 @@
 On a GPU the graphs are real, and the models in bfloat16. On a CPU they are recorded ops.
 """
 
-import contextlib
 import copy
 import gc
 import pickle
 import threading
 import weakref
-from types import SimpleNamespace
 from unittest import mock
 
 import pytest
-import recorded_graphs
 import torch
-from families import HYBRIDS, assert_same_step, batch, build, step
-from support import DEVICE, python
+from families import HYBRIDS, batch, build, step
+from replaying import (
+    CHANGES,
+    DTYPE,
+    LAYERS,
+    ON,
+    ON_GPU,
+    WIDTH,
+    assert_same,
+    assert_same_steps,
+    counting,
+    gradients,
+    inputs,
+    pair,
+    reason,
+    replays,
+)
+from support import python
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
 import justgoal_kernels as jg
-from justgoal_kernels.integrations.graphs import ambient, capture, estimate, layer, sizes, stacks, watch
-from justgoal_kernels.integrations.transformers import known_modules, masks
+from justgoal_kernels.integrations.graphs import ambient, capture, estimate, layer, sizes, stacks
+from justgoal_kernels.integrations.transformers import masks
 from justgoal_kernels.runtime.plans.target import TARGETS
 
-ON_GPU = DEVICE == "cuda"
-ON, DTYPE, WIDTH, TOLERANCE = ("cuda", torch.bfloat16, 256, 2e-2) if ON_GPU else ("cpu", torch.float32, 32, 1e-4)
 EXPERTS = {"num_experts": 2, "num_experts_per_tok": 2, "moe_intermediate_size": 16 * (8 if ON_GPU else 1)}
-LAYERS = 2
 
 
 @pytest.fixture(autouse=True)
 def counts(monkeypatch, settings):
-    """Of captured layers, and of their replays in each direction."""
-    if not ON_GPU:
-        settings(JG_DISABLE=1)
-        recorded_graphs.install(monkeypatch)
-    monkeypatch.setattr(sizes, "_LEAST_STEP", 16)
-    monkeypatch.setattr(stacks, "_HEAVY", 1)  # or what earlier tests have reserved would decide whether a pool is kept
-    found = SimpleNamespace(__init__=0, forward=0, backward=0)
-
-    def counted(name, function):
-        def wrapper(*args):
-            vars(found)[name] += 1
-            return function(*args)
-
-        return wrapper
-
-    for name in vars(found):
-        monkeypatch.setattr(layer.LayerGraphs, name, counted(name, getattr(layer.LayerGraphs, name)))
-    return found
-
-
-@contextlib.contextmanager
-def replays(counts, forward=1, backward=1, captures=None):
-    """So many times, all layers."""
-    before = dict(vars(counts))
-    yield
-    found = {name: (count - before[name]) / LAYERS for name, count in vars(counts).items()}
-    assert (found["forward"], found["backward"]) == (forward, backward)
-    assert captures in (None, found["__init__"])
-
-
-def inputs(layout="plain", length=24, seed=1):
-    return batch(layout, length, ON, seed)
-
-
-def pair(family="llama", change=lambda model: model, dtype=DTYPE, **changes):
-    """With graphs, without, and the first one's report. Each has taken a step."""
-    models = [build(family, "sdpa", width=WIDTH, **changes).to(ON, dtype) for _ in range(2)]
-    report, _ = (jg.patch(model, graphs=forced) for model, forced in zip(models, (True, False), strict=True))
-    models = [change(model) for model in models]
-    for model in models:
-        step(model, inputs())
-    return *models, report
-
-
-def assert_same(found, truth):
-    found, truth = ({name: each for name, each in one.items() if each is not None} for one in (found, truth))
-    assert_same_step(found, truth, TOLERANCE)
-
-
-def assert_same_steps(graphed, plain, *batches, run=step):
-    for each in batches or [inputs()]:
-        assert_same(run(graphed, each), run(plain, each))
-
-
-def gradients(model):
-    return {name: p.grad for name, p in model.named_parameters()}
-
-
-def reason(report):
-    (found,) = [entry.reason for entry in report.left if entry.what == "graphs"]
-    return found
+    return counting(monkeypatch, settings)
 
 
 def checkpointed(reentrant=False):
@@ -288,24 +238,6 @@ def test_hooks_added_later_run(counts):
         assert_same_steps(graphed, plain)
     with nn.modules.module.register_module_forward_hook(lambda *_: None), replays(counts, 0, 0):
         assert_same_steps(graphed, plain)
-
-
-def _scaled_state(model):
-    return {name: 0.9 * each for name, each in model.state_dict().items()}
-
-
-CHANGES = {
-    "frozen": lambda model: model.model.layers[0].requires_grad_(False),
-    "loaded": lambda model: model.load_state_dict(_scaled_state(model)),
-    "assigned": lambda model: model.load_state_dict(_scaled_state(model), assign=True),
-    "moved": lambda model: model.to("cpu", torch.float64).to(ON, DTYPE),
-    "new data": lambda model: setattr(weight := model.model.layers[1].mlp.up_proj.weight, "data", 2 * weight.data),
-    "transposed": lambda model: setattr(weight := model.model.layers[1].self_attn.o_proj.weight, "data", weight.data.T),
-    "setting": lambda model: setattr(model.model.layers[1].self_attn, "scaling", 0.01),
-    "module": lambda model: setattr(model.model.layers[1], "mlp", model.model.layers[0].mlp),
-    "new list": lambda model: setattr(model.model, "layers", copy.deepcopy(model.model.layers)),
-    "fewer layers": lambda model: setattr(model.config, "num_hidden_layers", 1),
-}
 
 
 def test_changes_to_the_model_are_seen(counts):
@@ -644,59 +576,3 @@ def test_the_threads_that_torch_compile_leaves_put_no_capture_off():
         print(threading.active_count() > 1, all(time.sleep(0.1) or others_use_torch() for _ in range(20)))
     """
     assert python("-c", code, TORCHINDUCTOR_COMPILE_THREADS=2).stdout.split() == ["True", "False"]
-
-
-def steady_pair(layout):
-    """After enough steps for their state to be presumed."""
-    graphed, plain, report = pair()
-    for _ in range(stacks._STEADY + 1):
-        step(graphed, inputs(layout))
-    return graphed, plain, report
-
-
-@pytest.mark.parametrize("layout", ["plain", "right"])
-def test_a_steady_models_layers_are_compared_once_and_after_their_launch(counts, monkeypatch, layout):
-    (graphed, plain, _), launched = steady_pair(layout), []
-    before, holds = counts.forward, watch.Watch.holds
-    monkeypatch.setattr(watch.Watch, "holds", lambda self: launched.append(counts.forward - before) or holds(self))
-    with replays(counts), mock.patch.object(known_modules, "outline", wraps=known_modules.outline) as outline:
-        found = step(graphed, inputs(layout, seed=1))
-    assert launched == [LAYERS]
-    outline.assert_called_once_with(graphed.model, leaving_out=graphed.model.layers)
-    assert_same(found, step(plain, inputs(layout, seed=1)))
-
-
-@pytest.mark.parametrize("layout", ["plain", "right"])
-@pytest.mark.parametrize("name", [*CHANGES, "unpatched"])
-def test_a_change_to_a_steady_model_is_seen_in_the_same_step(layout, name):
-    graphed, plain, _ = steady_pair(layout)
-    for model in (graphed, plain):
-        CHANGES.get(name, lambda model: jg.unpatch(model.model.layers[1]))(model)
-    assert_same_steps(graphed, plain, inputs(layout), inputs(layout))
-
-
-@pytest.mark.parametrize("length", [24, 40], ids=["replayed", "not captured yet"])
-@pytest.mark.parametrize("name", ["embed_tokens", "layers.1.mlp", "norm"])
-def test_a_hook_on_a_steady_model_runs_once_and_on_the_padded_batch(counts, name, length):
-    (graphed, plain, report), each, shapes = steady_pair("right"), inputs("right", length), []
-    for model in (graphed, plain):
-        model.model.get_submodule(name).register_forward_hook(lambda m, a, out: shapes.append(out.shape) or 2 * out)
-    captures = counts.__init__
-    assert_same_steps(graphed, plain, each)
-    assert shapes == [(*each["input_ids"].shape, WIDTH)] * 2 and counts.__init__ == captures
-    with replays(counts, 0, 0):
-        assert_same_steps(graphed, plain, each)
-    assert "hooks" in reason(report)
-
-
-def test_a_wrong_guess_leaves_an_earlier_forward_its_backward(counts):
-    def run(model, each):
-        model.zero_grad()
-        first = model(**each).loss
-        model.model.layers[1].self_attn.scaling = 0.01
-        (first * model(**inputs(seed=2)).loss).backward()
-        return gradients(model)
-
-    graphed, plain, _ = steady_pair("plain")
-    with replays(counts, 2, 1):
-        assert_same_steps(graphed, plain, run=run)
