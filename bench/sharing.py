@@ -26,4 +26,6 @@ def in_turn(warm_up: Callable[..., None], *args: Any) -> None:
         torch.cuda.empty_cache()
         if not short:
             return
+        if torch.cuda.is_initialized():  # a patch that finds this shortage counted would keep no FP8 copies
+            torch.cuda.reset_accumulated_memory_stats()
         time.sleep(random.uniform(1, 4))
