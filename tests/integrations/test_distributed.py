@@ -45,6 +45,14 @@ def test_two_gloo_ranks_on_one_gpu():
     assert run_ranks(2, *checks, "--one-device").count(" passed in ") == 2 * len(checks)
 
 
+@pytest.mark.skipif(not importlib.util.find_spec("trl"), reason="needs TRL")
+def test_lora_on_two_gloo_ranks():
+    """They share the GPU, if there is one."""
+    on_gpu = torch.cuda.is_available()
+    output = run_ranks(2, "adapters", "--one-device") if on_gpu else run_ranks(2, "adapters", TRITON_INTERPRET=1)
+    assert output.count(" passed in ") == 2
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("module", ["layers", "losses", "matrices", "sequences", "training", "patched"])
 def test_one_nccl_rank(module):

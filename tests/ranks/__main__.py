@@ -17,6 +17,7 @@ from .launch import run
 def find(chosen):
     names = ["layers", "losses", "matrices", "sequences", "training"]
     names += ["patched"] * bool(importlib.util.find_spec("transformers"))
+    names += ["adapters"] * ("adapters" in chosen)  # TRL is slow to import
     names += ["zero"] * ("zero" in chosen)  # DeepSpeed changes torch's functions, so it runs only when it is named
     modules = {name: importlib.import_module(f"ranks.{name}") for name in names}
     found = [(title, name, check) for title, module in modules.items() for name, check in vars(module).items()]
