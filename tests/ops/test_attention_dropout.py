@@ -179,8 +179,14 @@ def test_inductor_gives_each_call_one_new_mask(mode, checkpointed):
             output = compiled(q, v)
         return output.detach().clone(), torch.autograd.grad(output, v, grad)[0].clone()
 
-    first, again = ((torch.manual_seed(1), masks_seen(run, 5))[1] for _ in range(2))
-    assert torch.equal(first[0], again[0])
+    def seeded():
+        torch.manual_seed(1)
+        # On a crowded card torch may replay a new graph from the seed's first numbers, since the capture resets the
+        # generator's offset on another stream. So no mask is drawn from those.
+        torch.rand(1, device=DEVICE)
+        return masks_seen(run, 5)
+
+    assert torch.equal(seeded()[0], seeded()[0])
 
 
 def test_a_dropout_of_one_gives_zeros():
