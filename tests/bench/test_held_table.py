@@ -1,5 +1,9 @@
 """The table of times while some SMs are held."""
 
+import json
+
+from support import ROOT
+
 from bench import held
 from justgoal_kernels.runtime.specs.definition import OPS
 
@@ -16,3 +20,8 @@ def test_only_a_ratio_that_breaks_the_limit_is_bold():
     text = held.markdown(run | {"rows": [{"kernel": "k", "case": "c", **row} for row in rows]})
     cells = [[cell.strip() for cell in line.split("|")[3:6]] for line in text.splitlines()[-3:]]
     assert cells == [["1,000", "1,500", "**1.50**"], ["100", "160", "1.60"], ["failed", "", ""]]
+
+
+def test_the_published_table_is_that_of_the_stored_run():
+    path = ROOT / "bench/results/h200-held.json"
+    assert path.with_suffix(".md").read_text() == held.markdown(json.loads(path.read_text()))

@@ -41,6 +41,6 @@ def test_means_leave_out_extra_rows_and_say_where_no_peer_ran():
 
 
 def test_the_published_tables_are_those_of_the_stored_run():
-    run = json.loads((ROOT / "bench/results/h100-paper.json").read_text())
-    assert (ROOT / "bench/results/h100-paper.md").read_text() == paper.markdown(run)
+    run = json.loads((ROOT / "bench/results/h200-paper.json").read_text())
+    assert (ROOT / "bench/results/h200-paper.md").read_text() == paper.markdown(run)
     assert paper.summary(run) in (ROOT / "docs/performance.md").read_text()

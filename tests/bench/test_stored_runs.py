@@ -9,7 +9,7 @@ from support import ROOT
 from bench import paper, stored
 from justgoal_kernels.runtime.errors import UsageError
 
-PUBLISHED = ROOT / "bench/results/h100-paper.json"
+PUBLISHED = ROOT / "bench/results/h200-paper.json"
 
 
 @pytest.mark.parametrize(

@@ -109,7 +109,7 @@ def test_the_table_has_ratios_their_mean_and_failures():
 
 
 def test_an_update_takes_only_a_run_of_the_same_machine_and_models():
-    path = ROOT / "bench/results/h100-training.json"
+    path = ROOT / "bench/results/h200-training.json"
     run, row = step_table.read(path), training.ROWS["qwen3"]
     assert step_table._earlier(path, run["machine"], {"qwen3": row}) == run
     with pytest.raises(ValueError, match="another GPU"):
@@ -118,15 +118,17 @@ def test_an_update_takes_only_a_run_of_the_same_machine_and_models():
         step_table._earlier(path, run["machine"], {"qwen3": models.tiny(row)})
 
 
-@pytest.mark.parametrize(("name", "module"), [("trl", sft), ("finetuning", training), ("fp8-steps", training_fp8)])
+@pytest.mark.parametrize(
+    ("name", "module"), [("training", training), ("trl", sft), ("finetuning", training), ("fp8-steps", training_fp8)]
+)
 def test_the_published_tables_are_those_of_the_stored_runs(name, module):
-    path = ROOT / f"bench/results/h100-{name}.json"
+    path = ROOT / f"bench/results/h200-{name}.json"
     assert path.with_suffix(".md").read_text() == step_table.markdown(module.TABLE, step_table.read(path))
 
 
 def test_the_chart_is_drawn_from_the_stored_runs_and_names_a_missing_row(tmp_path, capsys):
     pytest.importorskip("matplotlib")
-    trl, fp8 = (str(ROOT / f"bench/results/h100-{name}.json") for name in ("trl", "fp8-steps"))
+    trl, fp8 = (str(ROOT / f"bench/results/h200-{name}.json") for name in ("trl", "fp8-steps"))
     assert chart.main([trl, fp8, "--out", str(tmp_path / "steps.png")]) == 0
     assert (tmp_path / "steps.png").read_bytes().startswith(b"\x89PNG")
     assert chart.main([trl, trl]) == 2 and "no time for the row llama-8b" in capsys.readouterr().err

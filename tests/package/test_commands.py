@@ -131,8 +131,8 @@ def test_a_pages_links_exist_and_its_python_runs(page):
 
 
 def test_the_published_tables_are_those_of_the_stored_run():
-    run = json.loads((ROOT / "bench/results/h100.json").read_text())
-    assert (ROOT / "bench/results/h100.md").read_text() == report.markdown(run)
+    run = json.loads((ROOT / "bench/results/h200.json").read_text())
+    assert (ROOT / "bench/results/h200.md").read_text() == report.markdown(run)
 
 
 def test_an_update_replaces_only_the_rows_that_were_measured_again():
@@ -145,7 +145,7 @@ def test_an_update_replaces_only_the_rows_that_were_measured_again():
 
 @pytest.mark.slow
 def test_the_report_shows_a_failed_peer_as_failed(tmp_path):
-    run = json.loads((ROOT / "bench/results/h100.json").read_text())
+    run = json.loads((ROOT / "bench/results/h200.json").read_text())
     row = next(row for row in run["rows"] if row["case"] == "16384x4096")
     del row["results"]["quack"]
     row["failed"]["quack"] = "ImportError: no quack"
