@@ -16,7 +16,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 import justgoal_kernels as jg
-from justgoal_kernels.integrations.graphs import sizes, stacks
+from justgoal_kernels.integrations.graphs import presumption, sizes, stacks
 from justgoal_kernels.integrations.patch import recompute
 from justgoal_kernels.integrations.patch.fp8 import copies, room
 from justgoal_kernels.runtime.dispatch import dispatcher
@@ -66,11 +66,13 @@ def check_graphs_under_ddp_and_fsdp2(mesh):
             if DEVICE == "cpu":
                 recorded_graphs.install(patches)
             report, wrapped = jg.patch(model, graphs=True), wrap(model)
-            for _ in range(stacks._STEADY + 2):  # the last ones presume the model's state
+            patches.setattr(presumption, "presuming", presuming := mock.Mock(wraps=presumption.presuming))
+            for _ in range(stacks._STEADY + 2):
                 model.zero_grad()
                 wrapped(**inputs[dist.get_rank()]).loss.backward()
         dispatcher.reload()
         assert "FSDP" in str(report) if wrap is sharded else report.swapped["graphs"], report
+        assert presuming.called == (wrap is not sharded)
         assert_mean_gradients(model, alone, inputs, 1e-3)
 
 
